@@ -1,0 +1,1 @@
+"""The machine: sockets, processes and the memory budget."""

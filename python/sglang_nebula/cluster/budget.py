@@ -1,0 +1,95 @@
+"""One memory budget for weights, device pools and host arenas, settled before anything is loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sglang_nebula.core.messages import Stage
+
+GIB = 1 << 30
+MIN_TOKENS = 64
+# An interpreter with SGLang imported. The server has three of them besides its workers.
+_PROCESS_BYTES = GIB * 5 // 4
+_FRONT_END_PROCESSES = 3
+# SGLang's reserve for activations covers one process. A further one on the device brings a context and graphs.
+_SHARED_GPU_BYTES = GIB * 3 // 2
+
+
+class BudgetError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weight_bytes: int
+    token_bytes: int  # KV of one token
+    requested_tokens: int | None = None  # the user's size for each worker's pool
+
+
+@dataclass(frozen=True)
+class Placement:
+    stage: Stage
+    gpu: int | None  # None is the CPU
+
+
+@dataclass(frozen=True)
+class Budget:
+    pool_tokens: dict[Stage, int]  # of each worker
+    arena_tokens: int
+
+
+def split_memory(
+    placements: Sequence[Placement],
+    footprints: Mapping[Stage, Footprint],
+    *,
+    host_bytes: int,
+    gpu_bytes: Mapping[int, int],
+    arena_tokens: int | None,
+    cpu_pool_tokens: int,
+) -> Budget:
+    """Size whatever the user has not. `gpu_bytes` is each device's room for weights and KV.
+
+    Workers that share a device get equal numbers of tokens. A CPU pool is held to `cpu_pool_tokens`, as it is
+    carved from the same memory as the arena, and so a larger one saves only a copy.
+    """
+    on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
+    host_room = host_bytes - (len(placements) + _FRONT_END_PROCESSES) * _PROCESS_BYTES
+    arena = Footprint(0, sum(each.token_bytes for each in footprints.values()), arena_tokens)
+    host_share = _equal_share("the host", host_room, [*on_cpu, arena])
+
+    shares = {None: min(host_share, cpu_pool_tokens)} | {
+        gpu: _gpu_share(gpu, room, [footprints[each.stage] for each in placements if each.gpu == gpu])
+        for gpu, room in gpu_bytes.items()
+    }
+    pool_tokens = {
+        stage: footprint.requested_tokens
+        or min(shares[each.gpu] for each in placements if each.stage is stage)
+        for stage, footprint in footprints.items()
+    }
+    if arena_tokens is None:
+        host_room -= sum(
+            footprints[each.stage].weight_bytes + pool_tokens[each.stage] * footprints[each.stage].token_bytes
+            for each in placements
+            if each.gpu is None
+        )
+        # Twice what the targets hold leaves a prefix cache. Pinned memory cannot be swapped: take half at most.
+        useful = 2 * sum(pool_tokens[each.stage] for each in placements if each.stage is Stage.TARGET)
+        arena_tokens = max(min(useful, host_room // 2 // arena.token_bytes), MIN_TOKENS)
+    return Budget(pool_tokens, arena_tokens)
+
+
+def _gpu_share(gpu: int, room: int, tenants: Sequence[Footprint]) -> int:
+    return _equal_share(f"GPU {gpu}", room - (len(tenants) - 1) * _SHARED_GPU_BYTES, tenants)
+
+
+def _equal_share(name: str, room: int, tenants: Sequence[Footprint]) -> int:
+    """The tokens that each tenant without a requested size can have."""
+    weights = sum(each.weight_bytes for each in tenants)
+    requested = sum((each.requested_tokens or 0) * each.token_bytes for each in tenants)
+    flexible = sum(each.token_bytes for each in tenants if each.requested_tokens is None)
+    least_kv = requested + MIN_TOKENS * flexible
+    if weights + least_kv > room:
+        raise BudgetError(
+            f"too little memory on {name}: weights need {weights / GIB:.2f} GiB and KV at least "
+            f"{least_kv / GIB:.2f} GiB, but {max(room, 0) / GIB:.2f} GiB is left after each process's overhead"
+        )
+    return (room - weights - requested) // max(flexible, 1)

@@ -1,0 +1,96 @@
+"""Predicted durations: a worker's profile, corrected by what the worker goes on to report."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from msgspec import Struct
+
+# The weight of one observation, and how far from the prediction it may count. A single stall moves a
+# prediction by a fifth at most, while a lasting change is learnt in a few dozen batches.
+_LEARNING_RATE = 0.2
+_MAX_SURPRISE = 2.0
+# A smaller transfer measures launch latency more than the link.
+_MIN_TRANSFER_BYTES = 1 << 20
+
+
+class Curve(Struct, frozen=True):
+    """Seconds by size: straight between the points, flat below the first, and proportional past the last."""
+
+    sizes: tuple[int, ...]
+    seconds: tuple[float, ...]
+
+    def __call__(self, size: int) -> float:
+        above = bisect_left(self.sizes, size)
+        if above == 0:
+            return self.seconds[0] if size else 0.0
+        if above == len(self.sizes):
+            return self.seconds[-1] * size / self.sizes[-1]
+        share = (size - self.sizes[above - 1]) / (self.sizes[above] - self.sizes[above - 1])
+        return self.seconds[above - 1] + share * (self.seconds[above] - self.seconds[above - 1])
+
+
+class Profile(Struct, frozen=True):
+    """One worker's costs."""
+
+    round: Curve  # a draft or a verification at a short context, by requests
+    prefill: Curve  # by tokens
+    seconds_per_context_token: float  # what each token of context adds to a round
+    token_bytes: int  # KV of one token
+    restore_bytes_per_s: float
+    write_back_bytes_per_s: float
+
+
+class Load(NamedTuple):
+    """What decides a batch's duration: the paper's workload descriptor z."""
+
+    rounds: int
+    context_tokens: int = 0
+    prefill_tokens: int = 0
+
+
+class CostModel:
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        # Observed over profiled time, for loads of about the same size.
+        self._corrections: dict[tuple[int, int], float] = {}
+        self._restore_s_per_byte = 1 / profile.restore_bytes_per_s
+        self._write_back_s_per_byte = 1 / profile.write_back_bytes_per_s
+
+    def compute_s(self, load: Load) -> float:
+        """The duration in Eq. 4."""
+        profiled = (
+            self.profile.round(load.rounds)
+            + self.profile.seconds_per_context_token * load.context_tokens
+            + self.profile.prefill(load.prefill_tokens)
+        )
+        return profiled * self._corrections.get(_bucket(load), 1.0)
+
+    def restore_s(self, tokens: int) -> float:
+        """Eq. 9, host to device."""
+        return tokens * self.profile.token_bytes * self._restore_s_per_byte
+
+    def write_back_s(self, tokens: int) -> float:
+        """Eq. 9, device to host."""
+        return tokens * self.profile.token_bytes * self._write_back_s_per_byte
+
+    def observe_compute(self, load: Load, seconds: float) -> None:
+        if predicted := self.compute_s(load):
+            bucket = _bucket(load)
+            self._corrections[bucket] = self._corrections.get(bucket, 1.0) * _step(seconds / predicted)
+
+    def observe_restore(self, num_bytes: int, seconds: float) -> None:
+        if num_bytes >= _MIN_TRANSFER_BYTES:
+            self._restore_s_per_byte *= _step(seconds / num_bytes / self._restore_s_per_byte)
+
+    def observe_write_back(self, num_bytes: int, seconds: float) -> None:
+        if num_bytes >= _MIN_TRANSFER_BYTES:
+            self._write_back_s_per_byte *= _step(seconds / num_bytes / self._write_back_s_per_byte)
+
+
+def _bucket(load: Load) -> tuple[int, int]:
+    return load.rounds.bit_length(), load.prefill_tokens.bit_length()
+
+
+def _step(observed_over_predicted: float) -> float:
+    surprise = min(max(observed_over_predicted, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
+    return 1 + _LEARNING_RATE * (surprise - 1)

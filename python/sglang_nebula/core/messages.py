@@ -1,0 +1,173 @@
+"""What the coordinator and its workers say to each other.
+
+An *epoch* names one admission of one request. It is never reused: a retracted request comes back under a new
+one, so nothing said about its earlier life can reach it. Every batch goes through PREPARE, STARTED, DONE and
+WRITTEN, even if all of its members were dropped.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from sglang_nebula.core.costs import Profile
+
+# In a list of host pages: this position is not the worker's to write.
+SKIP_PAGE = 0
+
+
+class Stage(StrEnum):
+    DRAFT = "draft"
+    TARGET = "target"
+
+
+class LogprobQuery(Struct, frozen=True, array_like=True):
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    prompt_from: int | None = None  # score the prompt's tokens after this position
+    tempered: bool = True  # whether output logprobs are taken after the temperature
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How a request chooses tokens. The defaults are plain greedy decoding."""
+
+    prompt_length: int = 0  # penalties and the minimum length count only the tokens after it
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_new_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()  # forbidden until `min_new_tokens` are out
+    logprobs: LogprobQuery | None = None
+
+
+# Coordinator to worker.
+
+
+class Member(Struct, array_like=True):
+    epoch: int
+    num_slots: int  # device slots that the request must hold, in all
+    sampling: Sampling | None  # sent when the worker does not hold the request yet
+
+
+class Prepare(Struct, array_like=True, tag=True):
+    """Freeze the worker's next batch. Each member then gets an INPUT or a DROP."""
+
+    batch: int
+    members: list[Member]
+
+
+class Span(Struct, array_like=True):
+    """The host pages of a request's positions, from `start` on."""
+
+    epoch: int
+    start: int
+    pages: list[int]
+
+
+class Restore(Struct, array_like=True, tag=True):
+    """Copy KV to the device before the batch runs. A member's RESTORE precedes its INPUT."""
+
+    batch: int
+    spans: list[Span]
+
+
+class Work(Struct, array_like=True):
+    """Compute KV for the committed positions `trusted` to `end`.
+
+    If those are all of the committed tokens, go on: a drafter proposes `depth` more, and a target judges
+    `proposals` and adds a token of its own.
+    """
+
+    epoch: int
+    new_tokens: list[int]  # the committed tokens that this worker has not been told
+    trusted: int
+    end: int
+    depth: int
+    proposals: list[int]
+    write_back: Span  # a target stops at the last position that it accepts
+    masks: list[bytes] = []  # by position, the tokens that a grammar allows: a bit each
+
+
+class Input(Struct, array_like=True, tag=True):
+    batch: int
+    work: list[Work]
+
+
+class Drop(Struct, array_like=True, tag=True):
+    """Leave these members out, unless the batch has already started."""
+
+    batch: int
+    epochs: list[int]
+
+
+class Release(Struct, array_like=True, tag=True):
+    """Free these requests' device slots. No batch or copy still touches them."""
+
+    epochs: list[int]
+
+
+Command = Prepare | Restore | Input | Drop | Release
+
+
+# Worker to coordinator.
+
+
+class Ready(Struct, frozen=True, tag=True, array_like=True):
+    """The worker has loaded and measured itself."""
+
+    stage: Stage
+    batch_limit: int
+    num_slots: int
+    num_rows: int  # requests that it can hold at once
+    page_size: int
+    profile: Profile
+
+
+class Started(Struct, array_like=True, tag=True):
+    batch: int
+
+
+class Logprobs(Struct, array_like=True):
+    """Of one position."""
+
+    value: float
+    top_values: list[float]
+    top_ids: list[int]
+    queried_values: list[float]
+
+
+class Outcome(Struct, array_like=True):
+    """A drafter's proposals, or a target's verdict: the proposals that it accepts, then its own token."""
+
+    epoch: int
+    tokens: list[int]  # empty for a prefill chunk that stops short of the last token
+    accepted: int = 0  # proposals that a target accepted, whose KV it writes back too
+    logprobs: list[Logprobs] = []
+    prompt_logprobs: dict[int, Logprobs] = {}  # by the position of the token scored
+
+
+class Done(Struct, array_like=True, tag=True):
+    batch: int
+    outcomes: list[Outcome]  # one for each member that ran
+    seconds: float
+
+
+class Transfer(Struct, frozen=True, array_like=True):
+    num_bytes: int = 0
+    seconds: float = 0.0
+
+
+class Written(Struct, array_like=True, tag=True):
+    """All of the batch's copies are over, in both directions."""
+
+    batch: int
+    restored: Transfer
+    written_back: Transfer
+
+
+Report = Ready | Started | Done | Written

@@ -1,0 +1,30 @@
+"""Gathers commands, so that each batch gets one message of a kind however many members it concerns."""
+
+from collections import defaultdict
+
+from sglang_nebula.core.messages import Command, Drop, Input, Prepare, Release, Restore, Span, Work
+from sglang_nebula.core.request import Batch
+from sglang_nebula.core.residency import WorkerView
+
+Commands = list[tuple[str, Command]]  # with the worker's id, in the order in which to send them
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.releases: defaultdict[WorkerView, list[int]] = defaultdict(list)
+        self.prepares: dict[WorkerView, Prepare] = {}
+        self.restores: defaultdict[Batch, list[Span]] = defaultdict(list)
+        self.inputs: defaultdict[Batch, list[Work]] = defaultdict(list)
+        self.drops: defaultdict[Batch, list[int]] = defaultdict(list)
+
+    def take(self) -> Commands:
+        """RELEASE frees the slots that PREPARE takes, and INPUT may start a batch, so the order matters."""
+        commands: Commands = []
+        commands += [(worker.id, Release(epochs)) for worker, epochs in self.releases.items()]
+        commands += [(worker.id, prepare) for worker, prepare in self.prepares.items()]
+        commands += [(batch.worker.id, Restore(batch.id, spans)) for batch, spans in self.restores.items()]
+        commands += [(batch.worker.id, Drop(batch.id, epochs)) for batch, epochs in self.drops.items()]
+        commands += [(batch.worker.id, Input(batch.id, work)) for batch, work in self.inputs.items()]
+        for gathered in (self.releases, self.prepares, self.restores, self.inputs, self.drops):
+            gathered.clear()
+        return commands

@@ -1,0 +1,85 @@
+"""What each host page holds, and the fence that keeps a page from being reused under a copy.
+
+A page number addresses one token in both arenas. Pages are shared through the prefix cache and draft KV may
+lag target KV, so validity belongs to the page and the arena, not to a request.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Final
+
+from sglang_nebula.core.messages import SKIP_PAGE, Stage
+
+EMPTY: Final = 0
+CLAIMED: Final = 1  # a batch that has not finished may write it
+WRITING: Final = 2  # computed, and on its way to the host
+VALID: Final = 3
+
+
+class PageLedger:
+    def __init__(self, num_pages: int) -> None:
+        self._states = {stage: bytearray(num_pages + 1) for stage in Stage}
+        self._pins: dict[int, int] = {}  # page -> unfinished copies that touch it
+        self._fenced: set[int] = set()  # freed by their owner while pinned
+        self._unfenced: list[int] = []
+
+    @property
+    def num_fenced(self) -> int:
+        return len(self._fenced)
+
+    def state(self, stage: Stage, page: int) -> int:
+        return self._states[stage][page]
+
+    def reach(self, stage: Stage, pages: Sequence[int], start: int, limit: int, at_least: int) -> int:
+        """The first position from `start` whose page is in a state before `at_least`, or else `limit`."""
+        states = self._states[stage]
+        while start < limit and states[pages[start]] >= at_least:
+            start += 1
+        return start
+
+    def claim(self, stage: Stage, pages: Sequence[int]) -> list[int]:
+        """Become the one writer of the empty pages, and pin them. The others come back as SKIP_PAGE."""
+        states = self._states[stage]
+        claimed = [page if states[page] == EMPTY else SKIP_PAGE for page in pages]
+        self.mark(stage, claimed, CLAIMED)
+        self.pin(claimed)
+        return claimed
+
+    def mark(self, stage: Stage, pages: Iterable[int], state: int) -> None:
+        states = self._states[stage]
+        for page in pages:
+            if page != SKIP_PAGE:
+                states[page] = state
+
+    def pin(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._pins[page] = self._pins.get(page, 0) + 1
+
+    def unpin(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if self._pins[page] > 1:
+                self._pins[page] -= 1
+                continue
+            del self._pins[page]
+            if page in self._fenced:
+                self._fenced.remove(page)
+                self._unfenced.append(page)
+
+    def free(self, pages: Iterable[int] = ()) -> list[int]:
+        """Give pages up, and return those that may be reused now, with any whose copies have since ended."""
+        reusable, self._unfenced = self._unfenced, []
+        for page in pages:
+            if page in self._pins:
+                self._fenced.add(page)
+            else:
+                reusable.append(page)
+        for stage in Stage:
+            self.mark(stage, reusable, EMPTY)
+        return reusable
+
+    def clear(self) -> None:
+        """Forget all contents."""
+        if self._pins:
+            raise RuntimeError("host pages cannot be cleared while copies are in flight")
+        self._unfenced.clear()
+        for states in self._states.values():
+            states[:] = bytes(len(states))

@@ -1,0 +1,40 @@
+"""A stage's shared pool: the requests that any of its workers may put into a batch."""
+
+from collections import OrderedDict
+from itertools import islice
+from typing import NamedTuple
+
+from sglang_nebula.core.request import Request
+
+
+class Candidate(NamedTuple):
+    request: Request
+    ready_at: float  # when its predecessor finished, or is predicted to
+    finished: bool
+
+
+class Pool:
+    def __init__(self) -> None:
+        # Events arrive in time order, so the longest wait is always at the front.
+        self._finished: OrderedDict[Request, Candidate] = OrderedDict()
+        self._pending: OrderedDict[Request, Candidate] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._finished) + len(self._pending)
+
+    def add_finished(self, request: Request, now: float) -> None:
+        """A request that is already waiting keeps its age."""
+        self._pending.pop(request, None)
+        self._finished.setdefault(request, Candidate(request, now, finished=True))
+
+    def add_pending(self, request: Request, ready_at: float) -> None:
+        self._finished.pop(request, None)
+        self._pending[request] = Candidate(request, ready_at, finished=False)
+
+    def discard(self, request: Request) -> None:
+        self._finished.pop(request, None)
+        self._pending.pop(request, None)
+
+    def window(self, size: int) -> list[Candidate]:
+        """The oldest candidates of each kind. Planning sees no others, so its cost does not grow with load."""
+        return [*islice(self._finished.values(), size), *islice(self._pending.values(), size)]

@@ -1,0 +1,92 @@
+"""The progress path: moves members of prepared batches toward running, and never plans."""
+
+from sglang_nebula.core.messages import Span, Stage, Work
+from sglang_nebula.core.outbox import Outbox
+from sglang_nebula.core.pages import CLAIMED, EMPTY, VALID, WRITING, PageLedger
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.request import Ticket
+
+
+class Progress:
+    """Sends each ticket its RESTORE once the host has the KV, then its INPUT once the predecessor is done."""
+
+    def __init__(self, pages: PageLedger, policy: Policy, outbox: Outbox) -> None:
+        self._pages = pages
+        self._policy = policy
+        self._outbox = outbox
+        self._due: list[Ticket] = []
+        self._awaiting_host: dict[Ticket, None] = {}
+
+    def revisit(self, ticket: Ticket) -> None:
+        self._due.append(ticket)
+
+    def advance(self) -> None:
+        due, self._due = self._due, []
+        for ticket in due:
+            if ticket.dropped or ticket.write_back is not None:
+                continue
+            if ticket.restore is None and not self._send_restore(ticket):
+                self._awaiting_host[ticket] = None
+            elif self._has_input(ticket):
+                self._send_input(ticket)
+
+    def computed(self, ticket: Ticket, end: int) -> None:
+        """The worker is writing back the positions before `end`. Give up the claim on the rest."""
+        if span := ticket.write_back:
+            stage, kept = ticket.batch.worker.stage, max(end - span.start, 0)
+            ticket.written = span.pages[:kept]
+            self._pages.mark(stage, ticket.written, WRITING)
+            self._pages.mark(stage, span.pages[kept:], EMPTY)
+
+    def written(self, ticket: Ticket) -> None:
+        """The ticket's copies are over."""
+        self._pages.mark(ticket.batch.worker.stage, ticket.written, VALID)
+        for span in (ticket.restore, ticket.write_back):
+            if span:
+                self._pages.unpin(span.pages)
+        self._due += self._awaiting_host
+        self._awaiting_host.clear()
+
+    def _send_restore(self, ticket: Ticket) -> bool:
+        request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
+        start, planned = resident.valid, ticket.step.start
+        end = self._pages.reach(stage, request.pages, start, planned, VALID)
+        # Wait only for a copy in flight, which is sure to end. Any other gap is recomputed.
+        if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
+            return False
+        ticket.restore = Span(request.epoch, start, request.pages[start:end])
+        if end > start:
+            self._pages.pin(ticket.restore.pages)
+            self._outbox.restores[ticket.batch].append(ticket.restore)
+            resident.valid = end
+        return True
+
+    def _has_input(self, ticket: Ticket) -> bool:
+        request = ticket.step.request
+        is_its_turn = request.turn is ticket.batch.worker.stage and request.turn_in_flight() is None
+        return is_its_turn or not ticket.ends_turn
+
+    def _send_input(self, ticket: Ticket) -> None:
+        request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
+        lane = request.lanes[stage]
+        ticket.end = ticket.step.chunk_end or len(request.tokens)
+        proposals = request.proposals if ticket.ends_turn and stage is Stage.TARGET else []
+        depth = request.depth_at(ticket.end, self._policy) if ticket.ends_turn and stage is Stage.DRAFT else 0
+
+        write_end = ticket.end + len(proposals)
+        if len(request.pages) < write_end:
+            raise RuntimeError(f"epoch {request.epoch} has {len(request.pages)} host pages of {write_end}")
+        # Whatever is recomputed is offered again, which fills a gap left by a writer that was dropped.
+        offer_from = min(lane.offered, resident.valid)
+        write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
+        claimed = self._pages.claim(stage, request.pages[write_start:write_end])
+        ticket.write_back = Span(request.epoch, write_start, claimed)
+
+        new_tokens = request.tokens[resident.known_tokens :]
+        self._outbox.inputs[ticket.batch].append(
+            Work(request.epoch, new_tokens, resident.valid, ticket.end, depth, proposals, ticket.write_back)
+        )
+        resident.known_tokens = len(request.tokens)
+        resident.valid = ticket.end
+        lane.computed = max(lane.computed, ticket.end)
+        lane.offered = ticket.end

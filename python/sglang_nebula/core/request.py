@@ -1,0 +1,127 @@
+"""A live request, and its places in batches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from sglang_nebula.core.costs import Load
+from sglang_nebula.core.messages import Sampling, Span, Stage
+from sglang_nebula.core.policy import Policy
+
+if TYPE_CHECKING:
+    from sglang_nebula.core.residency import Resident, WorkerView
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """A request's standing in one stage."""
+
+    prepared: Ticket | None = None
+    running: Ticket | None = None
+    home: WorkerView | None = None  # the worker that served it last
+    last_batch: int | None = None
+    computed: int = 0  # positions that some worker has, or has been told to compute
+    offered: int = 0  # positions that need no further write-back
+    written_at: float = 0.0  # predicted end of the latest write-back
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One admission of a request. Its stages take turns, starting with the target's prefill."""
+
+    epoch: int
+    tokens: list[int]  # committed: the prompt, then the output
+    pages: list[int]  # host page by position; the owner keeps `pages_needed` of them
+    max_length: int
+    sampling: Sampling = field(default_factory=Sampling)
+    speculate: bool = True
+
+    turn: Stage = Stage.TARGET
+    prefilled: bool = False
+    removed: bool = False
+    proposals: list[int] = field(default_factory=list)
+    proposer: Resident | None = None  # holds the KV of `proposals`
+    lanes: dict[Stage, Lane] = field(default_factory=lambda: {stage: Lane() for stage in Stage})
+    residents: dict[WorkerView, Resident] = field(default_factory=dict)
+
+    def pages_needed(self, policy: Policy) -> int:
+        """Enough for the committed tokens and the next round's proposals."""
+        return len(self.tokens) + self.depth_at(len(self.tokens), policy)
+
+    def remap(self, pages: list[int]) -> None:
+        """Follow the prefix cache to pages that another request filled, perhaps with no draft KV."""
+        self.pages = pages
+        for lane in self.lanes.values():
+            lane.offered = 0
+
+    def depth_at(self, length: int, policy: Policy) -> int:
+        """How many tokens to propose after `length` committed ones. At 0 the target takes a plain step."""
+        if not self.speculate or length + policy.depth > policy.draft_context:
+            return 0
+        return max(min(policy.depth, self.max_length - length - 1), 0)
+
+    def turn_in_flight(self) -> Ticket | None:
+        """The running step that will end the current turn."""
+        ticket = self.lanes[self.turn].running
+        return ticket if ticket is not None and ticket.ends_turn else None
+
+    def length_bounds(self) -> tuple[int, int]:
+        """The fewest and the most committed tokens once the step in flight has ended."""
+        length = len(self.tokens)
+        if self.turn is Stage.TARGET and self.turn_in_flight():
+            return length + 1, length + 1 + len(self.proposals)
+        return length, length
+
+    def upcoming(self, policy: Policy) -> Stage | None:
+        """The stage whose turn is the next to start, as far as can be known."""
+        if self.turn_in_flight() is None:
+            return self.turn
+        if self.turn is Stage.DRAFT:
+            return Stage.TARGET
+        length = len(self.tokens) + 1
+        if length >= self.max_length:
+            return None
+        return Stage.DRAFT if self.depth_at(length, policy) else Stage.TARGET
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """What a worker would do for a request: restore `restore_from` to `start`, then compute from there."""
+
+    request: Request
+    restore_from: int
+    start: int
+    chunk_end: int | None  # None: to the last committed token, and then the stage's own work
+    num_slots: int
+    load: Load
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request's place in a batch. It pins the resident and the pages below until the batch is WRITTEN."""
+
+    step: Step
+    batch: Batch
+    resident: Resident
+    restore: Span | None = None  # None until the host has the pages
+    write_back: Span | None = None  # None until INPUT is sent
+    end: int = 0
+    written: list[int] = field(default_factory=list)  # the part of `write_back` that the worker keeps to
+    dropped: bool = False
+
+    @property
+    def ends_turn(self) -> bool:
+        return self.step.chunk_end is None
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    id: int
+    worker: WorkerView
+    tickets: list[Ticket] = field(default_factory=list)
+    ends_at: float = 0.0  # Eq. 4, once it has started
+
+    def load(self) -> Load:
+        loads = [ticket.step.load for ticket in self.tickets if not ticket.dropped]
+        return Load(*map(sum, zip(*loads, strict=True))) if loads else Load(0)

@@ -1,0 +1,108 @@
+"""The coordinator's view of a worker: its batches, and the KV that its device holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import chain
+
+from sglang_nebula.core.costs import CostModel
+from sglang_nebula.core.messages import Ready
+from sglang_nebula.core.request import Batch, Request
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    """A request's copy on one device. Committed KV never changes, so an old copy is still a valid prefix."""
+
+    num_slots: int = 0
+    valid: int = 0  # positions that will be right once the commands sent so far have run
+    known_tokens: int = 0
+    pins: int = 0  # batches not yet WRITTEN
+
+
+class WorkerView:
+    def __init__(self, worker_id: str, spec: Ready) -> None:
+        self.id = worker_id
+        self.spec = spec
+        self.stage = spec.stage
+        self.costs = CostModel(spec.profile)
+        self.prepared: Batch | None = None
+        self.running: Batch | None = None
+        self.batches: dict[int, Batch] = {}  # from PREPARE to WRITTEN
+        self.batches_run = 0
+        self.slots_in_use = 0
+        self.rows_in_use = 0
+        self.slots_pinned = 0
+        self.rows_pinned = 0
+        # Unpinned residents, oldest first, by whether another worker has served the request since.
+        self._current: dict[Request, None] = {}
+        self._outdated: dict[Request, None] = {}
+
+    def free_at(self, now: float) -> float:
+        """The predicted availability in Eq. 6."""
+        return max(now, self.running.ends_at) if self.running else now
+
+    def demand(self, request: Request, num_slots: int) -> tuple[int, int]:
+        """How many more slots and rows would be pinned if the request joined a batch."""
+        resident = request.residents.get(self, Resident())
+        num_slots = max(self._whole_pages(num_slots), resident.num_slots)
+        return (num_slots - resident.num_slots, 0) if resident.pins else (num_slots, 1)
+
+    def fits(self, slots: int, rows: int) -> bool:
+        """Fit in Eq. 8. Whatever is not pinned can be evicted."""
+        return (
+            self.slots_pinned + slots <= self.spec.num_slots and self.rows_pinned + rows <= self.spec.num_rows
+        )
+
+    def pin(self, request: Request, num_slots: int) -> Resident:
+        slots, rows = self.demand(request, num_slots)
+        self.slots_pinned += slots
+        self.rows_pinned += rows
+        if self not in request.residents:
+            request.residents[self] = Resident()
+            self.rows_in_use += 1
+        resident = request.residents[self]
+        growth = max(self._whole_pages(num_slots) - resident.num_slots, 0)
+        resident.num_slots += growth
+        self.slots_in_use += growth
+        resident.pins += 1
+        self._unlist(request)
+        return resident
+
+    def unpin(self, request: Request) -> None:
+        resident = request.residents[self]
+        resident.pins -= 1
+        if resident.pins == 0:
+            self.slots_pinned -= resident.num_slots
+            self.rows_pinned -= 1
+            is_home = request.lanes[self.stage].home is self
+            (self._current if is_home else self._outdated)[request] = None
+
+    def outdate(self, request: Request) -> None:
+        """The request has moved to another worker."""
+        if request in self._current:
+            del self._current[request]
+            self._outdated[request] = None
+
+    def evict(self, request: Request) -> None:
+        self._unlist(request)
+        self.slots_in_use -= request.residents.pop(self).num_slots
+        self.rows_in_use -= 1
+
+    def make_room(self) -> list[Request]:
+        """Evict until the residents fit, and return the evicted.
+
+        Requests come round in a cycle, so the one served last is needed last. LRU would evict the next one up.
+        """
+        evicted = []
+        while self.slots_in_use > self.spec.num_slots or self.rows_in_use > self.spec.num_rows:
+            evicted.append(next(chain(self._outdated, reversed(self._current))))
+            self.evict(evicted[-1])
+        return evicted
+
+    def _unlist(self, request: Request) -> None:
+        self._current.pop(request, None)
+        self._outdated.pop(request, None)
+
+    def _whole_pages(self, num_slots: int) -> int:
+        return -(-num_slots // self.spec.page_size) * self.spec.page_size

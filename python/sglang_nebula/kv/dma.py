@@ -1,0 +1,144 @@
+"""The DMA worker: restores KV from the host arena and writes it back, while the device computes.
+
+Each direction has a thread, a stream and staging buffers of its own, and has one chunk in flight, so a large
+transfer delays neither the other direction nor the model's own small copies by more than a chunk.
+
+    write-back:  pool --gather kernel--> device staging --DMA--> arena
+    restore:     arena --DMA--> device staging --scatter kernel--> pool
+
+The DMA goes straight to the registered arena when a chunk's pages form long runs. When they are scattered,
+one DMA through the pinned staging buffer and a host copy cost less than a launch per run.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
+from sglang_nebula.kv.arena import HostArena
+from sglang_nebula.kv.streams import Event, Stream, new_stream, upload
+
+CHUNK_BYTES = 32 << 20
+# About what a PCIe link moves in the time that Python takes to launch one copy.
+DIRECT_RUN_BYTES = 256 << 10
+
+
+class Moved(NamedTuple):
+    num_bytes: int
+    seconds: float
+
+
+class _Run(NamedTuple):
+    """Consecutive host pages, and where they lie in the chunk."""
+
+    staged: slice
+    pages: slice
+
+
+def _find_runs(pages: Sequence[int]) -> list[_Run]:
+    starts = [i for i in range(len(pages)) if i == 0 or pages[i] != pages[i - 1] + 1]
+    return [
+        _Run(slice(start, end), slice(pages[start], pages[start] + end - start))
+        for start, end in zip(starts, [*starts[1:], len(pages)], strict=True)
+    ]
+
+
+class _Channel:
+    """What one direction owns."""
+
+    def __init__(self, name: str, planes: KVPlanes, tokens: int, stream: Stream) -> None:
+        shape = (tokens, *planes.token_shape)
+        self.stream = stream
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self.staging = torch.empty(shape, dtype=torch.uint8, device=planes.device)
+        self.pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=planes.device.type == "cuda")
+
+
+class DmaWorker:
+    """Copies between device slots and host pages. Transfers in one direction finish in order.
+
+    The caller keeps both ends of a transfer untouched until its future is done.
+    """
+
+    def __init__(
+        self,
+        planes: KVPlanes,
+        arena: HostArena,
+        *,
+        chunk_bytes: int = CHUNK_BYTES,
+        direct_run_bytes: int = DIRECT_RUN_BYTES,
+        make_stream: Callable[[torch.device], Stream] = new_stream,
+    ) -> None:
+        self.token_bytes = planes.token_bytes
+        self._planes = planes
+        self._arena = arena
+        self._chunk_tokens = max(chunk_bytes // planes.token_bytes, 1)
+        self._direct_run_bytes = direct_run_bytes
+        self._in = _Channel("restore", planes, self._chunk_tokens, make_stream(planes.device))
+        self._out = _Channel("write-back", planes, self._chunk_tokens, make_stream(planes.device))
+
+    def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
+        return self._in.thread.submit(self._transfer, self._restore_chunk, pages, slots)
+
+    def write_back(self, slots: Sequence[int], pages: Sequence[int], after: Event) -> Future[Moved]:
+        """Copy `slots` to `pages` once `after`, the end of the compute that fills them, has passed."""
+
+        def run() -> Moved:
+            self._out.stream.wait(after)
+            return self._transfer(self._write_chunk, pages, slots)
+
+        return self._out.thread.submit(run)
+
+    def close(self) -> None:
+        """Finish the queued transfers and stop the threads."""
+        self._in.thread.shutdown()
+        self._out.thread.shutdown()
+
+    def _transfer(
+        self, move: Callable[[Sequence[int], Sequence[int]], None], pages: Sequence[int], slots: Sequence[int]
+    ) -> Moved:
+        if len(pages) != len(slots):
+            raise ValueError(f"cannot pair {len(pages)} pages with {len(slots)} slots")
+        began = time.perf_counter()
+        for start in range(0, len(pages), self._chunk_tokens):
+            move(pages[start : start + self._chunk_tokens], slots[start : start + self._chunk_tokens])
+        return Moved(len(pages) * self.token_bytes, time.perf_counter() - began)
+
+    def _direct_runs(self, pages: Sequence[int]) -> list[_Run] | None:
+        runs = _find_runs(pages)
+        return runs if len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes else None
+
+    def _restore_chunk(self, pages: Sequence[int], slots: Sequence[int]) -> None:
+        staging, pinned = self._in.staging[: len(pages)], self._in.pinned[: len(pages)]
+        runs = self._direct_runs(pages)
+        if runs is None:
+            torch.index_select(self._arena.pages, 0, torch.tensor(pages), out=pinned)
+
+        def enqueue() -> None:
+            if runs is None:
+                staging.copy_(pinned, non_blocking=True)
+            for run in runs or ():
+                staging[run.staged].copy_(self._arena.pages[run.pages], non_blocking=True)
+            scatter_kv(self._planes, upload(slots, staging.device), staging)
+
+        self._in.stream.submit(enqueue)
+        self._in.stream.record().synchronize()
+
+    def _write_chunk(self, pages: Sequence[int], slots: Sequence[int]) -> None:
+        staging, pinned = self._out.staging[: len(pages)], self._out.pinned[: len(pages)]
+        runs = self._direct_runs(pages)
+
+        def enqueue() -> None:
+            gather_kv(self._planes, upload(slots, staging.device), staging)
+            if runs is None:
+                pinned.copy_(staging, non_blocking=True)
+            for run in runs or ():
+                self._arena.pages[run.pages].copy_(staging[run.staged], non_blocking=True)
+
+        self._out.stream.submit(enqueue)
+        self._out.stream.record().synchronize()
+        if runs is None:
+            self._arena.pages.index_copy_(0, torch.tensor(pages), pinned)

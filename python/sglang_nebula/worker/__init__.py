@@ -1,0 +1,1 @@
+"""A draft or target worker: its loop, and what it computes. The model itself comes in through `model.Model`."""

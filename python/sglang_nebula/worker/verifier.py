@@ -1,0 +1,95 @@
+"""The target's work: prefill, and the verification of proposals."""
+
+import torch
+
+from sgl_kernel_nebula.sampling import NO_PROPOSAL
+from sglang_nebula.core.messages import LogprobQuery, Logprobs, Outcome
+from sglang_nebula.kv.streams import upload
+from sglang_nebula.worker.model import Model, Segment
+from sglang_nebula.worker.sampling import Sampler
+from sglang_nebula.worker.sequences import Job
+
+
+class Verifier:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def __call__(self, jobs: list[Job]) -> list[Outcome]:
+        outcomes = {job.work.epoch: Outcome(job.work.epoch, []) for job in jobs}
+        if prefills := [job for job in jobs if _prefill_end(job) > job.work.trusted]:
+            self._prefill(prefills, outcomes)
+        if rounds := [job for job in jobs if _prefill_end(job) < job.work.end]:
+            segments = [
+                Segment(
+                    job.sequence,
+                    job.work.end - 1,
+                    [job.sequence.tokens[job.work.end - 1], *job.work.proposals],
+                )
+                for job in rounds
+            ]
+            self._judge(rounds, self._model.verify(segments), outcomes)
+        return list(outcomes.values())
+
+    def _prefill(self, jobs: list[Job], outcomes: dict[int, Outcome]) -> None:
+        segments = [
+            Segment(job.sequence, job.work.trusted, job.sequence.tokens[job.work.trusted : _prefill_end(job)])
+            for job in jobs
+        ]
+        logits, scores = self._model.extend(segments, score=True)
+        for job, scored in zip(jobs, scores, strict=True):
+            outcomes[job.work.epoch].prompt_logprobs = scored
+        if rows := [row for row, job in enumerate(jobs) if job.ends_turn and not job.work.proposals]:
+            self._judge(
+                [jobs[row] for row in rows], logits[upload(rows, logits.device)].unsqueeze(1), outcomes
+            )
+
+    def _judge(self, jobs: list[Job], logits: torch.Tensor, outcomes: dict[int, Outcome]) -> None:
+        _, width, vocab_size = logits.shape
+        padded = [job.work.proposals + [NO_PROPOSAL] * (width - 1 - len(job.work.proposals)) for job in jobs]
+        sampler = Sampler(jobs, width, vocab_size, logits.device)
+        verdicts = sampler.sample(logits, upload(padded, logits.device))
+        logprobs = _logprobs(jobs, logits, verdicts[:, :width])
+        for row, (job, (*tokens, accepted)) in enumerate(zip(jobs, verdicts.tolist(), strict=True)):
+            outcome = outcomes[job.work.epoch]
+            outcome.tokens, outcome.accepted = tokens[: accepted + 1], accepted
+            outcome.logprobs = logprobs.get(row, [])[: accepted + 1]
+
+
+def _prefill_end(job: Job) -> int:
+    """Where the prefill pass stops. A round's last committed token is left to the verify pass."""
+    work = job.work
+    is_round = job.ends_turn and (work.proposals or work.end - work.trusted == 1)
+    return work.end - 1 if is_round else work.end
+
+
+def _logprobs(jobs: list[Job], logits: torch.Tensor, tokens: torch.Tensor) -> dict[int, list[Logprobs]]:
+    """By row. As in SGLang, they follow penalties, masks and temperature, but not top-k, top-p or min-p."""
+    queries: dict[int, LogprobQuery] = {
+        row: query for row, job in enumerate(jobs) if (query := job.sequence.sampling.logprobs) is not None
+    }
+    if not queries:
+        return {}
+    device = logits.device
+    rows = upload(list(queries), device)
+    temperatures = [
+        (query.tempered and jobs[row].sequence.sampling.temperature) or 1.0 for row, query in queries.items()
+    ]
+    table = (logits[rows] / upload(temperatures, device, torch.float32)[:, None, None]).log_softmax(-1)
+
+    num_queried = max(len(query.token_ids) for query in queries.values())
+    queried_ids = [
+        [*query.token_ids, *[0] * (num_queried - len(query.token_ids))] for query in queries.values()
+    ]
+    queried = table.gather(2, upload(queried_ids, device).unsqueeze(1).expand(-1, table.shape[1], -1))
+    chosen = table.gather(2, tokens[rows].unsqueeze(-1)).squeeze(-1)
+    top = table.topk(max(query.top for query in queries.values()))
+    by_request = zip(
+        chosen.tolist(), top.values.tolist(), top.indices.tolist(), queried.tolist(), strict=True
+    )
+    return {
+        row: [
+            Logprobs(value, top_values[: query.top], top_ids[: query.top], values[: len(query.token_ids)])
+            for value, top_values, top_ids, values in zip(*columns, strict=True)
+        ]
+        for (row, query), columns in zip(queries.items(), by_request, strict=True)
+    }
