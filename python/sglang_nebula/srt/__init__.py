@@ -1,0 +1,1 @@
+"""All that imports SGLang, by the process that it runs in: launcher, coordinator and model runner."""

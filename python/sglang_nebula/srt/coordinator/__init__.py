@@ -1,0 +1,1 @@
+"""SGLang's Scheduler without a model, around the core."""

@@ -1,0 +1,30 @@
+"""The coordinator's process."""
+
+from multiprocessing.connection import Connection
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.managers import scheduler
+
+from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.srt.coordinator.scheduler import Coordinator
+
+
+def run_coordinator(server_args: Any, port_args: Any, environment: dict[str, str], ready: Connection) -> None:
+    """`environment` is the launcher's, in which the GPUs are still visible."""
+    # SGLang's allocator now manages the host arena, a token a page, and our core splits prompts into chunks.
+    declare_resolution(server_args, "nebula", device="cpu", page_size=1, chunked_prefill_size=-1)
+    fleet = Fleet(server_args._deployment, environment)
+
+    def create(server_args: Any, port_args: Any) -> Coordinator:
+        try:
+            return Coordinator(server_args, port_args, fleet=fleet)
+        finally:
+            # The workers have all connected, or else SGLang is about to kill this process.
+            fleet.hub.stop_listening()
+
+    try:
+        scheduler.Scheduler = create
+        scheduler.run_scheduler_process(server_args, port_args, 0, 0, 0, None, ready)
+    finally:
+        fleet.stop()

@@ -1,0 +1,276 @@
+"""SGLang's Scheduler with our event loop.
+
+SGLang keeps the waiting queue, admission, priorities, the prefix cache, grammars, stops and streaming. From
+admission to its end a request belongs to the core, whose commands and reports travel through the fleet.
+"""
+
+import gc
+import logging
+import time
+from itertools import count
+from random import Random
+from typing import Any
+
+import zmq
+from sglang.srt.managers.scheduler import Scheduler as SrtScheduler
+from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
+
+from sglang_nebula.core.messages import Input, Stage
+from sglang_nebula.core.outbox import Commands
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.scheduler import Scheduler, Verdict
+from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
+from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.srt.coordinator.grammar import masks_along
+from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
+from sglang_nebula.srt.coordinator.status import describe
+from sglang_nebula.srt.coordinator.translation import to_request
+
+logger = logging.getLogger(__name__)
+
+# The longest sleep: SGLang's timeouts and the workers' exits do not ring a socket.
+_TICK_MS = 200
+
+
+class Coordinator(SrtScheduler):
+    def __init__(self, server_args: Any, port_args: Any, *, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.core = Scheduler(fleet.deployment.policy, PageLedger(fleet.deployment.arena_tokens))
+        self._live: dict[int, LiveRequest] = {}
+        self._epoch_of: dict[Any, int] = {}
+        self._prefilling: dict[int, LiveRequest] = {}
+        self._epochs = count(1)
+        super().__init__(server_args, port_args)
+        self._seeds = Random(self.random_seed)
+        self.running_batch = LiveBatch.init_new(
+            [],
+            self.req_to_token_pool,
+            self.token_to_kv_pool_allocator,
+            self.tree_cache,
+            self.model_config,
+            False,
+            self.spec_algorithm,
+        )
+        self.max_prefill_tokens = self.core.policy.prefill_chunk
+        while len(self.core.workers) < len(fleet.processes):
+            self._await_workers()
+        gc.freeze()
+
+    # What SGLang calls.
+
+    def init_tp_model_worker(self) -> None:
+        self.tp_worker = HeadlessWorker(
+            self.fleet.deployment,
+            self.core.pages,
+            server_args=self.server_args,
+            gpu_id=0,
+            nccl_port=self.nccl_port,
+        )
+
+    def maybe_init_draft_worker(self) -> None:
+        self.draft_worker = self.external_corpus_manager = None
+
+    def init_idle_sleeper(self) -> None:
+        """The event loop sleeps on the workers' socket too."""
+        self.idle_sleeper = None
+
+    def event_loop_normal(self) -> None:
+        poller = zmq.Poller()
+        channels = self.ipc_channels
+        for socket in (self.fleet.hub.socket, channels.recv_from_tokenizer, channels.recv_from_rpc):
+            poller.register(socket, zmq.POLLIN)
+        while not self.gracefully_exit:
+            poller.poll(1 if self.grammar_manager.has_waiting_grammars() else _TICK_MS)
+            self._read_reports()
+            self._plan()
+            self.ingest_requests()
+            if not self._engine_paused:
+                self._admit()
+            self._plan()
+            # SGLang's watchdog expects `forward_ct` to advance for as long as this is set.
+            self.cur_batch_for_debug = self.running_batch if self.core.has_batches else None
+            if self.cur_batch_for_debug is None:
+                self.on_idle()
+
+    def is_fully_idle(self, for_health_check: bool = False, ignore_waiting: bool = False) -> bool:
+        return not self.core.has_batches and bool(super().is_fully_idle(for_health_check, ignore_waiting))
+
+    def flush_cache(self, empty_cache: bool = True) -> Any:
+        # A client that has all of its replies expects this to succeed, but their last copies may be in flight.
+        while not self._live and self.core.has_batches:
+            self._await_workers()
+        return super().flush_cache(empty_cache)
+
+    def abort_request(self, recv_req: Any) -> None:
+        """SGLang only marks a running request, to end it at its next token."""
+        super().abort_request(recv_req)
+        self._end_marked(list(self._live.values()))
+
+    def _add_request_to_queue(self, req: Any, is_retracted: bool = False) -> None:
+        """Every retraction comes through here: ours, and SGLang's for a pause or a higher priority."""
+        if req in self._epoch_of:
+            self._forget(req)
+        super()._add_request_to_queue(req, is_retracted)
+
+    def get_internal_state(self, recv_req: Any) -> Any:
+        reply = super().get_internal_state(recv_req)
+        idle_tokens = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
+        reply.internal_state["nebula"] = describe(
+            self.core,
+            self.fleet,
+            queued=len(self.waiting_queue) + len(self.grammar_manager),
+            host_tokens_in_use=self.max_total_num_tokens - idle_tokens,
+        )
+        return reply
+
+    # Between the core and the workers.
+
+    def _await_workers(self) -> None:
+        self._send(self.core.progress())
+        self.fleet.hub.socket.poll(_TICK_MS)
+        self._read_reports()
+
+    def _read_reports(self) -> None:
+        self.fleet.check_alive()
+        for worker_id, report in self.fleet.hub.receive():
+            self.forward_ct += 1
+            if verdicts := self.core.receive(worker_id, report, time.monotonic()):
+                self._commit(verdicts)
+            self._send(self.core.progress())
+        if self.token_to_kv_pool_allocator.collect():
+            self.running_batch.batch_is_full = False
+
+    def _plan(self) -> None:
+        """A paused server finishes the batches that it has prepared."""
+        self._send(self.core.progress() if self._engine_paused else self.core.plan(time.monotonic()))
+
+    def _send(self, commands: Commands) -> None:
+        for _, command in commands:
+            for work in command.work if isinstance(command, Input) else ():
+                live = self._live[work.epoch]
+                if live.req.grammar is not None and work.end == len(live.core.tokens):
+                    work.masks = masks_along(live.req.grammar, work.proposals, self.model_config.vocab_size)
+        self.fleet.send(commands)
+
+    # A request's life.
+
+    def _admit(self) -> None:
+        # Enough prefill to keep every target fed. The rest waits where priorities and the prefix cache apply.
+        num_targets = sum(worker.stage is Stage.TARGET for worker in self.core.workers.values())
+        while self._prefill_backlog() < self.core.policy.prefill_chunk * num_targets:
+            batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
+            if batch is None:
+                return
+            self.running_batch.reqs += batch.reqs
+            self._end_marked([self._start(req) for req in batch.reqs])
+            self.metrics_reporter.report_prefill_stats(batch, batch.prefill_stats, can_run_cuda_graph=False)
+            self._publish_load(force=True)
+
+    def _prefill_backlog(self) -> int:
+        requests = (live.core for live in self._prefilling.values())
+        return sum(len(request.tokens) - request.lanes[Stage.TARGET].computed for request in requests)
+
+    def _start(self, req: Any) -> LiveRequest:
+        # SGLang takes the whole prompt to be computed already, and would cache it as such after an abort.
+        req.kv.kv_committed_len = req.prefix_len
+        epoch = self._epoch_of[req] = next(self._epochs)
+        live = LiveRequest(req, to_request(req, epoch, self._row(req).tolist(), self._seeds))
+        self._live[epoch] = self._prefilling[epoch] = live
+        self.core.admit(live.core, time.monotonic())
+        return live
+
+    def _commit(self, verdicts: list[Verdict]) -> None:
+        answered: list[LiveRequest] = []
+        rounds = num_tokens = 0
+        for verdict in verdicts:
+            live = self._live[verdict.request.epoch]
+            if not (kept := commit(live, verdict, self.batch_result_processor)):
+                continue
+            answered.append(live)
+            if verdict.ends_prefill:
+                self._share_prompt(live)
+            else:
+                rounds, num_tokens = rounds + 1, num_tokens + kept
+        if rounds:
+            self._report_rounds(rounds, num_tokens)
+        self._reply(answered)
+        for live in answered:
+            self._grow(live)
+        self._publish_load(force=False)
+        self.maybe_send_health_check_signal()
+
+    def _share_prompt(self, live: LiveRequest) -> None:
+        del self._prefilling[live.core.epoch]
+        if not live.req.finished():
+            checkpoint_kv_cache(live.req, self.tree_cache)
+            live.core.remap(self._row(live.req).tolist())
+
+    def _end_marked(self, candidates: list[LiveRequest]) -> None:
+        marked = [live for live in candidates if live.req.to_finish]
+        for live in marked:
+            live.req.update_finish_state()
+        self._reply(marked)
+
+    def _reply(self, answered: list[LiveRequest]) -> None:
+        """Stream what is new, and release the requests that have ended."""
+        reqs = [live.req for live in answered]
+        ended = [req for req in reqs if req.finished()]
+        for req in ended:
+            self._forget(req)
+            release_kv_cache(req, self.tree_cache, checkpoint=True)
+            req.time_stats.set_completion_time()
+        if ended:
+            self.running_batch.reqs = [req for req in self.running_batch.reqs if not req.finished()]
+        if reqs:
+            self.output_streamer.stream_output(reqs, any(req.return_logprob for req in reqs))
+
+    def _forget(self, req: Any) -> None:
+        epoch = self._epoch_of.pop(req)
+        del self._live[epoch]
+        self._prefilling.pop(epoch, None)
+        self.core.remove(epoch)
+        self.running_batch.batch_is_full = False
+
+    def _grow(self, live: LiveRequest) -> None:
+        """Take host pages for the next round. When there are none, retract requests until there are."""
+        req, request = live.req, live.core
+        missing = request.pages_needed(self.core.policy) - len(request.pages)
+        while missing > 0 and not request.removed:
+            evict_from_tree_cache(self.tree_cache, missing)
+            if (pages := self.token_to_kv_pool_allocator.alloc(missing)) is not None:
+                req.kv.kv_allocated_len += missing
+                self._row(req)[-missing:] = pages
+                request.pages += pages.tolist()
+                return
+            self._retract_one()
+
+    def _retract_one(self) -> None:
+        batch, reporter = self.running_batch, self.metrics_reporter
+        victim = batch._get_decode_retraction_order(batch.reqs)[-1]
+        batch.release_req(victim, len(batch.reqs) - 1)
+        req = batch.reqs.pop(victim)
+        self._add_request_to_queue(req, is_retracted=True)
+        tracker = self.new_token_ratio_tracker
+        tracker.current = tracker.estimate_new_token_ratio_after_retract(batch.reqs)
+        reporter.num_retracted_reqs += 1
+        if reporter.enable_metrics:
+            self.metrics_collector.increment_retracted_reqs(1, len(req.origin_input_ids), len(req.output_ids))
+        logger.warning("The host arena is full: retracted request %s", req.rid)
+
+    def _row(self, req: Any) -> Any:
+        """The request's row of SGLang's page table, as a view."""
+        return self.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : req.kv.kv_allocated_len]
+
+    # SGLang's logs, metrics and load reports.
+
+    def _report_rounds(self, rounds: int, num_tokens: int) -> None:
+        reporter = self.metrics_reporter
+        reporter.num_generated_tokens += num_tokens
+        reporter.update_spec_metrics(rounds, num_tokens - rounds, num_accept_tokens=num_tokens)
+        reporter.forward_ct_decode += 1
+        reporter.report_decode_stats(False, self.running_batch, num_tokens)
+        self.new_token_ratio_tracker.decay_step()
+
+    def _publish_load(self, *, force: bool) -> None:
+        snapshot = self.publish_load_snapshot(force=force)
+        self.load_publisher.publish_load_stat(self.load_inquirer.get_loads, force=force, snapshot=snapshot)

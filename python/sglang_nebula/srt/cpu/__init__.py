@@ -1,0 +1,1 @@
+"""Lets SGLang serve on an ordinary CPU, with or without `--spec-mode`."""

@@ -1,0 +1,92 @@
+"""Batched causal attention over SGLang's paged KV, in plain torch.
+
+SGLang's torch backend cannot verify, loops over requests, and pads queries to the whole context.
+"""
+
+from collections import defaultdict
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class _Group(NamedTuple):
+    """Requests with equally many queries and contexts within a factor of two, so that padding stays small."""
+
+    queries: torch.Tensor  # [requests, width] rows of the batch's tokens
+    slots: torch.Tensor  # [requests, context]
+    mask: torch.Tensor  # [requests, 1, width, context], added to the scores
+
+
+class CpuAttentionBackend(TorchNativeAttnBackend):
+    def __init__(self, model_runner: Any) -> None:
+        super().__init__(model_runner)
+        self._dtype = model_runner.dtype
+        self._groups: list[_Group] = []
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens.tolist()
+        if mode.is_target_verify():
+            widths = [forward_batch.spec_info.draft_token_num] * len(lengths)
+            lengths = [length + width for length, width in zip(lengths, widths, strict=True)]
+        else:
+            widths = forward_batch.extend_seq_lens_cpu if mode.is_extend() else [1] * len(lengths)
+
+        members = defaultdict(list)
+        for index, (width, length) in enumerate(zip(widths, lengths, strict=True)):
+            members[width, max(length, 64).bit_length()].append(index)
+        firsts, ends = torch.tensor([0, *accumulate(widths)]), torch.tensor(lengths)
+        self._groups = [
+            self._group(forward_batch.req_pool_indices[indices], firsts[indices], ends[indices], width)
+            for (width, _), indices in members.items()
+        ]
+
+    def _group(self, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, width: int) -> _Group:
+        context = torch.arange(int(ends.max()))
+        offsets = torch.arange(width)
+        slots = self.req_to_token_pool.req_to_token[rows, : len(context)].long()
+        hidden = context > (ends[:, None] - width + offsets)[:, None, :, None]
+        mask = torch.zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+        # Stale slots past a request's end may hold anything, and a masked NaN would still spread.
+        return _Group(
+            firsts[:, None] + offsets, torch.where(context < ends[:, None], slots, slots[:, :1]), mask
+        )
+
+    def forward_extend(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> Any:
+        attend = self._attend if self._is_plain(layer) else super().forward_extend
+        return attend(q, k, v, layer, forward_batch, save_kv_cache)
+
+    def forward_decode(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> Any:
+        attend = self._attend if self._is_plain(layer) else super().forward_decode
+        return attend(q, k, v, layer, forward_batch, save_kv_cache)
+
+    def _is_plain(self, layer: Any) -> bool:
+        is_causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
+        return is_causal and (layer.sliding_window_size or -1) < 0 and not self.use_sliding_window_kv_pool
+
+    def _attend(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool
+    ) -> torch.Tensor:
+        pool = self.token_to_kv_pool
+        if save_kv_cache and k is not None:
+            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, None), k, v)
+        q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
+        out = q.new_empty((len(q), layer.tp_q_head_num, layer.v_head_dim))
+        for queries, slots, mask in self._groups:
+            keys, values = (
+                buffer.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(q.dtype)
+                for buffer in (pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id))
+            )
+            out[queries] = scaled_dot_product_attention(
+                q[queries].transpose(1, 2), keys, values, mask, scale=layer.scaling, enable_gqa=True
+            ).transpose(1, 2)
+        return out.flatten(1)

@@ -1,0 +1,45 @@
+"""What the launcher decides, for the coordinator and the workers to carry out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_nebula.cluster.sockets import Address
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    server_args: dict[str, Any]  # each worker is an SGLang runner of its own model
+    token_bytes: int
+    pool_tokens: int
+    max_length: int  # of one request
+    max_batch: int
+    batch_limit: int | None  # None: from the profile, up to `max_batch`
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    id: str
+    stage: Stage
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    policy: Policy
+    stages: dict[Stage, StagePlan]
+    workers: list[WorkerPlan]
+    arena_tokens: int
+    max_running_requests: int
+    target_vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """A worker process's argument."""
+
+    deployment: Deployment
+    stage: Stage
+    address: Address
+    arena_descriptor: int

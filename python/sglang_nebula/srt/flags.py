@@ -1,0 +1,76 @@
+"""SGLang's ServerArgs with our flags, for `launch_server`, `sglang serve`, `--config` and `sgl.Engine`."""
+
+import argparse
+import sys
+from typing import Annotated, Any, Literal
+
+from sglang.srt.arg_groups.arg_utils import Arg
+from sglang.srt.server_args import ServerArgs
+
+from sglang_nebula.srt.errors import LaunchError
+
+
+class NebulaServerArgs(ServerArgs):
+    """Once this has replaced ServerArgs, SGLang derives a flag from each field."""
+
+    spec_mode: Annotated[
+        Literal["nebula"] | None, Arg(help="Speculate with separate pools of draft and target workers.")
+    ] = None
+    nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
+    nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = (
+        None
+    )
+    nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPU of each draft worker.")] = None
+    nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPU of each target worker.")] = None
+    nebula_draft_batch: Annotated[int | None, Arg(help="A drafter's batch limit. Default: measured.")] = None
+    nebula_target_batch: Annotated[int | None, Arg(help="A target's batch limit. Default: measured.")] = None
+    nebula_draft_kv_tokens: Annotated[
+        int | None, Arg(help="Tokens in each drafter's KV pool. Default: from the memory budget.")
+    ] = None
+    nebula_target_kv_tokens: Annotated[
+        int | None, Arg(help="Tokens in each target's KV pool. Default: from the memory budget.")
+    ] = None
+    nebula_draft_dtype: Annotated[
+        Literal["auto", "float16", "bfloat16", "float32"] | None,
+        Arg(help="The draft model's dtype. Default: as --dtype."),
+    ] = None
+    nebula_kv_restore: Annotated[
+        Literal["missing", "full"],
+        Arg(help="Restore only the KV that a worker lacks, or all of it each round."),
+    ] = "missing"
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Any:
+        server_args = super().from_cli_args(args)
+        server_args._from_command_line = True
+        return server_args
+
+    def resolve_once(self) -> None:
+        if getattr(self, "_resolution_finished", False):
+            return
+        try:
+            if self.spec_mode is None:
+                self._refuse_stray_flags()
+                super().resolve_once()
+            else:
+                # A server without --spec-mode should not pay for these imports.
+                from sglang_nebula.srt.launcher.startup import prepare_launch
+
+                prepare_launch(self, super().resolve_once)
+        except LaunchError as error:
+            if getattr(self, "_from_command_line", False):
+                sys.exit(f"sglang-nebula: error: {error}")
+            raise
+
+    def _refuse_stray_flags(self) -> None:
+        defaults = NebulaServerArgs(model_path="")
+        for name in NEBULA_FIELDS:
+            if getattr(self, name) != getattr(defaults, name):
+                raise LaunchError(f"{flag_name(name)} needs --spec-mode nebula")
+
+
+NEBULA_FIELDS = tuple(NebulaServerArgs.__annotations__)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

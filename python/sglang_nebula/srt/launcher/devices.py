@@ -1,0 +1,76 @@
+"""How many workers there are, and where each runs."""
+
+import os
+from typing import Any
+
+import torch
+
+from sglang_nebula.cluster.budget import Placement
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.srt.errors import LaunchError
+
+
+def place_workers(args: Any, num_gpus: int) -> list[Placement]:
+    listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in Stage}
+    counts = {stage: getattr(args, f"nebula_{stage}_workers") or len(listed[stage]) for stage in Stage}
+    for stage in Stage:
+        if listed[stage] and counts[stage] != len(listed[stage]):
+            raise LaunchError(
+                f"--nebula-{stage}-devices must name a GPU for each of the {counts[stage]} {stage} workers"
+            )
+    if num_gpus == 0:
+        return [Placement(stage, None) for stage in Stage for _ in range(counts[stage] or 1)]
+
+    unlisted = [gpu for gpu in range(num_gpus) if not any(gpu in gpus for gpus in listed.values())]
+    missing = {stage: 0 if listed[stage] else counts[stage] for stage in Stage}
+    # A drafter can feed about three targets. Otherwise a pool of unstated size takes the GPUs that are left.
+    if not any(counts.values()):
+        missing[Stage.DRAFT] = counts[Stage.DRAFT] = max(num_gpus // 4, 1)
+    for stage in Stage:
+        if not counts[stage]:
+            missing[stage] = max(len(unlisted) - sum(missing.values()), 1)
+    if num_gpus == 1 and max(missing.values()) <= 1:
+        unlisted = [0, 0]
+    if sum(missing.values()) > len(unlisted):
+        raise LaunchError(
+            f"{sum(missing.values())} workers need a GPU each, but {len(unlisted)} of the {num_gpus} visible are "
+            "free; to share GPUs, repeat them in --nebula-draft-devices and --nebula-target-devices"
+        )
+    free = iter(unlisted)
+    return [
+        Placement(stage, gpu)
+        for stage in Stage
+        for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
+    ]
+
+
+def _listed_gpus(args: Any, stage: Stage, num_gpus: int) -> list[int]:
+    """Takes `0 1`, `0,1` or a list of integers."""
+    value = getattr(args, f"nebula_{stage}_devices")
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    names = [name.strip() for item in items for name in str(item).split(",")]
+    for name in names:
+        if not name.isdecimal():
+            raise LaunchError(f"--nebula-{stage}-devices takes GPU numbers, not {name!r}")
+        if int(name) >= num_gpus:
+            raise LaunchError(f"--nebula-{stage}-devices names GPU {name}, but {num_gpus} GPUs are visible")
+    return [int(name) for name in names]
+
+
+def gpu_room(gpu: int, mem_fraction_static: float) -> int:
+    """Bytes for weights and KV. It asks NVML, as `mem_get_info` would leave a context on the device."""
+    total = torch.cuda.get_device_properties(gpu).total_memory
+    return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
+
+
+def worker_environment(placement: Placement, num_workers: int) -> dict[str, str]:
+    """What to add to the launcher's environment."""
+    # More busy threads than cores is catastrophic, and so are threads that spin while a peer computes.
+    threads = max(len(os.sched_getaffinity(0)) // num_workers, 1)
+    defaults = {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
+    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    if placement.gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        name = visible.split(",")[placement.gpu].strip() if visible else str(placement.gpu)
+        environment["CUDA_VISIBLE_DEVICES"] = name
+    return environment

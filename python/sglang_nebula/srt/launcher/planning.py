@@ -1,0 +1,173 @@
+"""Turns the user's flags and the machine's memory into a Deployment."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from sglang.srt import platforms
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.utils.common import get_free_cpu_memory
+
+from sglang_nebula.cluster.budget import MIN_TOKENS, BudgetError, split_memory
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.srt.algorithm import algorithm_flags
+from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
+from sglang_nebula.srt.deployment import Deployment, StagePlan, WorkerPlan
+from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, worker_environment
+from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
+from sglang_nebula.srt.launcher.supported import flag_group, given_flags
+from sglang_nebula.worker.drafter import USUAL_LAG
+
+# Those whose verify pass takes a plain causal chain. The first replaces an unsupported default.
+_GPU_BACKENDS = ("flashinfer", "fa3", "triton")
+# The largest batches that are profiled and captured, unless the user sets a limit.
+_MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
+_MAX_RUNNING_REQUESTS = 1024
+_WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "random_seed", "forward_hooks"}
+_DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
+
+
+def plan_deployment(server_args: Any, depth: int) -> Deployment:
+    """`server_args` has been resolved by SGLang."""
+    args, given = resolving_view(server_args), given_flags(server_args)
+    on_cpu = isinstance(platforms.current_platform, CpuPlatform)
+    if args.device != ("cpu" if on_cpu else "cuda") or not (on_cpu or platforms.current_platform.is_cuda()):
+        raise LaunchError(
+            f"--device {args.device} is not supported with --spec-mode nebula here: it needs an NVIDIA GPU, or a "
+            "machine with no accelerator visible"
+        )
+    placements = place_workers(args, 0 if on_cpu else torch.cuda.device_count())
+    flags = {stage: _model_flags(stage, args, given, depth) for stage in Stage}
+    configs = {stage: load_config(flags[stage]) for stage in reversed(Stage)}
+    if not args.skip_tokenizer_init:
+        check_tokenizers(args)
+
+    footprints = {
+        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"))
+        for stage in Stage
+    }
+    gpus = {each.gpu for each in placements if each.gpu is not None}
+    try:
+        budget = split_memory(
+            placements,
+            footprints,
+            host_bytes=int(
+                get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9)
+            ),
+            gpu_bytes={gpu: gpu_room(gpu, args.mem_fraction_static) for gpu in gpus},
+            arena_tokens=given.get("max_total_tokens"),
+            cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
+        )
+    except BudgetError as error:
+        raise LaunchError(str(error)) from error
+    if budget.arena_tokens < MIN_TOKENS:
+        raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
+
+    max_running = min(args.max_running_requests or _MAX_RUNNING_REQUESTS, budget.arena_tokens // 2)
+    context = configs[Stage.TARGET].context_len
+    stages = {
+        stage: _plan_stage(
+            stage,
+            args,
+            flags[stage] | {"context_length": min(context, configs[stage].context_len)},
+            token_bytes=footprints[stage].token_bytes,
+            pool_tokens=budget.pool_tokens[stage],
+            max_running=max_running,
+        )
+        for stage in Stage
+    }
+    numbers: Counter[Stage] = Counter()
+    workers = []
+    for placement in placements:
+        stage, environment = placement.stage, worker_environment(placement, len(placements))
+        workers.append(WorkerPlan(id=f"{stage}-{numbers[stage]}", stage=stage, environment=environment))
+        numbers[stage] += 1
+    return Deployment(
+        policy=Policy(
+            depth=depth,
+            draft_context=stages[Stage.DRAFT].max_length,
+            prefill_chunk=_prefill_chunk(args, context),
+            restore_full=args.nebula_kv_restore == "full",
+        ),
+        stages=stages,
+        workers=workers,
+        arena_tokens=budget.arena_tokens,
+        max_running_requests=max_running,
+        target_vocab_size=configs[Stage.TARGET].vocab_size,
+    )
+
+
+def _prefill_chunk(args: Any, context: int) -> int:
+    chunk: int = args.chunked_prefill_size
+    return min(chunk, args.max_prefill_tokens) if chunk > 0 else context
+
+
+def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
+    """A worker's flags, but for sizes. The draft is an ordinary model to SGLang, so it gets decode graphs."""
+    flags = {
+        name: value for name, value in given.items() if name in _WORKER_FLAGS or "exec." in flag_group(name)
+    }
+    flags |= {"device": args.device, "dtype": args.dtype, "disable_overlap_schedule": True}
+    if stage is Stage.TARGET:
+        flags |= {name: value for name, value in given.items() if flag_group(name) == "model"}
+        flags |= {"model_path": args.model_path, "dtype": args.dtype} | algorithm_flags(depth)
+    else:
+        flags |= {name: value for name, value in given.items() if name in _DRAFT_MODEL_FLAGS}
+        flags |= {
+            "model_path": args.speculative_draft_model_path,
+            "revision": given.get("speculative_draft_model_revision"),
+            "load_format": given.get("speculative_draft_load_format", given.get("load_format", "auto")),
+            "quantization": args.speculative_draft_model_quantization,
+            "kv_cache_dtype": args.speculative_draft_kv_cache_dtype or args.kv_cache_dtype,
+        }
+        if args.nebula_draft_dtype is not None and (args.nebula_draft_dtype, args.device) != ("auto", "cpu"):
+            flags["dtype"] = args.nebula_draft_dtype
+        if "speculative_draft_attention_backend" in given:
+            flags["attention_backend"] = given["speculative_draft_attention_backend"]
+
+    supported = (ATTENTION_BACKEND,) if args.device == "cpu" else _GPU_BACKENDS
+    default = args.attention_backend if args.attention_backend in supported else supported[0]
+    if flags.setdefault("attention_backend", default) not in supported:
+        raise LaunchError(
+            f"--attention-backend {flags['attention_backend']} is not supported with --spec-mode nebula; "
+            f"use {' or '.join(supported)}"
+        )
+    return flags
+
+
+def _plan_stage(
+    stage: Stage, args: Any, flags: dict[str, Any], *, token_bytes: int, pool_tokens: int, max_running: int
+) -> StagePlan:
+    page_size = flags.setdefault("page_size", 1)
+    pool_tokens -= pool_tokens % page_size
+    least = max(MIN_TOKENS, 2 * headroom(args.speculative_num_steps))
+    if pool_tokens < least:
+        raise LaunchError(
+            f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}"
+        )
+    # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
+    rows_per_request = USUAL_LAG if stage is Stage.DRAFT else 1
+    fitting = pool_tokens // 2 // rows_per_request
+    batch_limit = getattr(args, f"nebula_{stage}_batch")
+    if (batch_limit or 0) > fitting:
+        raise LaunchError(
+            f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens"
+        )
+    max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
+    sizes = {
+        "max_total_tokens": pool_tokens,
+        "max_running_requests": min(max(max_running, max_batch * rows_per_request), pool_tokens // 2),
+        "chunked_prefill_size": args.chunked_prefill_size,
+        # The budget has already set memory aside, so `max_total_tokens` alone decides.
+        "mem_fraction_static": 0.99,
+    }
+    return StagePlan(
+        server_args={"cuda_graph_max_bs_decode": max_batch * rows_per_request} | flags | sizes,
+        token_bytes=token_bytes,
+        pool_tokens=pool_tokens,
+        max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
+        max_batch=max_batch,
+        batch_limit=batch_limit,
+    )

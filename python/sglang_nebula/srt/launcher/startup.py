@@ -1,0 +1,95 @@
+"""Takes a launch over from SGLang: everything is checked first, then a coordinator replaces the scheduler."""
+
+import logging
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.entrypoints import engine
+from sglang.srt.environ import envs
+
+from sglang_nebula.srt.algorithm import algorithm_flags
+from sglang_nebula.srt.coordinator.main import run_coordinator
+from sglang_nebula.srt.cpu import detect
+from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.hooks import install_hooks
+from sglang_nebula.srt.launcher import api
+from sglang_nebula.srt.launcher.planning import plan_deployment
+from sglang_nebula.srt.launcher.supported import check_flags
+from sglang_nebula.srt.runner import graphs
+
+logger = logging.getLogger(__name__)
+
+_SGLANG_VERSION = "0.5.23"
+_REFUSED_VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_USE_HND_KVCACHE", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
+
+
+def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:
+    """Raise LaunchError, or leave `server_args` resolved and carrying its Deployment."""
+    if version("sglang") != _SGLANG_VERSION:
+        raise LaunchError(f"--spec-mode nebula needs sglang {_SGLANG_VERSION}, not {version('sglang')}")
+    for name in _REFUSED_VARIABLES:
+        if getattr(envs, name).get():
+            raise LaunchError(f"{name} is not supported with --spec-mode nebula")
+    depth = check_flags(server_args)
+    # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
+    install_hooks(
+        {"entrypoints.engine.Engine._launch_scheduler_processes": _launch} | api.HOOKS | graphs.HOOKS
+    )
+    declare_resolution(server_args, "nebula", **algorithm_flags(depth))
+    resolve_stock_flags()
+    deployment = server_args._deployment = plan_deployment(server_args, depth)
+    declare_resolution(
+        server_args,
+        "nebula",
+        max_total_tokens=deployment.arena_tokens,
+        max_running_requests=deployment.max_running_requests,
+    )
+    for stage, plan in deployment.stages.items():
+        count = sum(worker.stage is stage for worker in deployment.workers)
+        logger.info("nebula: %d %s workers, each with KV for %d tokens", count, stage, plan.pool_tokens)
+    logger.info("nebula: host arenas for %d tokens", deployment.arena_tokens)
+
+
+def _launch(
+    original: Callable[..., Any], cls: type, server_args: Any, port_args: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not getattr(server_args, "spec_mode", None):
+        return original(cls, server_args, port_args, *args, **kwargs)
+    if http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
+        api.add_routes(http_server)
+
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=run_coordinator, args=(server_args, port_args, dict(os.environ), writer))
+    # The coordinator computes nothing. Hiding the GPUs keeps its memory off them, and its code the same anywhere.
+    with _environment(CUDA_VISIBLE_DEVICES="", SGLANG_PLATFORM=detect.NAME, OMP_NUM_THREADS="1"):
+        process.start()
+    writer.close()
+    infos: list[dict[str, Any]] = []
+    result = engine.SchedulerInitResult(
+        scheduler_infos=infos,
+        all_child_pids=[process.pid],
+        wait_for_ready=lambda: infos.extend(engine._wait_for_scheduler_ready([reader], [process])),
+        block_until_scheduler_exits=process.join,
+    )
+    return result, [process]
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,125 @@
+"""Which of SGLang's flags we honour. Any other that the user sets is refused by name, never ignored."""
+
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
+
+# Of these groups of SGLang's flags, only the listed ones are honoured.
+_HONOURED_IN_GROUP: dict[str, set[str]] = {
+    "spec": {
+        "speculative_draft_model_path",
+        "speculative_draft_model_revision",
+        "speculative_draft_load_format",
+        "speculative_draft_model_quantization",
+        "speculative_draft_kv_cache_dtype",
+        "speculative_draft_attention_backend",
+        "speculative_num_steps",
+        "speculative_num_draft_tokens",
+        "speculative_eagle_topk",
+    },
+    "schedule": {
+        "mem_fraction_static",
+        "max_running_requests",
+        "max_queued_requests",
+        "max_total_tokens",
+        "chunked_prefill_size",
+        "max_prefill_tokens",
+        "page_size",
+        "schedule_policy",
+        "schedule_conservativeness",
+        "retraction_policy",
+        "enable_priority_scheduling",
+        "disable_priority_preemption",
+        "default_priority_value",
+        "abort_on_priority_when_disabled",
+        "schedule_low_priority_values_first",
+        "priority_scheduling_preemption_threshold",
+        "disable_overlap_schedule",
+    },
+    "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
+    "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul"},
+    "parallel": {"nccl_port", "dist_timeout"},
+    **{
+        group: set()
+        for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
+    },
+}
+# Of the other groups, only these are refused.
+_REFUSED = {
+    "is_embedding",
+    "weight_cache_mode",
+    "startup_weight_load_mode",
+    "delete_ckpt_after_loading",
+    "checkpoint_engine_wait_weights_before_ready",
+    "remote_instance_weight_loader_start_seed_via_transfer_engine",
+    "tokenizer_worker_num",
+    "grpc_mode",
+    "smg_grpc_mode",
+    "grpc_port",
+    "enable_streaming_session",
+    "base_gpu_id",
+    "gpu_id_step",
+    "numa_node",
+    "use_ray",
+    "prefill_attention_backend",
+    "decode_attention_backend",
+    "enable_mfu_metrics",
+    "enable_forward_pass_metrics",
+    "kv_canary",
+    "elastic_ep_backend",
+    "enable_eplb",
+    "expert_distribution_recorder_mode",
+}
+DEFAULT_DEPTH = 4
+MAX_DEPTH = 32
+
+
+def given_flags(server_args: Any) -> dict[str, Any]:
+    """The fields that the user set to something other than their default."""
+    defaults = msgspec.structs.asdict(NebulaServerArgs(model_path=""))
+    return {
+        name: value
+        for name, value in msgspec.structs.asdict(server_args).items()
+        if value != defaults[name] and not name.startswith("_")
+    }
+
+
+def flag_group(name: str) -> str:
+    return str(NebulaServerArgs._NS_BY_FIELD.get(name, "nebula"))
+
+
+def check_flags(server_args: Any) -> int:
+    """Refuse what cannot be honoured, before SGLang acts on it. Returns the depth."""
+    given = given_flags(server_args)
+    for name, value in given.items():
+        if name in _REFUSED or name not in _HONOURED_IN_GROUP.get(flag_group(name), {name}):
+            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode nebula")
+        if name in NEBULA_FIELDS:
+            _check_value(name, value)
+    if not server_args.speculative_draft_model_path:
+        raise LaunchError("--spec-mode nebula needs a draft model: add --speculative-draft-model-path")
+    if server_args.grammar_backend == "outlines":
+        raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
+    if given.get("speculative_eagle_topk", 1) != 1:
+        raise LaunchError("--speculative-eagle-topk must be 1: proposals form a chain, not a tree")
+
+    width = given.get("speculative_num_draft_tokens")
+    depth: int = given.get("speculative_num_steps", DEFAULT_DEPTH if width is None else width - 1)
+    if not 1 <= depth <= MAX_DEPTH:
+        raise LaunchError(f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}")
+    if width not in (None, depth + 1):
+        raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1")
+    return depth
+
+
+def _check_value(name: str, value: Any) -> None:
+    """`sgl.Engine` takes its arguments without argparse's checks."""
+    hint = get_type_hints(NebulaServerArgs)[name]
+    kind = hint if get_origin(hint) is Literal else get_args(hint)[0]
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
+    if kind is int and not (isinstance(value, int) and value > 0):
+        raise LaunchError(f"{flag_name(name)} must be a positive integer, not {value!r}")

@@ -1,0 +1,23 @@
+"""The entry point that SGLang calls in each of its processes.
+
+It adds the flags and little else. The other hooks are installed only once `--spec-mode` has been given.
+"""
+
+import sys
+
+from sglang.srt import platforms
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from sglang_nebula.srt.algorithm import register_algorithm
+from sglang_nebula.srt.cpu.platform import CpuPlatform, register_attention
+from sglang_nebula.srt.flags import NebulaServerArgs
+
+
+def register() -> None:
+    register_algorithm()
+    HookRegistry.register("sglang.srt.server_args.ServerArgs", NebulaServerArgs, HookType.REPLACE)
+    # The registry rebinds module globals, but not this class attribute.
+    if engine := sys.modules.get("sglang.srt.entrypoints.engine"):
+        engine.Engine.server_args_class = NebulaServerArgs
+    if isinstance(platforms.current_platform, CpuPlatform):
+        register_attention()

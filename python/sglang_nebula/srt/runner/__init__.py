@@ -1,0 +1,1 @@
+"""A worker process, on SGLang's ModelRunner."""

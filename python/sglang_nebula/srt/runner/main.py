@@ -1,0 +1,115 @@
+"""A worker process, from loading its model to serving."""
+
+import gc
+import logging
+import sys
+from typing import Any
+
+import setproctitle
+import torch
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import bootstrap
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.utils import configure_logger, suppress_other_loggers
+from sglang.srt.utils.network import get_free_port_below_ephemeral
+
+from sglang_nebula.cluster.sockets import Link
+from sglang_nebula.core.messages import Ready, Stage
+from sglang_nebula.kv.arena import HostArena
+from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.streams import current_stream
+from sglang_nebula.srt.deployment import Assignment
+from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.flags import NebulaServerArgs
+from sglang_nebula.srt.hooks import install_hooks
+from sglang_nebula.srt.runner import graphs
+from sglang_nebula.srt.runner.model import SrtModel
+from sglang_nebula.worker.calibration import Calibration, choose_batch_limit
+from sglang_nebula.worker.drafter import ModelDrafter
+from sglang_nebula.worker.loop import Compute, Worker
+from sglang_nebula.worker.verifier import Verifier
+
+logger = logging.getLogger(__name__)
+
+# Python's default lets a thread that is launching kernels keep the control and DMA threads waiting for 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
+
+
+def _skip_kv_mover(original: Any, pool: Any) -> None:
+    """SGLang warms up a Triton kernel that moves accepted KV out of a tree. A chain's is already in place."""
+    pool._kv_copy_config = None
+
+
+HOOKS = graphs.HOOKS | {"mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover}
+
+
+def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
+    """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
+    load_plugins()
+    install_hooks(HOOKS)
+    server_args = NebulaServerArgs(**flags)
+    server_args.resolve_once()
+    configure_logger(server_args, prefix=log_prefix)
+    suppress_other_loggers()
+    # A worker sees only its own GPU.
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+    config, port = ModelConfig.from_server_args(server_args), get_free_port_below_ephemeral()
+    bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=port)
+    bootstrap.init_layer_runtime(model_config=config)
+    runner = ModelRunner(
+        model_config=config,
+        mem_fraction_static=flags["mem_fraction_static"],
+        gpu_id=0,
+        nccl_port=port,
+        server_args=server_args,
+    )
+    runner.alloc_memory_pool()
+    runner.init_attention_backends()
+    runner.init_cuda_graphs()
+    return runner
+
+
+@torch.no_grad()
+def run_worker(assignment: Assignment) -> None:
+    deployment, stage, worker_id = assignment.deployment, assignment.stage, assignment.address.worker_id
+    plan, policy = deployment.stages[stage], deployment.policy
+    setproctitle.setproctitle(f"sglang::nebula_{worker_id}")
+    runner = load_runner(plan.server_args, log_prefix=f" {worker_id}")
+    if runner.max_total_num_tokens < plan.pool_tokens:
+        raise LaunchError(
+            f"too little memory: {worker_id} has room for {runner.max_total_num_tokens} tokens of KV, not "
+            f"{plan.pool_tokens}; lower --nebula-{stage}-kv-tokens"
+        )
+
+    model = SrtModel(runner, policy.depth, fixed_width=runner.device != "cpu")
+    planes, stream = model.kv_planes(), current_stream(model.device)
+    arena = HostArena(assignment.arena_descriptor, deployment.arena_tokens, planes.token_shape, model.device)
+    dma = DmaWorker(planes, arena)
+    compute: Compute = (
+        ModelDrafter(model, policy.depth, deployment.target_vocab_size)
+        if stage is Stage.DRAFT
+        else Verifier(model)
+    )
+    profile = Calibration(
+        stage=stage,
+        policy=policy,
+        compute=compute,
+        stream=stream,
+        dma=dma,
+        max_length=plan.max_length - policy.depth,
+        num_slots=plan.pool_tokens,
+        page_size=runner.page_size,
+        arena_pages=deployment.arena_tokens,
+    ).measure(plan.max_batch)
+    batch_limit = plan.batch_limit or choose_batch_limit(profile.round, plan.max_batch)
+    logger.info(
+        "Ready: a round of one request takes %.1f ms; batch limit %d", profile.round(1) * 1e3, batch_limit
+    )
+
+    # Without this, each full collection walks all of SGLang's imports and stalls a round.
+    gc.freeze()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    spec = Ready(stage, batch_limit, plan.pool_tokens, runner.max_running_requests, runner.page_size, profile)
+    Worker(Link(assignment.address), spec, compute, dma, stream).run()
