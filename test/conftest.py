@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is first imported. Servers that tests start do not inherit it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from support.models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))

@@ -1,0 +1,142 @@
+"""Whole workloads through the core in virtual time."""
+
+import random
+
+import pytest
+
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.policy import Policy
+from support.frontend import Frontend, ready
+from support.virtual import VirtualCluster, plain_decode
+
+
+def layout(drafters, targets, **spec):
+    counts = {Stage.DRAFT: drafters, Stage.TARGET: targets}
+    return {f"{stage}-{i}": ready(stage, **spec) for stage in Stage for i in range(counts[stage])}
+
+
+def run_random_workload(seed):
+    rng = random.Random(seed)
+    policy = Policy(
+        depth=rng.randint(1, 5),
+        prefill_chunk=rng.choice([1, 7, 64]),
+        restore_full=rng.random() < 0.25,
+        draft_context=rng.choice([20, 1000]),
+    )
+    frontend = Frontend(policy, share_prompts=rng.random() < 0.6)
+    specs = layout(
+        rng.randint(1, 3),
+        rng.randint(1, 3),
+        batch_limit=rng.choice([1, 3, 8]),
+        num_slots=rng.choice([72, 160, 4096]),
+        num_rows=rng.choice([2, 64]),
+        page_size=rng.choice([1, 4]),
+    )
+    cluster = VirtualCluster(
+        frontend, specs, rng, latency_s=rng.choice([0, 0.005]), copy_s=rng.choice([0.001, 0.05])
+    )
+    prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 30))] for _ in range(5)]
+    expected = {}
+
+    def abort(request):
+        if not request.removed:
+            del expected[request.epoch]
+            frontend.end(request)
+
+    def arrive():
+        prompt, new_tokens = rng.choice(prompts), rng.randint(1, 30)
+        request = frontend.admit(prompt, new_tokens, cluster.now, speculate=rng.random() < 0.8)
+        expected[request.epoch] = plain_decode(prompt, new_tokens)
+        if rng.random() < 0.3:
+            cluster.at(cluster.now + rng.random() * 0.2, lambda: abort(request))
+
+    for _ in range(20):
+        cluster.at(rng.random() * 0.4, arrive)
+    cluster.run()
+    assert frontend.outputs == expected
+    assert frontend.core.counters.stale_reports == 0
+    frontend.assert_idle()
+    assert not any(worker.held for worker in cluster.workers.values())
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_every_request_gets_the_plain_answer_and_all_memory_returns(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        run_random_workload(seed)
+
+
+def test_the_workloads_notice_a_missing_fence(monkeypatch):
+    monkeypatch.setattr(PageLedger, "pin", lambda self, pages: None)
+    monkeypatch.setattr(PageLedger, "unpin", lambda self, pages: None)
+    with pytest.raises(AssertionError, match="trusted wrong KV"):  # noqa: PT012
+        for seed in range(100):
+            run_random_workload(seed)
+
+
+def run_load(specs, requests, *, prompt_tokens=8, new_tokens=60, **policy):
+    frontend = Frontend(Policy(**policy), num_pages=20_000)
+    cluster = VirtualCluster(frontend, specs, random.Random(0))
+    for index in range(requests):
+        frontend.admit([index] * prompt_tokens, new_tokens)
+    cluster.run()
+    assert len(frontend.outputs) == requests
+    return cluster
+
+
+@pytest.mark.parametrize(("drafters", "targets"), [(2, 2), (1, 3)])
+def test_all_workers_serve_and_requests_move_and_regroup(drafters, targets):
+    cluster = run_load(layout(drafters, targets, batch_limit=4), requests=23)
+    assert all(len(worker.history) > 10 for worker in cluster.workers.values())
+    assert cluster.frontend.core.counters.migrations > 0
+    assert cluster.frontend.core.counters.regrouped_batches > 0
+
+
+def test_a_loaded_worker_starts_each_batch_as_the_last_one_ends():
+    specs = {"d": ready(Stage.DRAFT, batch_limit=32, round_s=0.02), "t": ready(Stage.TARGET, batch_limit=8)}
+    starts = [start for start, _ in run_load(specs, requests=96).workers["t"].history]
+    middle = starts[len(starts) // 5 : len(starts) * 3 // 5]
+    assert middle[-1] - middle[0] == pytest.approx(0.01 * (len(middle) - 1))
+
+
+def test_a_lone_request_stays_where_its_kv_is():
+    counters = run_load(layout(2, 2), requests=1).frontend.core.counters
+    assert (counters.migrations, counters.restored_bytes) == (0, 0)
+
+
+def test_each_position_is_written_back_once():
+    counters = run_load(layout(2, 2, batch_limit=3), requests=10).frontend.core.counters
+    target_kv = 10 * (8 + 60 - 1) * 1000
+    assert target_kv < counters.written_back_bytes <= 2 * target_kv
+
+
+def test_full_restore_moves_the_whole_context_every_round():
+    def restored(full):
+        cluster = run_load(layout(2, 2, batch_limit=3), requests=10, prompt_tokens=200, restore_full=full)
+        steps = sum(len(epochs) for worker in cluster.workers.values() for _, epochs in worker.history)
+        return cluster.frontend.core.counters.restored_bytes / 1000, steps - 2 * 10
+
+    (missing, _), (full, rounds) = restored(False), restored(True)
+    assert full >= 199 * rounds
+    assert missing < full / 10
+
+
+def test_long_prompts_are_prefilled_in_chunks_by_both_stages_at_once():
+    cluster = run_load(layout(1, 1), requests=1, prompt_tokens=100, new_tokens=8, prefill_chunk=25)
+    for worker in cluster.workers.values():
+        assert [start for start, _ in worker.history[:4]] == pytest.approx([0, 0.01, 0.02, 0.03])
+
+
+def test_a_prefix_without_draft_kv_is_caught_up_once_for_all_later_requests():
+    frontend = Frontend(Policy(), share_prompts=True)
+    cluster = VirtualCluster(frontend, layout(1, 1), random.Random(0))
+    computed = []
+    for speculate in (False, True, True):
+        frontend.admit(range(100), 3, cluster.now, speculate)
+        cluster.run()
+        computed.append([worker.recomputed for worker in cluster.workers.values()])
+        for worker in cluster.workers.values():
+            worker.recomputed = 0
+    (cold_draft, cold_target), (lagging_draft, warm_target), (warm_draft, _) = computed
+    assert (cold_draft, lagging_draft, warm_draft) == (0, 101, 2)
+    assert cold_target > 100 > 5 > warm_target

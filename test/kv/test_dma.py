@@ -1,0 +1,107 @@
+import os
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.kv import dma as dma_module
+from sglang_nebula.kv.arena import HostArena, create_arena
+from sglang_nebula.kv.dma import DmaWorker
+from support.streams import DeafStream, HastyStream, LateStream
+
+CPU = torch.device("cpu")
+PAGES, TOKEN_BYTES, CHUNK_TOKENS = 200, 4 * 32, 16
+GPU_CHECK = Path(__file__).parents[2] / "benchmark" / "gpu_check.py"
+
+
+@pytest.fixture
+def arena():
+    descriptor = create_arena("test", PAGES, TOKEN_BYTES)
+    yield descriptor
+    os.close(descriptor)
+
+
+def device_with_dma(arena, make_stream):
+    planes = KVPlanes([torch.zeros(PAGES, 8) for _ in range(4)])
+    mapping = HostArena(arena, PAGES, planes.token_shape, CPU)
+    chunk_bytes = CHUNK_TOKENS * TOKEN_BYTES
+    return planes, DmaWorker(
+        planes, mapping, chunk_bytes=chunk_bytes, direct_run_bytes=4 * TOKEN_BYTES, make_stream=make_stream
+    )
+
+
+def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateStream):
+    """Compute KV late on one device, write it back, and restore it into other slots of another."""
+    (source, writer), (destination, reader) = (
+        device_with_dma(arena, each) for each in (writer_stream, reader_stream)
+    )
+    old_slots, new_slots = (random.sample(range(PAGES), len(pages)) for _ in range(2))
+    kv = torch.randint(1, 256, (4, len(pages), 32), dtype=torch.uint8)
+
+    def forward():
+        for rows, values in zip(source.rows, kv, strict=True):
+            rows[old_slots] = values
+
+    compute = LateStream(longest_s=0.2)
+    compute.submit(forward)
+    written = writer.write_back(old_slots, pages, after=compute.record()).result()
+    for rows in source.rows:
+        rows.zero_()  # the slots go to another request
+    restored = reader.restore(pages, new_slots).result()
+    assert written.num_bytes == restored.num_bytes == len(pages) * TOKEN_BYTES
+    return torch.equal(torch.stack([rows[new_slots] for rows in destination.rows]), kv)
+
+
+LAYOUTS = {
+    "contiguous": list(range(50, 120)),
+    "runs": [*range(150, 170), *range(5, 30), 40, *range(190, 201)],
+    "scattered": random.Random(0).sample(range(1, PAGES + 1), 70),
+}
+
+
+@pytest.mark.parametrize("pages", [*LAYOUTS.values(), [9], []], ids=[*LAYOUTS, "one", "none"])
+def test_kv_migrates_intact_on_late_streams(arena, pages):
+    assert migrates_intact(arena, pages)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "scattered"])
+@pytest.mark.parametrize(
+    "fault", [{"writer_stream": DeafStream}, {"writer_stream": HastyStream}, {"reader_stream": HastyStream}]
+)
+def test_each_missing_wait_is_noticed(arena, layout, fault):
+    assert not migrates_intact(arena, LAYOUTS[layout], **fault)
+
+
+def test_a_transfer_takes_one_launch_for_each_bounded_chunk(arena, monkeypatch):
+    launches = defaultdict(list)
+    monkeypatch.setattr(
+        dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots))
+    )
+    planes, dma = device_with_dma(arena, LateStream)
+    dma.restore(range(1, 41), range(40)).result()
+    assert launches[planes] == [CHUNK_TOKENS, CHUNK_TOKENS, 8]
+
+
+def test_a_stalled_write_back_does_not_hold_up_a_restore(arena):
+    _, dma = device_with_dma(arena, LateStream)
+    stall = LateStream(longest_s=4)
+    stall.submit(lambda: None)
+    stalled = dma.write_back([1], [1], after=stall.record())
+    dma.restore([2], [2]).result()
+    assert not stalled.done()
+
+
+def test_an_arena_too_small_for_the_model_is_refused(arena):
+    with pytest.raises(ValueError, match="needs"):
+        HostArena(arena, PAGES, (4, 64), CPU)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gpu_check_passes(device):
+    command = [sys.executable, GPU_CHECK, "--device", device, "--tokens", "64", "--repeats", "2"]
+    assert "All checks passed" in subprocess.check_output(command, text=True)

@@ -1,0 +1,264 @@
+"""1D+3T on a tiny Llama whose draft is mostly right: answers against `transformers` and against plain SGLang."""
+
+import json
+import re
+import unittest
+
+import pytest
+import torch
+from sglang.test.kits import spec_server_kits
+
+from support.models import assert_target_chose, teacher_forced, tokenizer
+from support.server import concurrently, launch, nebula_flags, request, serve_load
+
+DEPTH, CONTEXT, EOS = 4, 2304, 2
+PROMPT = "Once upon a time"
+SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
+# A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
+REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
+LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}
+
+
+def filler(length, seed=0):
+    return torch.randint(100, 40_000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def cases(ids):
+    """Requests whose replies must equal plain SGLang's. `ids` is the greedy output for PROMPT."""
+    words = [tokenizer().decode([token]) for token in ids]
+    usable = [at for at, word in enumerate(words) if re.fullmatch(" ?[A-Za-z]{3,}", word)]
+    pairs = [at for at in usable if at + 1 in usable][:6]
+    assert len(pairs) == 6
+    return {
+        "greedy": [request(PROMPT, 128)],
+        "competing stop strings": [
+            request(PROMPT, 40, LOGPROBS, stop=[words[at + 1], words[at]]) for at in pairs
+        ],
+        "stop string across tokens": [
+            request(PROMPT, 40, stop=words[at][-2:] + words[at + 1][:2]) for at in pairs
+        ],
+        "stop token before a stop string": [
+            request(PROMPT, 40, stop=words[at + 1], stop_token_ids=[ids[at]]) for at in pairs
+        ],
+        "stop regex": [request(PROMPT, 40, stop_regex=[words[at + 1], f"{words[at]}$"]) for at in pairs],
+        "stop token at each position": [
+            request(PROMPT, 40, stop_token_ids=[token]) for token in ids[: 2 * DEPTH + 3]
+        ],
+        "eos at each position": [
+            request(PROMPT, 40, min_new_tokens=least, logit_bias={str(EOS): 100})
+            for least in range(2 * DEPTH + 3)
+        ],
+        "ignored eos": [request(PROMPT, 9, ignore_eos=True, logit_bias={str(EOS): 100})],
+        "stop against length": [request(PROMPT, cap, stop_token_ids=[ids[2]]) for cap in range(1, DEPTH + 4)],
+        "penalties": [
+            request(PROMPT, 40, LOGPROBS, **REPETITIVE, **penalty)
+            for penalty in (
+                {},
+                {"frequency_penalty": 0.4},
+                {"presence_penalty": 2.0},
+                {"repetition_penalty": 1.3},
+            )
+        ],
+        "prompt logprobs": [
+            request(filler(600), 3, LOGPROBS | {"logprob_start_len": start})
+            for start in (0, 255, 256, 300, 599, 600)
+        ],
+        "one-token prompt": [request([9], 6, LOGPROBS | {"logprob_start_len": 0})],
+        "no new tokens": [request(PROMPT, 0), request(PROMPT, 0, LOGPROBS | {"logprob_start_len": 1})],
+        "batch": [request([PROMPT, "Another", "A third prompt"], 12)],
+        "grammars": [
+            request(PROMPT, 40, LOGPROBS, regex=r"[a-z]{5} [0-9]{4}(yes|no)"),
+            request(PROMPT, 40, ebnf='root ::= "(" [a-m]{3,9} ")"'),
+            request(
+                PROMPT,
+                40,
+                json_schema=json.dumps({"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3}),
+            ),
+            request(PROMPT, 12, regex="(yes|no)", ignore_eos=True),
+            request(PROMPT, 8, regex="("),
+        ],
+        "context limit": [
+            request(filler(CONTEXT - short), new_tokens, ignore_eos=True)
+            for short in range(1, DEPTH + 7)
+            for new_tokens in (short, None)
+        ],
+    }
+
+
+def essence(reply):
+    """What a client could notice, with floats made comparable."""
+    if reply.status_code != 200:
+        return reply.status_code, reply.json()
+    bodies = reply.json() if isinstance(reply.json(), list) else [reply.json()]
+    kept = re.compile("finish_reason|prompt_tokens|completion_tokens|.*logprobs")
+    return [
+        {"text": body["text"], "ids": body["output_ids"]}
+        | {name: value for name, value in body["meta_info"].items() if kept.fullmatch(name)}
+        for body in bodies
+    ]
+
+
+def approximately(value):
+    if isinstance(value, dict):
+        return {name: approximately(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [approximately(each) for each in value]
+    return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
+
+
+@pytest.fixture(scope="module")
+def plain(models):
+    """Plain SGLang's replies, gathered before our server starts. It needs no flag to run on a CPU."""
+    with launch("--model-path", models.llama) as server:
+        assert server.get("/nebula/status").status_code == 404
+        ids = server.generate(PROMPT, 128)["output_ids"]
+        assert_target_chose(models.llama, PROMPT, ids)
+        return {
+            name: [(body, essence(server.post("/generate", body))) for body in bodies]
+            for name, bodies in cases(ids).items()
+        }
+
+
+@pytest.fixture(scope="module")
+def server(models, plain):
+    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", cases(tokenizer().encode(" word" * 20)))
+def test_replies_equal_plain_sglangs(server, plain, name):
+    bodies, expected = zip(*plain[name], strict=True)
+    replies = concurrently(lambda body: essence(server.post("/generate", body)), bodies)
+    for reply, plain_reply in zip(replies, expected, strict=True):
+        assert reply == approximately(plain_reply)
+
+
+def test_the_cases_reach_what_they_are_meant_to(plain):
+    def outputs(name):
+        return [reply[0]["ids"] for _, reply in plain[name]]
+
+    assert len({tuple(ids) for ids in outputs("penalties")}) == 4
+    assert [len(ids) for ids in outputs("eos at each position")] == list(range(1, 2 * DEPTH + 4))
+    assert all(reply[0]["finish_reason"]["type"] == "stop" for _, reply in plain["competing stop strings"])
+    assert {type(reply) for _, reply in plain["context limit"]} == {list, tuple}
+
+
+def test_concurrent_load_gets_the_targets_tokens(models, server):
+    prompts = [filler(5 + 37 * index, seed=index) for index in range(20)]
+    for prompt, reply in zip(prompts, serve_load(server, prompts, 64, stagger_s=0.02), strict=True):
+        assert_target_chose(models.llama, prompt, reply["output_ids"])
+
+
+def test_min_new_tokens_holds_back_a_biased_eos(server):
+    ids = server.generate(PROMPT, 40, min_new_tokens=20, logit_bias={str(EOS): 100})["output_ids"]
+    assert (len(ids), ids.index(EOS)) == (21, 20)
+
+
+def test_a_large_bias_and_a_full_min_p_leave_nothing_to_chance(server):
+    assert server.generate(PROMPT, 12, temperature=1, logit_bias={"77": 100})["output_ids"] == [77] * 12
+    assert server.generate(PROMPT, temperature=1, min_p=1)["text"] == server.generate(PROMPT)["text"]
+
+
+SAMPLED = [
+    {"temperature": 1.0},
+    {"temperature": 0.6, "top_p": 0.9},
+    {"temperature": 1.4, "top_k": 20, "presence_penalty": 0.5},
+    {"temperature": 1.0, "min_p": 0.05},
+]
+
+
+def test_a_seed_gives_one_text_alone_in_a_crowd_and_without_speculation(models, server):
+    def text(seed, **extra):
+        options = SAMPLED[seed % len(SAMPLED)] | extra
+        return server.generate(PROMPT, 24, sampling_seed=seed, ignore_eos=True, **options)["output_ids"]
+
+    crowd = concurrently(text, range(17))
+    assert len(set(map(tuple, crowd))) == 17
+    for seed, options in enumerate(SAMPLED):
+        assert text(seed) == text(seed, custom_params={"nebula_speculate": False}) == crowd[seed]
+        assert_target_chose(models.llama, PROMPT, crowd[seed], seed=seed, **options)
+
+
+def test_choices_are_independent_and_a_seed_repeats_them(server):
+    def choices(**seed):
+        body = {
+            "model": "m",
+            "prompt": PROMPT,
+            "n": 3,
+            "max_tokens": 10,
+            "temperature": 1,
+            "ignore_eos": True,
+        }
+        reply = server.post("/v1/completions", body | seed).json()
+        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (4, 30)
+        return [choice["text"] for choice in reply["choices"]]
+
+    assert len({*choices(), *choices(), *choices(seed=1), *choices(seed=2)}) == 12
+    assert choices(seed=1) == choices(seed=1)
+
+
+def test_logprobs_equal_a_rescore_at_the_temperature(models, server):
+    prompt = filler(300)
+    reply = server.generate(prompt, 20, LOGPROBS | {"logprob_start_len": 0}, temperature=0.5, top_k=5)
+    tokens, meta = prompt + reply["output_ids"], reply["meta_info"]
+    logits = teacher_forced(models.llama, tokens[:-1])
+    expected = torch.cat([logits[:299], logits[299:] / 0.5]).log_softmax(-1)
+    chosen = meta["input_token_logprobs"][1:] + meta["output_token_logprobs"]
+    top = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
+    for row, token, (value, token_id, _), best in zip(expected, tokens[1:], chosen, top, strict=True):
+        assert (token_id, value) == (token, pytest.approx(float(row[token]), abs=2e-3))
+        assert [each[0] for each in best] == pytest.approx(row.topk(5).values.tolist(), abs=2e-3)
+
+
+def test_an_opted_out_request_never_reaches_a_drafter(server):
+    server.wait_until_idle()
+    before = server.status()["workers"][0]
+    reply = server.generate(filler(50, seed=99), custom_params={"nebula_speculate": False})
+    assert server.status()["workers"][0] == before
+    assert "spec_verify_ct" not in reply["meta_info"]
+
+
+def test_a_long_prompt_keeps_its_text_and_acceptance_cold_warm_and_evicted(server):
+    def run():
+        reply = server.generate(filler(1000, seed=7), 48)
+        meta = reply["meta_info"]
+        return meta["cached_tokens"], (
+            reply["output_ids"],
+            meta["spec_num_correct_drafts"],
+            meta["spec_verify_ct"],
+        )
+
+    server.generate(PROMPT)
+    assert server.post("/flush_cache").status_code == 200
+    (cold_hit, cold), (warm_hit, warm) = run(), run()
+    for seed in range(8):
+        server.generate(filler(2000, seed=100 + seed), 1)
+    evicted_hit, evicted = run()
+    assert (cold_hit, warm_hit, evicted_hit) == (0, 999, 0)
+    assert cold == warm == evicted
+
+
+def test_a_prompt_is_shared_while_its_first_request_still_runs(models, server):
+    prompt = filler(700, seed=8)
+    first = server.stream(prompt, 1000, ignore_eos=True)
+    next(first)
+    replies = concurrently(lambda tail: server.generate([*prompt, tail], 16), range(10, 16))
+    first.close()
+    for tail, reply in enumerate(replies, start=10):
+        assert reply["meta_info"]["cached_tokens"] == 700
+        assert_target_chose(models.llama, [*prompt, tail], reply["output_ids"])
+
+
+def test_equal_prompts_that_prefill_at_once_survive_losing_their_duplicate_pages(models, server):
+    prompt = filler(90, seed=9)
+    for reply in server.generate([prompt] * 8, 40):
+        assert_target_chose(models.llama, prompt, reply["output_ids"])
+    server.wait_until_idle()
+
+
+class TestSGLangsLogprobKit(spec_server_kits.SpecLogprobKit, unittest.TestCase):
+    logprob_match_delta = 0.01
+
+    @pytest.fixture(autouse=True)
+    def _point_at(self, server):
+        self.base_url = server.url

@@ -1,0 +1,240 @@
+"""1D+1T on a tiny Qwen3 with little memory, started by `sglang serve --config`.
+
+The draft has a shorter context, a vocabulary without the target's padding, and its own dtype.
+"""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+import yaml
+
+from sglang_nebula.srt.launcher import api
+from support.models import VOCAB, assert_target_chose
+from support.server import concurrently, launch, request, serve_load, wait_for
+
+DRAFT_CONTEXT, ARENA, POOL = 128, 448, 384
+NEVER_STOP = {"logit_bias": {"2": -100}}
+
+
+def prompt_of(length, seed=0):
+    return [100 + (seed * 7919 + index * index * 31) % 40_000 for index in range(length)]
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "server.yaml"
+    settings = {
+        "spec-mode": "nebula",
+        "speculative-draft-model-path": models.qwen3_draft,
+        "nebula-draft-dtype": "bfloat16",
+        "nebula-draft-kv-tokens": 256,
+        "nebula-target-kv-tokens": POOL,
+        "nebula-target-batch": 4,
+        "max-total-tokens": ARENA,
+        "chunked-prefill-size": 32,
+        "page-size": 4,
+        "schedule-conservativeness": 0.01,
+        "enable-priority-scheduling": True,
+        "enable-metrics": True,
+        "decode-log-interval": 5,
+    }
+    config.write_text(yaml.safe_dump(settings))
+    sglang = Path(sys.executable).with_name("sglang")
+    with launch(
+        "--model-path", models.qwen3, "--config", config, command=(sglang, "serve"), api_key="key"
+    ) as server:
+        yield server
+
+
+def test_concurrent_load_gets_the_targets_tokens(models, server):
+    prompts = [prompt_of(3 + 5 * index, index) for index in range(12)]
+    for prompt, reply in zip(prompts, serve_load(server, prompts, 40, stagger_s=0.02), strict=True):
+        assert_target_chose(models.qwen3, prompt, reply["output_ids"])
+
+
+def test_status_describes_the_workers_and_needs_the_api_key(server):
+    workers = server.status()["workers"]
+    assert [(each["id"], each["role"], each["state"], each["kv_tokens"]) for each in workers] == [
+        ("draft-0", "draft", "ready", 256),
+        ("target-0", "target", "ready", POOL),
+    ]
+    assert {each["pid"] for each in workers} < {
+        each.pid for each in psutil.Process(server.process.pid).children(True)
+    }
+    assert requests.get(f"{server.url}/nebula/status", timeout=30).status_code == 401
+
+
+def test_sglangs_own_routes_and_metrics_work(server):
+    server.generate(prompt_of(5), 60, **NEVER_STOP)
+    for path in ("/health", "/health_generate", "/server_info", "/v1/loads", "/v1/models"):
+        assert server.get(path).status_code == 200, path
+    lines = server.get("/metrics").text.splitlines()
+    (accept_length,) = [line for line in lines if line.startswith("sglang:spec_accept_length")]
+    assert float(accept_length.split()[-1]) > 1
+
+
+@pytest.mark.parametrize("prompt_length", [DRAFT_CONTEXT - 30, DRAFT_CONTEXT - 3, DRAFT_CONTEXT + 30])
+def test_the_target_finishes_alone_past_the_drafts_context(models, server, prompt_length):
+    reply = server.generate(prompt_of(prompt_length), 60, ignore_eos=True)
+    assert len(reply["output_ids"]) == 60
+    assert (reply["meta_info"]["spec_num_proposed_drafts"] > 0) == (prompt_length == DRAFT_CONTEXT - 30)
+    assert_target_chose(models.qwen3, prompt_of(prompt_length), reply["output_ids"])
+
+
+def test_tokens_that_only_the_target_has_pass_through(models, server):
+    padding, prompt = VOCAB + 5, [10, VOCAB + 9, 11]
+    reply = server.generate(prompt, 20, logit_bias={str(padding): 100}, frequency_penalty=0.1)
+    assert reply["output_ids"] == [padding] * 20
+    assert_target_chose(models.qwen3, prompt, server.generate(prompt, 20)["output_ids"])
+
+
+def test_a_pool_smaller_than_the_context_lowers_the_request_limit(models, server):
+    refused = server.post("/generate", request(prompt_of(POOL), 1))
+    assert (refused.status_code, "exceeds the maximum allowed length" in refused.text) == (400, True)
+    reply = server.generate(prompt_of(POOL - 40), 100, ignore_eos=True)
+    assert 20 < len(reply["output_ids"]) < 40
+    assert_target_chose(models.qwen3, prompt_of(POOL - 40), reply["output_ids"])
+
+
+def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly(models, server):
+    def run(seed):
+        fields = {"return_logprob": True, "logprob_start_len": 0}
+        options = {"temperature": seed % 2, "sampling_seed": seed, "presence_penalty": 0.5}
+        return server.generate(
+            prompt_of(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP
+        )
+
+    replies = concurrently(run, range(64))
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
+    for seed, reply in enumerate(replies):
+        ids, meta = reply["output_ids"], reply["meta_info"]
+        assert len(ids) == (1 if seed % 3 == 0 else 70)
+        assert [token for _, token, _ in meta["input_token_logprobs"] + meta["output_token_logprobs"]] == [
+            *prompt_of(10, seed),
+            *ids,
+        ]
+        options = {"temperature": seed % 2, "seed": seed, "presence_penalty": 0.5, "logit_bias": ((2, -100),)}
+        assert_target_chose(models.qwen3, prompt_of(10, seed), ids, **options)
+    server.wait_until_idle()
+
+
+def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, server):
+    low = server.stream(prompt_of(100), 270, {"priority": 0}, ignore_eos=True)
+    next(low)
+    high = server.generate(prompt_of(100, 1), 30, {"priority": 100}, ignore_eos=True)
+    *_, last = low
+    assert last["meta_info"]["num_retractions"] == 1
+    assert_target_chose(models.qwen3, prompt_of(100), last["output_ids"])
+    assert_target_chose(models.qwen3, prompt_of(100, 1), high["output_ids"])
+
+
+def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, server):
+    with ThreadPoolExecutor(1) as thread:
+        for step in range(16):
+            doomed = thread.submit(
+                server.generate, prompt_of(100, step), 250, {"rid": f"r{step}-"}, ignore_eos=True
+            )
+            wait_for(lambda: any(server.status()["requests"].values()))
+            time.sleep(step * 0.004)
+            server.post("/abort_request", {"rid": f"r{step}-"})
+            # The same prompt, so it would also inherit any bad KV that the abort left in the prefix cache.
+            assert_target_chose(
+                models.qwen3, prompt_of(100, step), server.generate(prompt_of(100, step), 8)["output_ids"]
+            )
+            assert doomed.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    server.wait_until_idle()
+
+
+def test_a_disconnect_stops_the_request(server):
+    before = server.status()["workers"][1]["batches"]
+    stream = server.stream(prompt_of(DRAFT_CONTEXT), 240, ignore_eos=True)
+    next(stream)
+    server.post("/pause_generation", {"mode": "in_place"})
+    stream.close()
+    try:
+        server.wait_until_idle()
+    finally:
+        server.post("/continue_generation", {})
+    assert server.status()["workers"][1]["batches"] - before < 200
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
+    stream = server.stream(prompt_of(20), 300, ignore_eos=True)
+    next(stream)
+    assert server.post("/pause_generation", {"mode": mode}).status_code == 200
+    try:
+        time.sleep(1)
+        paused = server.status()
+        assert paused["requests"] == {"active": int(mode == "in_place"), "queued": int(mode == "retract")}
+        assert (server.post("/flush_cache").status_code == 200) == (mode == "retract")
+        time.sleep(0.5)
+        assert server.status() == paused
+    finally:
+        server.post("/continue_generation", {})
+    *_, last = stream
+    assert len(last["output_ids"]) == 300
+    assert_target_chose(models.qwen3, prompt_of(20), last["output_ids"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"image_data": "data:image/png;base64,AAAA"}, "image_data"),
+        ({"return_hidden_states": True}, "return_hidden_states"),
+        ({"return_routed_experts": True}, "return_routed_experts"),
+        ({"session_params": {"id": "s"}}, "session_params"),
+        ({"custom_logit_processor": "{}"}, "custom_logit_processor"),
+        ({"lora_path": "adapter"}, "LoRA"),
+        ({"input_ids": None, "input_embeds": [[0.0] * 64]}, "input_embeds"),
+        ({"sampling_params": {"beam_width": 2}}, "beam_width"),
+        ({"sampling_params": {"custom_params": {"nebula_speculate": "no"}}}, "nebula_speculate"),
+        ({"input_ids": [1, 10**6]}, "input_ids"),
+        ({"input_ids": [-1]}, "input_ids"),
+        ({"return_logprob": True, "top_logprobs_num": 10**6}, "top_logprobs_num"),
+        ({"return_logprob": True, "token_ids_logprob": [10**6]}, "token_ids_logprob"),
+    ],
+)
+def test_a_request_that_cannot_be_honoured_gets_a_400_that_names_it(server, fields, named):
+    reply = server.post("/generate", request(prompt_of(3), 2, fields))
+    assert (reply.status_code, named in reply.text) == (400, True), reply.text
+    assert server.generate(prompt_of(3), 2)["output_ids"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("update_weights_from_disk", {"model_path": "elsewhere"}),
+        ("load_lora_adapter", {"lora_name": "a", "lora_path": "b"}),
+        ("open_session", {"capacity_of_str_len": 10}),
+        ("release_memory_occupation", {}),
+        ("start_profile", {}),
+    ],
+)
+def test_a_route_that_needs_the_schedulers_own_model_gets_a_400(server, route, body):
+    reply = server.post(f"/{route}", body)
+    assert (reply.status_code, f"{route} is not supported" in reply.text) == (400, True), reply.text
+    assert server.generate(prompt_of(3), 2)["output_ids"]
+
+
+def test_the_docs_name_all_that_is_refused(request):
+    page = (request.config.rootpath / "docs" / "requests.md").read_text()
+    assert [name for name in (*api._REFUSED_FIELDS, *api._REFUSED_CALLS) if f"`{name}`" not in page] == []
+
+
+def test_a_dead_worker_stops_the_server_and_leaves_nothing_behind(server):
+    """This ends the server, so it comes last."""
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
+    assert server.process.wait(90) != 0
+    assert "worker draft-0 exited" in server.log()
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert not list(server.directory.glob("nebula-*"))

@@ -1,0 +1,225 @@
+"""What the launcher decides, and what it refuses, before any process starts."""
+
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from sglang.srt import platforms
+from sglang.srt.plugins import load_plugins
+
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.srt import hooks
+from sglang_nebula.srt.cpu import detect
+from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
+from sglang_nebula.srt.launcher import planning, supported
+from sglang_nebula.srt.launcher.devices import place_workers, worker_environment
+from sglang_nebula.srt.launcher.models import footprint, load_config
+from support.models import smol
+from support.server import LAUNCH_SERVER, user_environment
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these plan for a machine without a GPU")
+
+
+@pytest.fixture
+def resolve(models):
+    load_plugins()
+
+    def resolve(**flags):
+        pair = {"model_path": models.llama, "speculative_draft_model_path": models.llama_draft}
+        server_args = NebulaServerArgs(**{"spec_mode": "nebula"} | pair | flags)
+        server_args.resolve_once()
+        return server_args
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"speculative_draft_model_path": None}, "needs a draft model"),
+        ({"speculative_draft_model_path": "/no/such/model"}, "cannot read the config of /no/such/model"),
+        ({"spec_mode": None, "nebula_draft_workers": 2}, "--nebula-draft-workers needs --spec-mode"),
+        ({"spec_mode": "other"}, "--spec-mode must be one of nebula"),
+        ({"nebula_target_workers": 0}, "--nebula-target-workers must be a positive integer"),
+        ({"nebula_kv_restore": "some"}, "--nebula-kv-restore must be one of missing, full"),
+        ({"nebula_target_devices": ["0"]}, "names GPU 0, but 0 GPUs are visible"),
+        ({"nebula_target_kv_tokens": 10**12}, "too little memory on the host"),
+        ({"max_total_tokens": 10**12}, "too little memory on the host"),
+        ({"nebula_target_workers": 5000}, "too little memory on the host"),
+        ({"max_total_tokens": 8}, "--max-total-tokens must be at least"),
+        ({"nebula_draft_kv_tokens": 8}, "--nebula-draft-kv-tokens must be at least"),
+        (
+            {"nebula_target_kv_tokens": 100, "nebula_target_batch": 90},
+            "--nebula-target-batch can be 50 at most",
+        ),
+        ({"speculative_num_steps": 0}, "--speculative-num-steps must be from 1"),
+        ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 9}, "plus 1"),
+        ({"speculative_eagle_topk": 4}, "--speculative-eagle-topk must be 1"),
+        ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm is not supported"),
+        ({"tp_size": 2}, "--tp-size is not supported"),
+        ({"enable_lora": True}, "--enable-lora is not supported"),
+        ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
+        ({"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
+        ({"enable_return_hidden_states": True}, "--enable-return-hidden-states is not supported"),
+        ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
+        ({"attention_backend": "torch_native"}, "--attention-backend torch_native is not supported"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name_in_one_line(resolve, flags, message):
+    with pytest.raises(LaunchError, match=message) as error:
+        resolve(**flags)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("role", ["model_path", "speculative_draft_model_path"])
+@pytest.mark.parametrize(
+    ("architecture", "options", "layout"),
+    [
+        ("DeepseekV2", {}, "MLA"),
+        ("Gemma2", {}, "sliding-window"),
+        ("Qwen3Next", {}, "Mamba or linear attention"),
+    ],
+)
+def test_a_kv_layout_that_cannot_migrate_is_refused(models, resolve, role, architecture, options, layout):
+    config = getattr(transformers, f"{architecture}Config")(
+        architectures=[f"{architecture}ForCausalLM"], **options
+    )
+    with pytest.raises(LaunchError, match=rf"unsupported KV layout \({layout}\)"):
+        resolve(**{role: models.config_only(architecture, config)})
+
+
+def test_a_foreign_tokenizer_is_refused_even_at_the_same_size(models, resolve):
+    draft = models.config_only("foreign", transformers.AutoConfig.from_pretrained(models.llama_draft))
+    own = tokenizers.Tokenizer.from_file(f"{draft}/tokenizer.json").to_str()
+    swapped = own.replace('"Ġt":252,', '"Ġt":253,').replace('"Ġa":253,', '"Ġa":252,')
+    assert swapped != own
+    tokenizers.Tokenizer.from_str(swapped).save(f"{draft}/tokenizer.json")
+    with pytest.raises(LaunchError, match="different tokenizer"):
+        resolve(speculative_draft_model_path=draft)
+
+
+def test_a_hook_that_does_not_apply_stops_the_launch(resolve, monkeypatch):
+    monkeypatch.setattr(hooks, "_installed", set())
+    monkeypatch.delattr("sglang.srt.entrypoints.engine.Engine._launch_scheduler_processes")
+    with pytest.raises(LaunchError, match=r"hook on .*_launch_scheduler_processes did not apply"):
+        resolve()
+
+
+def test_the_command_line_ends_in_that_line_and_a_failure_code(models):
+    command = [*LAUNCH_SERVER, "--spec-mode", "nebula", "--model-path", models.llama]
+    result = subprocess.run(command, capture_output=True, text=True, env=user_environment(), check=False)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("sglang-nebula: error: --spec-mode nebula needs a draft")
+
+
+def test_each_model_gets_its_own_flags(resolve):
+    stages = resolve(
+        nebula_draft_dtype="bfloat16",
+        speculative_num_steps=2,
+        speculative_draft_model_quantization="w8a8_int8",
+        enable_fp32_lm_head=True,
+    )._deployment.stages
+    draft, target = stages[Stage.DRAFT].server_args, stages[Stage.TARGET].server_args
+    assert (draft["dtype"], draft["quantization"], draft.get("speculative_algorithm")) == (
+        "bfloat16",
+        "w8a8_int8",
+        None,
+    )
+    assert (target["dtype"], target.get("quantization"), target["speculative_num_draft_tokens"]) == (
+        "float32",
+        None,
+        3,
+    )
+    assert draft["enable_fp32_lm_head"]
+    assert target["enable_fp32_lm_head"]
+    assert stages[Stage.TARGET].token_bytes == 2 * stages[Stage.DRAFT].token_bytes == 2 * 2 * 2 * 16 * 4
+
+
+def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resolve, monkeypatch):
+    server_args = resolve(nebula_target_batch=24)
+    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": "trtllm_mha"}))
+    monkeypatch.setattr(planning, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
+    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-abc,1")
+    deployment = planning.plan_deployment(server_args, depth=4)
+    devices = {worker.id: worker.environment["CUDA_VISIBLE_DEVICES"] for worker in deployment.workers}
+    assert devices == {"draft-0": "7", "target-0": "5", "target-1": "GPU-abc", "target-2": "1"}
+    for stage, rows in [(Stage.DRAFT, 2 * 256), (Stage.TARGET, 24)]:
+        flags = deployment.stages[stage].server_args
+        assert (flags["attention_backend"], flags["cuda_graph_max_bs_decode"]) == ("flashinfer", rows)
+        assert flags["max_running_requests"] >= rows
+
+
+def test_weights_are_estimated_closely_from_the_config():
+    flags = {"model_path": smol("135M"), "dtype": "float32"}
+    assert footprint(load_config(flags), flags, None).weight_bytes == pytest.approx(134_515_008 * 4, rel=0.01)
+
+
+def place(num_gpus, **flags):
+    args = NebulaServerArgs(model_path="", **{f"nebula_{name}": value for name, value in flags.items()})
+    return [[each.gpu for each in place_workers(args, num_gpus) if each.stage is stage] for stage in Stage]
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "flags", "expected"),
+    [
+        (0, {}, [[None], [None]]),
+        (1, {}, [[0], [0]]),
+        (2, {}, [[0], [1]]),
+        (8, {}, [[0, 1], [2, 3, 4, 5, 6, 7]]),
+        (4, {"target_workers": 2}, [[0, 1], [2, 3]]),
+        (4, {"draft_workers": 1, "target_workers": 1}, [[0], [1]]),
+        (3, {"draft_devices": ["1"]}, [[1], [0, 2]]),
+        (2, {"draft_devices": ["0,1"], "target_devices": [1, 0]}, [[0, 1], [1, 0]]),
+    ],
+)
+def test_workers_take_devices_in_order_unless_told(num_gpus, flags, expected):
+    assert place(num_gpus, **flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"draft_workers": 2, "target_workers": 2}, "4 workers need a GPU each, but 2"),
+        ({"target_devices": ["2"]}, "names GPU 2, but 2 GPUs"),
+        ({"target_devices": ["cuda:0"]}, "takes GPU numbers"),
+        ({"target_workers": 2, "target_devices": ["0"]}, "a GPU for each of the 2"),
+    ],
+)
+def test_more_devices_than_exist_are_refused(flags, message):
+    with pytest.raises(LaunchError, match=message):
+        place(2, **flags)
+
+
+def test_workers_share_the_cores_and_do_not_spin(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(9))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert worker_environment(SimpleNamespace(gpu=None), 4) == {
+        "OMP_NUM_THREADS": "2",
+        "OMP_WAIT_POLICY": "PASSIVE",
+    }
+
+
+def test_the_cpu_platform_stands_back_for_anything_else_unless_named(monkeypatch):
+    assert detect.activate()
+    with monkeypatch.context() as patch:
+        patch.setenv("SGLANG_USE_CPU_ENGINE", "1")
+        assert detect.activate() is None
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert detect.activate() is None
+    monkeypatch.setenv("SGLANG_PLATFORM", detect.NAME)
+    assert detect.activate()
+
+
+def test_our_tables_name_real_flags_and_the_docs_name_ours(request):
+    listed = supported._REFUSED.union(*supported._HONOURED_IN_GROUP.values())
+    assert listed <= set(NebulaServerArgs.__struct_fields__)
+    assert set(supported._HONOURED_IN_GROUP) <= set(NebulaServerArgs._NS_BY_FIELD.values())
+    reference = (request.config.rootpath / "docs" / "flags.md").read_text()
+    assert [name for name in NEBULA_FIELDS if flag_name(name) not in reference] == []

@@ -1,0 +1,83 @@
+"""Plays the coordinator's part around the core: host pages, a small prefix cache, and ending requests."""
+
+from itertools import count
+
+from sglang_nebula.core.costs import Curve, Profile
+from sglang_nebula.core.messages import Ready, Sampling
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.scheduler import Scheduler
+
+
+def ready(stage, *, batch_limit=8, num_slots=4096, num_rows=256, page_size=1, round_s=0.01, link=1e9):
+    """A worker whose round takes `round_s` at any batch size, and whose tokens have 1,000 bytes of KV."""
+    profile = Profile(Curve((1, 1024), (round_s, round_s)), Curve((100,), (round_s,)), 0.0, 1000, link, link)
+    return Ready(stage, batch_limit, num_slots, num_rows, page_size, profile)
+
+
+class Frontend:
+    def __init__(self, policy, num_pages=4096, share_prompts=False):
+        self.core = Scheduler(policy, PageLedger(num_pages))
+        self.num_pages = num_pages
+        self.free_pages = list(range(1, num_pages + 1))
+        self.cache = {} if share_prompts else None  # prompt -> its pages, never evicted
+        self.outputs = {}
+        self.proposed = self.accepted = 0
+        self._epochs = count(1)
+
+    def admit(self, prompt, new_tokens, now=0.0, speculate=True, **sampling):
+        shared = (self.cache or {}).get(tuple(prompt), [])[:-1]
+        request = Request(
+            next(self._epochs),
+            list(prompt),
+            shared + self._take(len(prompt) - len(shared)),
+            len(prompt) + new_tokens,
+            Sampling(prompt_length=len(prompt), **sampling),
+            speculate,
+        )
+        self.core.admit(request, now)
+        return request
+
+    def receive(self, worker_id, report, now):
+        for request, outcome, proposed, ends_prefill in self.core.receive(worker_id, report, now):
+            self.proposed += proposed
+            self.accepted += outcome.accepted
+            if len(request.tokens) >= request.max_length:
+                self.outputs[request.epoch] = request.tokens
+                self.end(request)
+                continue
+            if ends_prefill and self.cache is not None:
+                self._share(request)
+            request.pages += self._take(request.pages_needed(self.core.policy) - len(request.pages))
+        self._give_back([])
+
+    def end(self, request):
+        self.core.remove(request.epoch)
+        cached = self._cached_pages()
+        self._give_back([page for page in request.pages if page not in cached])
+
+    def assert_idle(self):
+        assert not self.core.has_batches
+        assert sorted([*self.free_pages, *self._cached_pages()]) == list(range(1, self.num_pages + 1))
+        for worker in self.core.workers.values():
+            assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (
+                0,
+            ) * 4
+
+    def _cached_pages(self):
+        return {page for pages in (self.cache or {}).values() for page in pages}
+
+    def _share(self, request):
+        """As the radix cache does: keep the first copy of a prompt, and free the duplicate at once."""
+        length = request.sampling.prompt_length
+        own = request.pages[:length]
+        kept = self.cache.setdefault(tuple(request.tokens[:length]), own)
+        self._give_back([page for page in own if page not in kept])
+        request.remap(kept + request.pages[length:])
+
+    def _take(self, count):
+        return [self.free_pages.pop() for _ in range(count)]
+
+    def _give_back(self, pages):
+        # Last in, first out: a page that is freed too early is reused at once.
+        self.free_pages += self.core.pages.free(pages)

@@ -1,0 +1,116 @@
+"""Models for the tests, and the `transformers` float32 reference."""
+
+import copy
+import functools
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from sglang_nebula.core.messages import Sampling
+from support import reference
+
+VOCAB = 49152
+# Two scores this close may swap places when sums are taken in another order.
+NEAR_TIE = 2e-3
+
+
+@functools.cache
+def smol(size):
+    """A local folder, because a hub name costs each process seconds of retries for optional files."""
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+@functools.cache
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(smol("135M"))
+
+
+def chat(question):
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+class Models:
+    """Tiny random models with SmolLM2's tokenizer. Each draft is its target with a little noise."""
+
+    def __init__(self, directory):
+        self._directory = directory
+        llama = self._tiny(transformers.LlamaConfig, context=2304)
+        self.llama = self._save("llama", llama)
+        self.llama_draft = self._save("llama-draft", _disturbed(llama))
+        with torch.no_grad():
+            llama.lm_head.weight.neg_()
+        self.llama_always_wrong = self._save("llama-always-wrong", llama)
+
+        qwen3 = self._tiny(transformers.Qwen3Config, context=512, vocab=VOCAB + 64)
+        self.qwen3 = self._save("qwen3", qwen3)
+        draft = _disturbed(qwen3)
+        draft.resize_token_embeddings(VOCAB)
+        draft.config.max_position_embeddings = 128
+        self.qwen3_draft = self._save("qwen3-draft", draft)
+
+    def config_only(self, name, config):
+        """A model that has no weights to load."""
+        config.save_pretrained(self._directory / name)
+        return self._add_tokenizer(self._directory / name)
+
+    def _tiny(self, config_class, context, vocab=VOCAB):
+        torch.manual_seed(0)
+        config = config_class(
+            vocab_size=vocab,
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=16,
+            max_position_embeddings=context,
+            tie_word_embeddings=False,
+            initializer_range=0.2,
+            bos_token_id=1,
+            eos_token_id=2,
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        with torch.no_grad():
+            model.lm_head.weight *= 2
+        return model
+
+    def _save(self, name, model):
+        model.save_pretrained(self._directory / name)
+        return self._add_tokenizer(self._directory / name)
+
+    def _add_tokenizer(self, folder):
+        for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+            shutil.copy(Path(smol("135M"), file), folder)
+        return str(folder)
+
+
+def _disturbed(model):
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        model.lm_head.weight += torch.randn_like(model.lm_head.weight) * 0.02
+    return model
+
+
+@functools.lru_cache(maxsize=2)
+def _load(path):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+
+
+@torch.no_grad()
+def teacher_forced(path, tokens, last=0):
+    """Row i holds the logits for the token after `tokens[i]`. `last` keeps only that many final rows."""
+    return _load(path)(torch.tensor([tokens]), logits_to_keep=last).logits[0]
+
+
+def assert_target_chose(path, prompt, output, **sampling):
+    """Each output token is the one that the model itself would take there, or is in a near-tie with it."""
+    prompt = tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt)
+    params, tokens = Sampling(prompt_length=len(prompt), **sampling), prompt + output
+    assert output
+    for index, logits in enumerate(teacher_forced(path, tokens[:-1], last=len(output))):
+        scores = reference.scores(logits, params, tokens[: len(prompt) + index])
+        assert scores.max() - scores[output[index]] < NEAR_TIE, f"token {index} is not the target's choice"

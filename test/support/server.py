@@ -1,0 +1,152 @@
+"""Real servers on this machine, one at a time."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import requests
+
+LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
+TIMEOUT_S = 400
+
+
+def user_environment(**extra):
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | extra
+
+
+def nebula_flags(target, draft, drafters, targets):
+    return [
+        *("--spec-mode", "nebula", "--model-path", target, "--speculative-draft-model-path", draft),
+        *("--nebula-draft-workers", drafters, "--nebula-target-workers", targets),
+    ]
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def launch(*flags, command=LAUNCH_SERVER, api_key=None):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [
+        *command,
+        *map(str, flags),
+        "--port",
+        str(port),
+        *(["--api-key", api_key] if api_key else []),
+    ]
+    with tempfile.TemporaryDirectory() as directory, open(Path(directory, "log"), "w") as log:
+        # A short TMPDIR of its own collects SGLang's socket files.
+        environment = user_environment(TMPDIR=directory)
+        process = subprocess.Popen(
+            arguments, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
+        )
+        server = Server(process, port, Path(directory), api_key)
+        try:
+            wait_for(lambda: "fired up" in server.log() or process.poll() is not None, TIMEOUT_S)
+            assert process.poll() is None, server.log()
+            yield server
+        finally:
+            print(server.log()[-6000:])
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+class Server:
+    def __init__(self, process, port, directory, api_key):
+        self.process, self.port, self.directory = process, port, directory
+        self.url = f"http://127.0.0.1:{port}"
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def log(self):
+        return (self.directory / "log").read_text()
+
+    def get(self, path):
+        return requests.get(self.url + path, headers=self._headers, timeout=TIMEOUT_S)
+
+    def post(self, path, body=None, **options):
+        return requests.post(self.url + path, json=body, headers=self._headers, timeout=TIMEOUT_S, **options)
+
+    def status(self):
+        return self.get("/nebula/status").json()
+
+    def generate(self, prompt, new_tokens=32, fields=None, **params):
+        reply = self.post("/generate", request(prompt, new_tokens, fields, **params))
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def stream(self, prompt, new_tokens=32, fields=None, **params):
+        body = request(prompt, new_tokens, fields, **params) | {"stream": True}
+        with self.post("/generate", body, stream=True) as reply:
+            for line in reply.iter_lines():
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def wait_until_idle(self):
+        """Nothing runs on, and all memory has come back."""
+
+        def is_idle():
+            status = self.status()
+            held = status["kv"]["host_tokens_in_use"] + sum(
+                each["kv_tokens_in_use"] for each in status["workers"]
+            )
+            return status["requests"] == {"active": 0, "queued": 0} and held == 0
+
+        wait_for(is_idle)
+
+
+def request(prompt, new_tokens=32, fields=None, **params):
+    """Greedy unless `params` say otherwise."""
+    first = prompt if isinstance(prompt, str) else prompt[0]
+    return {
+        "text" if isinstance(first, str) else "input_ids": prompt,
+        "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, **params},
+        **(fields or {}),
+    }
+
+
+def concurrently(function, items, stagger_s=0.0):
+    def call(index, item):
+        time.sleep(index * stagger_s)
+        return function(item)
+
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(call, range(len(items)), items))
+
+
+def serve_load(server, prompts, new_tokens, stagger_s):
+    """Serve greedy requests of unequal lengths at once, and check that the pools worked as pools."""
+    before = server.status()
+    replies = concurrently(
+        lambda index: server.generate(prompts[index], new_tokens - 3 * (index % 4), ignore_eos=True),
+        range(len(prompts)),
+        stagger_s,
+    )
+    after = server.status()
+    rounds = sum(reply["meta_info"]["spec_verify_ct"] for reply in replies)
+    assert sum(len(reply["output_ids"]) - 1 for reply in replies) / rounds > 2
+    assert all(reply["meta_info"]["spec_accept_length"] >= 1 for reply in replies)
+    assert all(
+        new["batches"] > old["batches"] for old, new in zip(before["workers"], after["workers"], strict=True)
+    )
+    assert after["scheduler"]["regrouped_batches"] > before["scheduler"]["regrouped_batches"]
+    if len(after["workers"]) > 2:
+        assert after["kv"]["migrations"] > before["kv"]["migrations"]
+        assert after["kv"]["restored_bytes"] > before["kv"]["restored_bytes"]
+    server.wait_until_idle()
+    return replies

@@ -1,0 +1,185 @@
+"""The real core under a virtual clock, with workers that track KV symbolically and check each use of it.
+
+The KV of a position is the tuple of all tokens up to it, so a stale or misplaced entry can never pass.
+"""
+
+import heapq
+from itertools import count
+from types import SimpleNamespace
+
+from sglang_nebula.core.messages import (
+    SKIP_PAGE,
+    Done,
+    Drop,
+    Input,
+    Outcome,
+    Prepare,
+    Release,
+    Restore,
+    Stage,
+    Started,
+    Transfer,
+    Written,
+)
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 50
+
+
+def plain_decode(prompt, new_tokens):
+    tokens = list(prompt)
+    for _ in range(new_tokens):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class VirtualCluster:
+    def __init__(self, frontend, specs, rng, *, acceptance=0.7, latency_s=0.0, copy_s=0.001):
+        self.frontend, self.rng, self.acceptance = frontend, rng, acceptance
+        self.latency_s, self.copy_s = latency_s, copy_s
+        self.now = 0.0
+        self.arenas = {stage: {} for stage in Stage}
+        self.workers = {name: VirtualWorker(self, name, spec) for name, spec in specs.items()}
+        self._events, self._order, self._queue_ends = [], count(), {}
+        for name, spec in specs.items():
+            frontend.receive(name, spec, 0.0)
+
+    def at(self, time, action):
+        heapq.heappush(self._events, (time, next(self._order), action))
+
+    def in_order(self, queue, longest_s, action):
+        """Run `action` after a random delay, but not before the earlier ones of its queue."""
+        end = max(self._queue_ends.get(queue, 0.0), self.now) + longest_s * self.rng.random()
+        self._queue_ends[queue] = end
+        self.at(end, action)
+
+    def report(self, name, report):
+        self.in_order(("up", name), self.latency_s, lambda: self.frontend.receive(name, report, self.now))
+
+    def run(self):
+        self._send()
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+            self._send()
+
+    def _send(self):
+        for name, command in self.frontend.core.progress() + self.frontend.core.plan(self.now):
+            worker = self.workers[name]
+            self.in_order(("down", name), self.latency_s, lambda w=worker, c=command: w.handle(c))
+
+
+class VirtualWorker:
+    def __init__(self, cluster, name, spec):
+        self.cluster, self.name, self.spec = cluster, name, spec
+        self.arena = cluster.arenas[spec.stage]
+        self.held = {}
+        self.prepared = None
+        self.busy = False
+        self.history = []  # (start time, epochs) of each batch
+        self.recomputed = 0
+
+    def handle(self, command):
+        batch = (
+            self.prepared if self.prepared and self.prepared.id == getattr(command, "batch", None) else None
+        )
+        match command:
+            case Release():
+                for epoch in command.epochs:
+                    assert self.held.pop(epoch).users == 0, "released under a batch or a copy"
+            case Prepare():
+                self._prepare(command)
+            case Restore():
+                batch.restores += 1
+                self.cluster.in_order(
+                    ("in", self.name), self.cluster.copy_s, lambda: self._restore(batch, command)
+                )
+            case Input():
+                for work in command.work:
+                    batch.awaited.remove(work.epoch)
+                    batch.work[work.epoch] = work
+                    self.held[work.epoch].tokens += work.new_tokens
+            case Drop() if batch:
+                for epoch in command.epochs:
+                    batch.awaited.discard(epoch)
+                    batch.work.pop(epoch, None)
+        self._try_start()
+
+    def _prepare(self, command):
+        assert self.prepared is None
+        assert 0 < len(command.members) <= self.spec.batch_limit
+        for member in command.members:
+            assert (member.sampling is None) == (member.epoch in self.held)
+            held = self.held.setdefault(member.epoch, SimpleNamespace(kv={}, tokens=[], users=0))
+            held.slots, held.users = member.num_slots, held.users + 1
+        assert sum(held.slots for held in self.held.values()) <= self.spec.num_slots
+        assert len(self.held) <= self.spec.num_rows
+        members = [member.epoch for member in command.members]
+        self.prepared = SimpleNamespace(
+            id=command.batch, members=members, awaited=set(members), work={}, restores=0, restored=0
+        )
+
+    def _restore(self, batch, command):
+        for span in command.spans:
+            assert span.start + len(span.pages) <= self.held[span.epoch].slots
+            self.held[span.epoch].kv |= {
+                span.start + i: self.arena[page] for i, page in enumerate(span.pages)
+            }
+            batch.restored += len(span.pages)
+        batch.restores -= 1
+        self._try_start()
+
+    def _try_start(self):
+        batch, cluster = self.prepared, self.cluster
+        if batch is None or batch.awaited or batch.restores or self.busy:
+            return
+        self.prepared, self.busy = None, True
+        self.history.append((cluster.now, list(batch.work)))
+        cluster.report(self.name, Started(batch.id))
+        outcomes = [self._compute(work) for work in batch.work.values()]
+        seconds = self.spec.profile.round(len(outcomes))
+        cluster.at(cluster.now + seconds, lambda: self._finish(batch, Done(batch.id, outcomes, seconds)))
+
+    def _compute(self, work):
+        held = self.held[work.epoch]
+        tokens = held.tokens[: work.end]
+        assert work.trusted < work.end == len(tokens)
+        assert all(held.kv[i] == tuple(tokens[: i + 1]) for i in range(work.trusted)), "trusted wrong KV"
+        self.recomputed += work.end - work.trusted
+        outcome = Outcome(work.epoch, [])
+        if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT:
+            for _ in range(work.depth):
+                wrong = self.cluster.rng.random() >= self.cluster.acceptance
+                outcome.tokens.append(next_token(tokens + outcome.tokens) + wrong)
+            tokens += outcome.tokens[:-1]
+        elif work.end == len(held.tokens):
+            outcome.tokens.append(next_token(tokens))
+            while outcome.tokens == work.proposals[: len(outcome.tokens)]:
+                outcome.tokens.append(next_token(tokens + outcome.tokens))
+            outcome.accepted = len(outcome.tokens) - 1
+            tokens += work.proposals
+        assert len(tokens) <= held.slots
+        held.kv |= {i: tuple(tokens[: i + 1]) for i in range(work.trusted, len(tokens))}
+        return outcome
+
+    def _finish(self, batch, done):
+        self.busy = False
+        self.cluster.report(self.name, done)
+        self.cluster.in_order(("out", self.name), self.cluster.copy_s, lambda: self._write_back(batch, done))
+        self._try_start()
+
+    def _write_back(self, batch, done):
+        written = 0
+        for outcome in done.outcomes:
+            work = batch.work[outcome.epoch]
+            positions = range(work.write_back.start, work.end + outcome.accepted)
+            for position, page in zip(positions, work.write_back.pages, strict=False):
+                if page != SKIP_PAGE:
+                    self.arena[page] = self.held[outcome.epoch].kv[position]
+                    written += 1
+        for epoch in batch.members:
+            self.held[epoch].users -= 1
+        token_bytes = self.spec.profile.token_bytes
+        moved = [Transfer(tokens * token_bytes, 0.001) for tokens in (batch.restored, written)]
+        self.cluster.report(self.name, Written(batch.id, *moved))
