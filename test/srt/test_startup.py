@@ -1,5 +1,6 @@
 """What the launcher decides, and what it refuses, before any process starts."""
 
+import os
 import subprocess
 from types import SimpleNamespace
 
@@ -41,7 +42,8 @@ def resolve(models):
     ("flags", "message"),
     [
         ({"speculative_draft_model_path": None}, "needs a draft model"),
-        ({"speculative_draft_model_path": "/no/such/model"}, "cannot read the config of /no/such/model"),
+        ({"speculative_draft_model_path": "/no/such/model"}, "/no/such/model does not exist"),
+        ({"speculative_draft_model_path": os.path.dirname(__file__)}, "cannot use these flags or models"),
         ({"spec_mode": None, "nebula_draft_workers": 2}, "--nebula-draft-workers needs --spec-mode"),
         ({"spec_mode": "other"}, "--spec-mode must be one of nebula"),
         ({"nebula_target_workers": 0}, "--nebula-target-workers must be a positive integer"),

@@ -1,5 +1,8 @@
 """Errors that are the user's to fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LaunchError(ValueError):
     """The server cannot start as asked. The message is one line."""
@@ -10,3 +13,13 @@ class UnsupportedError(ValueError):
 
     def __init__(self, feature: str) -> None:
         super().__init__(f"{feature} is not supported with --spec-mode nebula")
+
+
+@contextmanager
+def as_launch_error(context: str) -> Iterator[None]:
+    """Turn a library's failure, of whatever type and length, into one line."""
+    try:
+        yield
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise LaunchError(f"{context}: {reason}") from error

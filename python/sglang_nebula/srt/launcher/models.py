@@ -1,7 +1,5 @@
 """What can be learnt about a model pair from its configs and tokenizers, without loading weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
@@ -9,26 +7,16 @@ from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from sglang_nebula.cluster.budget import Footprint
-from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.flags import NebulaServerArgs
 
 _KV_ELEMENT_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Turn a loader's failure, of whatever type and length, into one line."""
-    try:
-        yield
-    except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise LaunchError(f"cannot read {what}: {reason}") from error
-
-
 def load_config(flags: dict[str, Any]) -> Any:
     """The config of the model that a worker with these flags would load, if we can move its KV."""
     path = flags["model_path"]
-    with reading(f"the config of {path}"):
+    with as_launch_error(f"cannot read the config of {path}"):
         config = ModelConfig.from_server_args(NebulaServerArgs(**flags))
     kv_dtype = flags.get("kv_cache_dtype", "auto")
     layer_types = getattr(config.hf_text_config, "layer_types", None) or ()
@@ -90,7 +78,7 @@ def check_tokenizers(args: Any) -> None:
         (args.tokenizer_path, args.revision),
         (args.speculative_draft_model_path, args.speculative_draft_model_revision),
     ):
-        with reading(f"the tokenizer of {path}"):
+        with as_launch_error(f"cannot read the tokenizer of {path}"):
             tokenizer = get_tokenizer(
                 path,
                 tokenizer_mode=args.tokenizer_mode,

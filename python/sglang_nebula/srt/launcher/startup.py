@@ -16,7 +16,7 @@ from sglang.srt.environ import envs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.coordinator.main import run_coordinator
 from sglang_nebula.srt.cpu import detect
-from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.hooks import install_hooks
 from sglang_nebula.srt.launcher import api
 from sglang_nebula.srt.launcher.planning import plan_deployment
@@ -42,7 +42,8 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         {"entrypoints.engine.Engine._launch_scheduler_processes": _launch} | api.HOOKS | graphs.HOOKS
     )
     declare_resolution(server_args, "nebula", **algorithm_flags(depth))
-    resolve_stock_flags()
+    with as_launch_error("SGLang cannot use these flags or models"):
+        resolve_stock_flags()
     deployment = server_args._deployment = plan_deployment(server_args, depth)
     declare_resolution(
         server_args,

@@ -1,5 +1,6 @@
 """Which of SGLang's flags we honour. Any other that the user sets is refused by name, never ignored."""
 
+import os
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -101,6 +102,10 @@ def check_flags(server_args: Any) -> int:
             _check_value(name, value)
     if not server_args.speculative_draft_model_path:
         raise LaunchError("--spec-mode nebula needs a draft model: add --speculative-draft-model-path")
+    for name in ("model_path", "speculative_draft_model_path"):
+        path = str(given.get(name))
+        if path.startswith(("/", ".")) and not os.path.exists(path):
+            raise LaunchError(f"{flag_name(name)} {path} does not exist")
     if server_args.grammar_backend == "outlines":
         raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
     if given.get("speculative_eagle_topk", 1) != 1:
