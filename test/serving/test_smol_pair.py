@@ -82,5 +82,5 @@ def test_the_programs_in_the_docs_run(server, request, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"^France: Paris, founded \d{3,4}$", printed, re.MULTILINE)
     assert re.search(r"^Japan: Tokyo, founded \d{3,4}$", printed, re.MULTILINE)
-    assert re.search(r"Sleep: \S.*Food: \S.*In short: \S", printed, re.DOTALL)
+    assert re.search(r"Sleep: Try to \w.*Food: Try to \w.*In short, \w", printed, re.DOTALL)
     sgl.set_default_backend(None)

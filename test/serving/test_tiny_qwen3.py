@@ -19,7 +19,7 @@ from sglang_nebula.srt.launcher import api
 from support.models import VOCAB, assert_target_chose
 from support.server import concurrently, launch, request, serve_load, wait_for
 
-DRAFT_CONTEXT, ARENA, POOL = 128, 448, 384
+DRAFT_CONTEXT, ARENA, POOL, RUNNING = 128, 448, 384, 8
 NEVER_STOP = {"logit_bias": {"2": -100}}
 
 
@@ -38,6 +38,7 @@ def server(models, tmp_path_factory):
         "nebula-target-kv-tokens": POOL,
         "nebula-target-batch": 4,
         "max-total-tokens": ARENA,
+        "max-running-requests": RUNNING,
         "chunked-prefill-size": 32,
         "page-size": 4,
         "schedule-conservativeness": 0.01,
@@ -126,13 +127,15 @@ def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly
 
 
 def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, server):
-    low = server.stream(prompt_of(100), 270, {"priority": 0}, ignore_eos=True)
-    next(low)
-    high = server.generate(prompt_of(100, 1), 30, {"priority": 100}, ignore_eos=True)
-    *_, last = low
-    assert last["meta_info"]["num_retractions"] == 1
-    assert_target_chose(models.qwen3, prompt_of(100), last["output_ids"])
-    assert_target_chose(models.qwen3, prompt_of(100, 1), high["output_ids"])
+    # These fill every place, but not the arena, so only the priority can retract one.
+    prompts, slow = [prompt_of(2, seed) for seed in range(RUNNING)], {"nebula_speculate": False}
+    with ThreadPoolExecutor(1) as thread:
+        low = thread.submit(server.generate, prompts, 50, {"priority": 0}, custom_params=slow, **NEVER_STOP)
+        wait_for(lambda: server.status()["requests"]["active"] == RUNNING)
+        high = server.generate(prompt_of(3), 8, {"priority": 100})
+    assert sum(reply["meta_info"]["num_retractions"] for reply in low.result()) == 1
+    for prompt, reply in zip([*prompts, prompt_of(3)], [*low.result(), high], strict=True):
+        assert_target_chose(models.qwen3, prompt, reply["output_ids"])
 
 
 def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, server):
