@@ -50,9 +50,7 @@ def check_kernels(device: torch.device) -> None:
             shape, results = (256, heads, head_dim * dtype.itemsize), []
             slots = torch.randperm(256, device=device)
             for copy in (kv_copy.copy_kv_triton, kv_copy.copy_kv_torch):
-                planes = kv_copy.KVPlanes(
-                    [random_bytes(shape, device, seed).view(dtype) for seed in range(6)]
-                )
+                planes = kv_copy.KVPlanes([random_bytes(shape, device, seed).view(dtype) for seed in range(6)])
                 staging = random_bytes((tokens, *planes.token_shape), device, seed=9)
                 copy(planes, slots[:tokens], staging, gather=True)
                 copy(planes, slots[256 - tokens :], staging, gather=False)
@@ -62,16 +60,12 @@ def check_kernels(device: torch.device) -> None:
 
     torch.manual_seed(0)
     logits = torch.randn(32, 5, 151_936, device=device) * 4
-    keys = torch.tensor(
-        [[sampling.noise_key(row, at) for at in range(5)] for row in range(32)], device=device
-    )
+    keys = torch.tensor([[sampling.noise_key(row, at) for at in range(5)] for row in range(32)], device=device)
     temperatures = torch.linspace(0, 2, 32, device=device)
     for noise in (None, sampling.Noise(temperatures, keys, torch.zeros(32, 5, device=device))):
         proposals = sampling.sample_torch(logits, keys[:, :4], noise)[:, :4].contiguous()
         proposals[::3, 2] = sampling.NO_PROPOSAL
-        verdicts = [
-            sample(logits, proposals, noise) for sample in (sampling.sample_triton, sampling.sample_torch)
-        ]
+        verdicts = [sample(logits, proposals, noise) for sample in (sampling.sample_triton, sampling.sample_torch)]
         check(f"{'noisy' if noise else 'greedy'} sampling equals its twin", torch.equal(*verdicts))
 
 
@@ -162,9 +156,7 @@ def measure(local: Device, device: torch.device, tokens: int, repeats: int) -> N
 
     alone_s = median_seconds(forward, repeats)
     name = torch.cuda.get_device_name(device) if on_gpu else "a CPU"
-    print(
-        f"\nMeasured on {name}: {len(dense) >> 20} MiB a transfer; compute alone takes {alone_s * 1e3:.1f} ms"
-    )
+    print(f"\nMeasured on {name}: {len(dense) >> 20} MiB a transfer; compute alone takes {alone_s * 1e3:.1f} ms")
     print(f"{'Transfer':26}{'GB/s':>8}{'Plain copy':>12}{'Compute slowdown':>18}")
     for direction, move, ends in [
         ("restore", local.restore, (dense, pinned)),
@@ -178,9 +170,7 @@ def measure(local: Device, device: torch.device, tokens: int, repeats: int) -> N
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", help="cpu tries the script without its kernel checks")
     parser.add_argument("--tokens", type=int, default=4096, help="in each transfer")
     parser.add_argument("--repeats", type=int, default=20)

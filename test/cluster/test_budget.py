@@ -8,9 +8,7 @@ MIB = 1 << 20
 
 
 def split(draft_gpus, target_gpus, *, gpu_gib=20, host_gib=512, target_tokens=None, arena_tokens=None):
-    placements = [Placement(DRAFT, gpu) for gpu in draft_gpus] + [
-        Placement(TARGET, gpu) for gpu in target_gpus
-    ]
+    placements = [Placement(DRAFT, gpu) for gpu in draft_gpus] + [Placement(TARGET, gpu) for gpu in target_gpus]
     return split_memory(
         placements,
         {DRAFT: Footprint(2 * GIB, MIB), TARGET: Footprint(12 * GIB, MIB, target_tokens)},

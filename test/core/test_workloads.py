@@ -33,9 +33,7 @@ def run_random_workload(seed):
         num_rows=rng.choice([2, 64]),
         page_size=rng.choice([1, 4]),
     )
-    cluster = VirtualCluster(
-        frontend, specs, rng, latency_s=rng.choice([0, 0.005]), copy_s=rng.choice([0.001, 0.05])
-    )
+    cluster = VirtualCluster(frontend, specs, rng, latency_s=rng.choice([0, 0.005]), copy_s=rng.choice([0.001, 0.05]))
     prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 30))] for _ in range(5)]
     expected = {}
 

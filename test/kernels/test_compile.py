@@ -20,13 +20,9 @@ def global_accesses(kernel, types, constants, architecture, warps):
     from triton.compiler import ASTSource
 
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {
-        (index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind.startswith("*")
-    }
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind.startswith("*")}
     source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(
-        source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": warps}
-    )
+    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": warps})
     assert compiled.asm["cubin"]
     return sorted(set(re.findall(r"\b(?:ld|st|atom)\.global[.\w]*", compiled.asm["ptx"])))
 
@@ -40,18 +36,12 @@ def compile_all(architecture):
         for gather in (True, False):
             constants = {"ROW_BYTES": row_bytes, "BLOCK": block, "ALIGNMENT": 16, "GATHER": gather}
             copies.append(
-                global_accesses(
-                    kv_copy.copy_kv_kernel, ["*i64", "*i64", "*u8"], constants, architecture, warps
-                )
+                global_accesses(kv_copy.copy_kv_kernel, ["*i64", "*i64", "*u8"], constants, architecture, warps)
             )
     types = ["*fp32", "*fp32", "*i64", "*fp32", "*i64", "*i64", "*i64", "i32", "i32", "i32"]
     samplers = [
         global_accesses(
-            sampling.sample_kernel,
-            types,
-            {"WIDTH": width, "BLOCK": sampling.BLOCK, "NOISY": noisy},
-            architecture,
-            4,
+            sampling.sample_kernel, types, {"WIDTH": width, "BLOCK": sampling.BLOCK, "NOISY": noisy}, architecture, 4
         )
         for width, noisy in [(1, False), (5, True)]
     ]

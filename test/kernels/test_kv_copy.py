@@ -23,8 +23,7 @@ def pools_and_plans(draw):
     page_size, dtype = draw(st.sampled_from([1, 2, 5, 16])), draw(st.sampled_from(DTYPES))
     shape = NUM_PAGES * page_size, draw(st.integers(1, 3)), draw(st.sampled_from([1, 7, 64, 80, 128, 520]))
     buffers = [
-        random_bytes(*shape[:2], shape[2] * dtype.itemsize).view(dtype)
-        for _ in range(2 * draw(st.integers(1, 3)))
+        random_bytes(*shape[:2], shape[2] * dtype.itemsize).view(dtype) for _ in range(2 * draw(st.integers(1, 3)))
     ]
     pages, slots = draw(st.permutations(range(NUM_PAGES))), []
     for request in range(draw(st.integers(0, 4))):

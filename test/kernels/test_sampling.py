@@ -6,15 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from sgl_kernel_nebula.sampling import (
-    BLOCK,
-    NO_PROPOSAL,
-    Noise,
-    gumbel_torch,
-    noise_key,
-    sample_torch,
-    sample_triton,
-)
+from sgl_kernel_nebula.sampling import BLOCK, NO_PROPOSAL, Noise, gumbel_torch, noise_key, sample_torch, sample_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
@@ -50,15 +42,11 @@ def test_ties_nans_and_the_first_mismatch(sample):
     logits[0, 1, [0, BLOCK + 7]] = torch.tensor([torch.nan, -0.5], device=DEVICE)
     logits[0, 2] = -torch.inf
     logits[0, 3, 5] = torch.inf
-    assert sample(logits, torch.tensor([[3, 1, 0]], device=DEVICE), None).tolist() == [
-        [3, BLOCK + 7, 0, 5, 1]
-    ]
+    assert sample(logits, torch.tensor([[3, 1, 0]], device=DEVICE), None).tolist() == [[3, BLOCK + 7, 0, 5, 1]]
 
 
 def test_noise_is_gumbel_and_unrelated_across_tokens_positions_and_seeds():
-    noise = gumbel_torch(
-        torch.tensor([[noise_key(seed, at) for at in range(32)] for seed in range(32)]), 1024
-    )
+    noise = gumbel_torch(torch.tensor([[noise_key(seed, at) for at in range(32)] for seed in range(32)]), 1024)
     assert stats.kstest(noise.flatten().numpy(), "gumbel_r").pvalue > 0.001
     for axis in range(3):
         neighbours = torch.stack([noise.flatten(), noise.roll(1, axis).flatten()])
@@ -69,7 +57,5 @@ def test_rare_tokens_of_a_large_vocabulary_are_drawn_at_their_rate():
     logits = torch.zeros(2000, 1, 20_000)
     logits[..., 0] = torch.tensor(3 * 19_999.0).log()
     keys = torch.tensor([[noise_key(seed, 0)] for seed in range(2000)])
-    tokens = sample_torch(logits, torch.zeros(2000, 0), Noise(torch.ones(2000), keys, torch.zeros(2000, 1)))[
-        :, 0
-    ]
+    tokens = sample_torch(logits, torch.zeros(2000, 0), Noise(torch.ones(2000), keys, torch.zeros(2000, 1)))[:, 0]
     assert stats.binomtest(int((tokens != 0).sum()), 2000, 0.25).pvalue > 0.001

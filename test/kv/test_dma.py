@@ -37,9 +37,7 @@ def device_with_dma(arena, make_stream):
 
 def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateStream):
     """Compute KV late on one device, write it back, and restore it into other slots of another."""
-    (source, writer), (destination, reader) = (
-        device_with_dma(arena, each) for each in (writer_stream, reader_stream)
-    )
+    (source, writer), (destination, reader) = (device_with_dma(arena, each) for each in (writer_stream, reader_stream))
     old_slots, new_slots = (random.sample(range(PAGES), len(pages)) for _ in range(2))
     kv = torch.randint(1, 256, (4, len(pages), 32), dtype=torch.uint8)
 
@@ -79,9 +77,7 @@ def test_each_missing_wait_is_noticed(arena, layout, fault):
 
 def test_a_transfer_takes_one_launch_for_each_bounded_chunk(arena, monkeypatch):
     launches = defaultdict(list)
-    monkeypatch.setattr(
-        dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots))
-    )
+    monkeypatch.setattr(dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots)))
     planes, dma = device_with_dma(arena, LateStream)
     dma.restore(range(1, 41), range(40)).result()
     assert launches[planes] == [CHUNK_TOKENS, CHUNK_TOKENS, 8]

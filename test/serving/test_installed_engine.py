@@ -55,11 +55,7 @@ def result(models, from_wheel, tmp_path_factory):
         "disable_radix_cache": True,
         "grammar_backend": "llguidance",
     }
-    options = [
-        {"temperature": 0},
-        {"temperature": 1.0, "sampling_seed": 0},
-        {"temperature": 0, "regex": "[a-z]{9}!"},
-    ]
+    options = [{"temperature": 0}, {"temperature": 1.0, "sampling_seed": 0}, {"temperature": 0, "regex": "[a-z]{9}!"}]
     work = [[PROMPT] * 3, [each | {"max_new_tokens": 24} for each in options]]
     directory = tmp_path_factory.mktemp("engine")
     (directory / "program.py").write_text(PROGRAM)
@@ -76,9 +72,7 @@ def test_a_git_url_installs_both_packages_and_the_entry_points(request, tmp_path
     root = request.config.rootpath
     uv("pip", "install", "--no-deps", "--target", tmp_path, f"git+{root.as_uri()}")
     listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", "python", "sgl-kernel-nebula"]
-    committed = [
-        path.split("/", 1)[1] for path in subprocess.check_output(listing, cwd=root, text=True).split()
-    ]
+    committed = [path.split("/", 1)[1] for path in subprocess.check_output(listing, cwd=root, text=True).split()]
     assert committed
     assert [path for path in committed if not (tmp_path / path).exists()] == []
     (entry_points,) = tmp_path.glob("*.dist-info/entry_points.txt")

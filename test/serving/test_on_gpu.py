@@ -15,21 +15,13 @@ NEAR_TIE = 0.25
 def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     if backend == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
         pytest.skip("FA3 needs Ampere, Ada or Hopper")
-    flags = [
-        *nebula_flags(smol("360M"), smol("360M"), 2, 2),
-        "--attention-backend",
-        backend,
-        "--dtype",
-        "float16",
-    ]
+    flags = [*nebula_flags(smol("360M"), smol("360M"), 2, 2), "--attention-backend", backend, "--dtype", "float16"]
     for stage in ("draft", "target"):
         flags += [f"--nebula-{stage}-devices", "0,0", f"--nebula-{stage}-kv-tokens", 8192]
     prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 26)]
     with launch(*flags) as server:
         assert server.log().count("Capture target verify CUDA graph end") == 2
-        assert (
-            server.log().count("Capture target decode CUDA graph end") == 2
-        )  # SGLang's name for any plain model
+        assert server.log().count("Capture target decode CUDA graph end") == 2  # SGLang's name for any plain model
         replies = serve_load(server, prompts, 128, stagger_s=0.02)
     assert sum(reply["meta_info"]["spec_accept_rate"] for reply in replies) / len(replies) > 0.9
     for prompt, ids in zip(prompts, (reply["output_ids"] for reply in replies), strict=True):

@@ -12,6 +12,7 @@ import sglang as sgl
 from support.models import assert_target_chose, chat, smol
 from support.server import launch, nebula_flags, serve_load, user_environment
 
+POOLS = ("--nebula-draft-kv-tokens", 2048, "--nebula-target-kv-tokens", 2048)
 QUESTIONS = [
     "Write a Python function that reverses a list.",
     "List the days of the week.",
@@ -25,13 +26,8 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with launch(
-        *nebula_flags(smol("360M"), smol("135M"), 2, 2), "--max-total-tokens", 4096, *POOLS
-    ) as server:
+    with launch(*nebula_flags(smol("360M"), smol("135M"), 2, 2), "--max-total-tokens", 4096, *POOLS) as server:
         yield server
-
-
-POOLS = ("--nebula-draft-kv-tokens", 2048, "--nebula-target-kv-tokens", 2048)
 
 
 def test_concurrent_load_gets_the_targets_tokens(server):
@@ -41,11 +37,9 @@ def test_concurrent_load_gets_the_targets_tokens(server):
 
 
 def test_bench_serving_completes(server, tmp_path):
-    options = f"--dataset-name random-ids --num-prompts 4 --random-input-len 32 --random-output-len 8 --port {server.port}"
-    command = [sys.executable, "-m", "sglang.bench_serving", "--host", "127.0.0.1", *options.split()]
-    subprocess.run(
-        [*command, "--output-file", tmp_path / "result"], check=True, env=user_environment(), cwd=tmp_path
-    )
+    options = "--dataset-name random-ids --num-prompts 4 --random-input-len 32 --random-output-len 8"
+    command = [sys.executable, "-m", "sglang.bench_serving", "--base-url", server.url, *options.split()]
+    subprocess.run([*command, "--output-file", tmp_path / "result"], check=True, env=user_environment(), cwd=tmp_path)
     assert json.loads((tmp_path / "result").read_text())["completed"] == 4
 
 
@@ -61,9 +55,7 @@ def test_the_openai_client_streams_what_it_would_get_whole(server):
         "logprobs": True,
     }
     whole = client.chat.completions.create(**options)
-    *chunks, last = client.chat.completions.create(
-        **options, stream=True, stream_options={"include_usage": True}
-    )
+    *chunks, last = client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
     deltas = [chunk.choices[0] for chunk in chunks]
     assert "".join(each.delta.content or "" for each in deltas) == whole.choices[0].message.content
     streamed_tokens = [entry.token for each in deltas if each.logprobs for entry in each.logprobs.content]
@@ -73,9 +65,7 @@ def test_the_openai_client_streams_what_it_would_get_whole(server):
 
 def test_the_programs_in_the_docs_run(server, request, capsys):
     page = (request.config.rootpath / "docs" / "requests.md").read_text()
-    programs = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "sgl.function" in code
-    ]
+    programs = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "sgl.function" in code]
     assert len(programs) == 2
     for program in programs:
         exec(program.replace("http://127.0.0.1:30000", server.url), {"__name__": "__main__"})

@@ -17,15 +17,11 @@ STORY = "The lighthouse keeper climbed the stairs each evening and wrote the wea
 @pytest.fixture(scope="module")
 def server():
     parsers = ("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen25")
-    pools = (
-        "--nebula-draft-kv-tokens",
-        9000,
-        "--nebula-target-kv-tokens",
-        9000,
-        "--max-total-tokens",
-        16_000,
-    )
-    with launch(*nebula_flags(smol("135M"), smol("135M"), 2, 2), *parsers, *pools) as server:
+    pools = ("--nebula-draft-kv-tokens", 4096, "--nebula-target-kv-tokens", 4096)
+    # SGLang's kits expect a larger model. Left alone, this one ends their questions at once and never ends a number.
+    defaults = ("--preferred-sampling-params", json.dumps({"min_new_tokens": 8, "frequency_penalty": 0.5}))
+    defaults += ("--default-chat-template-kwargs", json.dumps({"enable_thinking": False}))
+    with launch(*nebula_flags(smol("135M"), smol("135M"), 2, 2), *parsers, *pools, *defaults) as server:
         yield server
 
 
@@ -101,18 +97,12 @@ def complete(server, **options):
         "temperature": 0,
         "max_tokens": 90,
     }
-    options["extra_body"] = options.get("extra_body", {}) | {
-        "chat_template_kwargs": {"enable_thinking": False}
-    }
     calls = client.chat.completions.create(**options).choices[0].message.tool_calls
     streamed = {}
     for chunk in client.chat.completions.create(**options, stream=True):
         for call in chunk.choices[0].delta.tool_calls or ():
             name, arguments = streamed.get(call.index, ("", ""))
-            streamed[call.index] = (
-                name + (call.function.name or ""),
-                arguments + (call.function.arguments or ""),
-            )
+            streamed[call.index] = (name + (call.function.name or ""), arguments + (call.function.arguments or ""))
     whole = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
     assert [(name, json.loads(arguments)) for name, arguments in streamed.values()] == whole
     return whole
@@ -136,11 +126,10 @@ def test_a_required_tool_call_follows_its_schema(server):
 
 
 class TestSGLangsKits(
-    json_constrained_kit.JSONConstrainedMixin,
-    basic_scheduler_stress_kit.BasicSchedulerStressMixin,
-    unittest.TestCase,
+    json_constrained_kit.JSONConstrainedMixin, basic_scheduler_stress_kit.BasicSchedulerStressMixin, unittest.TestCase
 ):
     model = "default"
+    test_long_prompt = None  # 8,000 tokens would take this model too long: test_tiny_llama runs it
 
     @pytest.fixture(autouse=True)
     def _point_at(self, server):

@@ -7,12 +7,12 @@ from unittest.mock import ANY
 
 import pytest
 import torch
-from sglang.test.kits import spec_server_kits
+from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
 from support.models import assert_target_chose, teacher_forced, tokenizer
 from support.server import concurrently, launch, nebula_flags, request, serve_load
 
-DEPTH, CONTEXT, EOS = 4, 2304, 2
+DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
 SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
 # A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
@@ -32,37 +32,24 @@ def cases(ids):
     assert len(pairs) == 6
     return {
         "greedy": [request(PROMPT, 128)],
-        "competing stop strings": [
-            request(PROMPT, 40, LOGPROBS, stop=[words[at + 1], words[at]]) for at in pairs
-        ],
-        "stop string across tokens": [
-            request(PROMPT, 40, stop=words[at][-2:] + words[at + 1][:2]) for at in pairs
-        ],
+        "competing stop strings": [request(PROMPT, 40, LOGPROBS, stop=[words[at + 1], words[at]]) for at in pairs],
+        "stop string across tokens": [request(PROMPT, 40, stop=words[at][-2:] + words[at + 1][:2]) for at in pairs],
         "stop token before a stop string": [
             request(PROMPT, 40, stop=words[at + 1], stop_token_ids=[ids[at]]) for at in pairs
         ],
         "stop regex": [request(PROMPT, 40, stop_regex=[words[at + 1], f"{words[at]}$"]) for at in pairs],
-        "stop token at each position": [
-            request(PROMPT, 40, stop_token_ids=[token]) for token in ids[: 2 * DEPTH + 3]
-        ],
+        "stop token at each position": [request(PROMPT, 40, stop_token_ids=[token]) for token in ids[: 2 * DEPTH + 3]],
         "eos at each position": [
-            request(PROMPT, 40, min_new_tokens=least, logit_bias={str(EOS): 100})
-            for least in range(2 * DEPTH + 3)
+            request(PROMPT, 40, min_new_tokens=least, logit_bias={str(EOS): 100}) for least in range(2 * DEPTH + 3)
         ],
         "ignored eos": [request(PROMPT, 9, ignore_eos=True, logit_bias={str(EOS): 100})],
         "stop against length": [request(PROMPT, cap, stop_token_ids=[ids[2]]) for cap in range(1, DEPTH + 4)],
         "penalties": [
             request(PROMPT, 40, LOGPROBS, **REPETITIVE, **penalty)
-            for penalty in (
-                {},
-                {"frequency_penalty": 0.4},
-                {"presence_penalty": 2.0},
-                {"repetition_penalty": 1.3},
-            )
+            for penalty in ({}, {"frequency_penalty": 0.4}, {"presence_penalty": 2.0}, {"repetition_penalty": 1.3})
         ],
         "prompt logprobs": [
-            request(filler(600), 3, LOGPROBS | {"logprob_start_len": start})
-            for start in (0, 255, 256, 300, 599, 600)
+            request(filler(600), 3, LOGPROBS | {"logprob_start_len": start}) for start in (0, 255, 256, 300, 599, 600)
         ],
         "one-token prompt": [request([9], 6, LOGPROBS | {"logprob_start_len": 0})],
         "no new tokens": [request(PROMPT, 0), request(PROMPT, 0, LOGPROBS | {"logprob_start_len": 1})],
@@ -70,11 +57,7 @@ def cases(ids):
         "grammars": [
             request(PROMPT, 40, LOGPROBS, regex=r"[a-z]{5} [0-9]{4}(yes|no)"),
             request(PROMPT, 40, ebnf='root ::= "(" [a-m]{3,9} ")"'),
-            request(
-                PROMPT,
-                40,
-                json_schema=json.dumps({"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3}),
-            ),
+            request(PROMPT, 40, json_schema=json.dumps({"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3})),
             request(PROMPT, 12, regex="(yes|no)", ignore_eos=True),
             request(PROMPT, 8, regex="("),
         ],
@@ -185,14 +168,7 @@ def test_a_seed_gives_one_text_alone_in_a_crowd_and_without_speculation(models, 
 
 def test_choices_are_independent_and_a_seed_repeats_them(server):
     def choices(**seed):
-        body = {
-            "model": "m",
-            "prompt": PROMPT,
-            "n": 3,
-            "max_tokens": 10,
-            "temperature": 1,
-            "ignore_eos": True,
-        }
+        body = {"model": "m", "prompt": PROMPT, "n": 3, "max_tokens": 10, "temperature": 1, "ignore_eos": True}
         reply = server.post("/v1/completions", body | seed).json()
         assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (4, 30)
         return [choice["text"] for choice in reply["choices"]]
@@ -226,11 +202,7 @@ def test_a_long_prompt_keeps_its_text_and_acceptance_cold_warm_and_evicted(serve
     def run():
         reply = server.generate(filler(1000, seed=7), 48)
         meta = reply["meta_info"]
-        return meta["cached_tokens"], (
-            reply["output_ids"],
-            meta["spec_num_correct_drafts"],
-            meta["spec_verify_ct"],
-        )
+        return meta["cached_tokens"], (reply["output_ids"], meta["spec_num_correct_drafts"], meta["spec_verify_ct"])
 
     server.generate(PROMPT)
     assert server.post("/flush_cache").status_code == 200
@@ -260,8 +232,13 @@ def test_equal_prompts_that_prefill_at_once_survive_losing_their_duplicate_pages
     server.wait_until_idle()
 
 
-class TestSGLangsLogprobKit(spec_server_kits.SpecLogprobKit, unittest.TestCase):
+class TestSGLangsKits(spec_server_kits.SpecLogprobKit, unittest.TestCase):
     logprob_match_delta = 0.01
+
+    def test_long_prompt(self):
+        kit = basic_scheduler_stress_kit.BasicSchedulerStressMixin()
+        kit.base_url, kit.assertEqual, kit.assertGreater = self.base_url, self.assertEqual, self.assertGreater
+        kit.test_long_prompt()
 
     @pytest.fixture(autouse=True)
     def _point_at(self, server):

@@ -48,9 +48,7 @@ def server(models, tmp_path_factory):
     }
     config.write_text(yaml.safe_dump(settings))
     sglang = Path(sys.executable).with_name("sglang")
-    with launch(
-        "--model-path", models.qwen3, "--config", config, command=(sglang, "serve"), api_key="key"
-    ) as server:
+    with launch("--model-path", models.qwen3, "--config", config, command=(sglang, "serve"), api_key="key") as server:
         yield server
 
 
@@ -66,9 +64,7 @@ def test_status_describes_the_workers_and_needs_the_api_key(server):
         ("draft-0", "draft", "ready", 256),
         ("target-0", "target", "ready", POOL),
     ]
-    assert {each["pid"] for each in workers} < {
-        each.pid for each in psutil.Process(server.process.pid).children(True)
-    }
+    assert {each["pid"] for each in workers} < {each.pid for each in psutil.Process(server.process.pid).children(True)}
     assert requests.get(f"{server.url}/nebula/status", timeout=30).status_code == 401
 
 
@@ -108,9 +104,7 @@ def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly
     def run(seed):
         fields = {"return_logprob": True, "logprob_start_len": 0}
         options = {"temperature": seed % 2, "sampling_seed": seed, "presence_penalty": 0.5}
-        return server.generate(
-            prompt_of(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP
-        )
+        return server.generate(prompt_of(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP)
 
     replies = concurrently(run, range(64))
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
@@ -141,9 +135,7 @@ def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, ser
 def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, server):
     with ThreadPoolExecutor(1) as thread:
         for step in range(16):
-            doomed = thread.submit(
-                server.generate, prompt_of(100, step), 250, {"rid": f"r{step}-"}, ignore_eos=True
-            )
+            doomed = thread.submit(server.generate, prompt_of(100, step), 250, {"rid": f"r{step}-"}, ignore_eos=True)
             wait_for(lambda: any(server.status()["requests"].values()))
             time.sleep(step * 0.004)
             server.post("/abort_request", {"rid": f"r{step}-"})

@@ -35,12 +35,7 @@ PREFIXES = [7, 20, 1]  # three requests, which a graph pads to four
 
 @pytest.fixture(scope="module")
 def runner(models):
-    sizes = {
-        "max_total_tokens": 512,
-        "max_running_requests": 4,
-        "context_length": 64,
-        "cuda_graph_bs_decode": [4],
-    }
+    sizes = {"max_total_tokens": 512, "max_running_requests": 4, "context_length": 64, "cuda_graph_bs_decode": [4]}
     flags = {"model_path": models.llama, "device": "cpu", "mem_fraction_static": 0.99, "log_level": "error"}
     return load_runner(flags | sizes | algorithm_flags(MAX_DEPTH))
 
@@ -57,21 +52,15 @@ def gpu_model(runner, monkeypatch):
             Sequence(next(rows), Sampling(), rng.choices(range(1000), k=64), [next(slots) for _ in range(64)])
             for _ in PREFIXES
         ]
-        prefills = [
-            Segment(each, 0, each.tokens[:end]) for each, end in zip(sequences, PREFIXES, strict=True)
-        ]
+        prefills = [Segment(each, 0, each.tokens[:end]) for each, end in zip(sequences, PREFIXES, strict=True)]
         SrtModel(runner, depth, fixed_width=True).extend(prefills, score=False)
 
         width = depth + 1 if is_target else None
-        get_context().override(
-            "test", speculative_num_draft_tokens=width, speculative_num_steps=width and depth
-        )
+        get_context().override("test", speculative_num_draft_tokens=width, speculative_num_steps=width and depth)
         algorithm = spec_info.SpeculativeAlgorithm.from_string(NAME if is_target else None)
         monkeypatch.setattr(runner, "spec_algorithm", algorithm)
         monkeypatch.setattr(
-            runner,
-            "attn_backend",
-            pkgutil.resolve_name(f"sglang.srt.layers.attention.{BACKENDS[backend]}")(runner),
+            runner, "attn_backend", pkgutil.resolve_name(f"sglang.srt.layers.attention.{BACKENDS[backend]}")(runner)
         )
         if graphs:
             monkeypatch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
@@ -113,24 +102,17 @@ def test_verify_gives_the_models_logits_at_every_width(models, runner, gpu_model
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_draft_replays_decode_graphs_also_when_it_is_two_tokens_behind(models, runner, gpu_model, backend):
     model, (behind, level, _) = gpu_model(backend, 4, graphs=True, is_target=False)
-    logits = model.decode(
-        [behind, behind, level], [7, 8, 20], torch.tensor([*behind.tokens[7:9], level.tokens[20]])
-    )
+    logits = model.decode([behind, behind, level], [7, 8, 20], torch.tensor([*behind.tokens[7:9], level.tokens[20]]))
     assert_logits(models, logits[:2], behind, 7)
     assert_logits(models, logits[2:], level, 20)
     for position in (9, 10, 11):
         assert_logits(
-            models,
-            model.decode([behind], [position], torch.tensor([behind.tokens[position]])),
-            behind,
-            position,
+            models, model.decode([behind], [position], torch.tensor([behind.tokens[position]])), behind, position
         )
     assert runner.decode_cuda_graph_runner.backend.replays == 4
     if backend == "flashinfer":
         (wrapper,) = runner.attn_backend.decode_cuda_graph_metadata[4]
-        assert len(set(wrapper.plan_buffers[-4:])) == 4, (
-            "a step overwrote a plan that may not be uploaded yet"
-        )
+        assert len(set(wrapper.plan_buffers[-4:])) == 4, "a step overwrote a plan that may not be uploaded yet"
 
 
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
@@ -138,10 +120,6 @@ def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
     create = spec_info.create_dummy_verify_input
     for width in range(2, MAX_DEPTH + 2):
         warm_up = create(ours, torch.ones(1), width, False)
-        assert (warm_up.is_verify_input(), warm_up.num_tokens_per_req, warm_up.custom_mask) == (
-            True,
-            width,
-            None,
-        )
+        assert (warm_up.is_verify_input(), warm_up.num_tokens_per_req, warm_up.custom_mask) == (True, width, None)
     assert type(create(ngram, torch.ones(1), 5, False)).__name__ == "NgramVerifyInput"
     assert create.__wrapped__(ours, torch.ones(1), 5, False) is None

@@ -54,10 +54,7 @@ def resolve(models):
         ({"nebula_target_workers": 5000}, "too little memory on the host"),
         ({"max_total_tokens": 8}, "--max-total-tokens must be at least"),
         ({"nebula_draft_kv_tokens": 8}, "--nebula-draft-kv-tokens must be at least"),
-        (
-            {"nebula_target_kv_tokens": 100, "nebula_target_batch": 90},
-            "--nebula-target-batch can be 50 at most",
-        ),
+        ({"nebula_target_kv_tokens": 100, "nebula_target_batch": 90}, "--nebula-target-batch can be 50 at most"),
         ({"speculative_num_steps": 0}, "--speculative-num-steps must be from 1"),
         ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 9}, "plus 1"),
         ({"speculative_eagle_topk": 4}, "--speculative-eagle-topk must be 1"),
@@ -80,16 +77,10 @@ def test_a_bad_flag_is_refused_by_name_in_one_line(resolve, flags, message):
 @pytest.mark.parametrize("role", ["model_path", "speculative_draft_model_path"])
 @pytest.mark.parametrize(
     ("architecture", "options", "layout"),
-    [
-        ("DeepseekV2", {}, "MLA"),
-        ("Gemma2", {}, "sliding-window"),
-        ("Qwen3Next", {}, "Mamba or linear attention"),
-    ],
+    [("DeepseekV2", {}, "MLA"), ("Gemma2", {}, "sliding-window"), ("Qwen3Next", {}, "Mamba or linear attention")],
 )
 def test_a_kv_layout_that_cannot_migrate_is_refused(models, resolve, role, architecture, options, layout):
-    config = getattr(transformers, f"{architecture}Config")(
-        architectures=[f"{architecture}ForCausalLM"], **options
-    )
+    config = getattr(transformers, f"{architecture}Config")(architectures=[f"{architecture}ForCausalLM"], **options)
     with pytest.raises(LaunchError, match=rf"unsupported KV layout \({layout}\)"):
         resolve(**{role: models.config_only(architecture, config)})
 
@@ -132,11 +123,7 @@ def test_each_model_gets_its_own_flags(resolve):
         "w8a8_int8",
         None,
     )
-    assert (target["dtype"], target.get("quantization"), target["speculative_num_draft_tokens"]) == (
-        "float32",
-        None,
-        3,
-    )
+    assert (target["dtype"], target.get("quantization"), target["speculative_num_draft_tokens"]) == ("float32", None, 3)
     assert draft["enable_fp32_lm_head"]
     assert target["enable_fp32_lm_head"]
     assert stages[Stage.TARGET].token_bytes == 2 * stages[Stage.DRAFT].token_bytes == 2 * 2 * 2 * 16 * 4
@@ -202,10 +189,7 @@ def test_more_devices_than_exist_are_refused(flags, message):
 def test_workers_share_the_cores_and_do_not_spin(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(9))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert worker_environment(SimpleNamespace(gpu=None), 4) == {
-        "OMP_NUM_THREADS": "2",
-        "OMP_WAIT_POLICY": "PASSIVE",
-    }
+    assert worker_environment(SimpleNamespace(gpu=None), 4) == {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 def test_the_cpu_platform_stands_back_for_anything_else_unless_named(monkeypatch):

@@ -60,9 +60,7 @@ class Frontend:
         assert not self.core.has_batches
         assert sorted([*self.free_pages, *self._cached_pages()]) == list(range(1, self.num_pages + 1))
         for worker in self.core.workers.values():
-            assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (
-                0,
-            ) * 4
+            assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (0,) * 4
 
     def _cached_pages(self):
         return {page for pages in (self.cache or {}).values() for page in pages}

@@ -26,9 +26,7 @@ def causal_attention(queries, keys, values, scale):
 def paged_attention(queries, query_bounds, keys, values, slot_lists, scale):
     keys, values = (each.reshape(-1, *each.shape[-2:]) for each in (keys, values))
     spans = zip(query_bounds[:-1], query_bounds[1:], slot_lists, strict=True)
-    return torch.cat(
-        [causal_attention(queries[a:b], keys[slots], values[slots], scale) for a, b, slots in spans]
-    )
+    return torch.cat([causal_attention(queries[a:b], keys[slots], values[slots], scale) for a, b, slots in spans])
 
 
 def flash_attn_with_kvcache(*, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **options):
@@ -85,18 +83,14 @@ class ReplayByCalling:
 
 def install(monkeypatch):
     kernels = SimpleNamespace(
-        flash_attn_with_kvcache=flash_attn_with_kvcache,
-        flash_attn_varlen_func=None,
-        get_scheduler_metadata=None,
+        flash_attn_with_kvcache=flash_attn_with_kvcache, flash_attn_varlen_func=None, get_scheduler_metadata=None
     )
     monkeypatch.setitem(sys.modules, "sgl_kernel", SimpleNamespace(merge_state_v2=None))
     monkeypatch.setitem(sys.modules, "sgl_kernel.flash_attn", kernels)
     fa3 = "sglang.srt.layers.attention.flashattention_backend"
     monkeypatch.setattr(f"{fa3}.flash_attn_with_kvcache", flash_attn_with_kvcache)
     for kind in ("PrefillWithRagged", "PrefillWithPaged", "DecodeWithPaged"):
-        monkeypatch.setattr(
-            flashinfer_backend, f"Batch{kind}KVCacheWrapper", FlashInferWrapper, raising=False
-        )
+        monkeypatch.setattr(flashinfer_backend, f"Batch{kind}KVCacheWrapper", FlashInferWrapper, raising=False)
     for name in ("fast_prefill_plan", "fast_decode_plan"):
         plan = lambda *args, **options: FlashInferWrapper.begin_forward(*args, **options)  # noqa: E731
         monkeypatch.setattr(flashinfer_backend, name, plan, raising=False)
@@ -112,6 +106,4 @@ def install(monkeypatch):
 
 
 def _on_cpu(factory, *args, **options):
-    return factory(
-        *args, **{name: value for name, value in options.items() if (name, value) != ("device", "cuda")}
-    )
+    return factory(*args, **{name: value for name, value in options.items() if (name, value) != ("device", "cuda")})

@@ -38,7 +38,7 @@ class Models:
 
     def __init__(self, directory):
         self._directory = directory
-        llama = self._tiny(transformers.LlamaConfig, context=2304)
+        llama = self._tiny(transformers.LlamaConfig, context=8192)
         self.llama = self._save("llama", llama)
         self.llama_draft = self._save("llama-draft", _disturbed(llama))
         with torch.no_grad():

@@ -16,6 +16,7 @@ import requests
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 TIMEOUT_S = 400
+GREEDY = {"temperature": 0, "min_new_tokens": 0, "frequency_penalty": 0}  # whatever the server prefers
 
 
 def user_environment(**extra):
@@ -41,13 +42,7 @@ def wait_for(condition, timeout_s=60):
 def launch(*flags, command=LAUNCH_SERVER, api_key=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    arguments = [
-        *command,
-        *map(str, flags),
-        "--port",
-        str(port),
-        *(["--api-key", api_key] if api_key else []),
-    ]
+    arguments = [*command, *map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
     with tempfile.TemporaryDirectory() as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects SGLang's socket files.
         environment = user_environment(TMPDIR=directory)
@@ -101,9 +96,7 @@ class Server:
 
         def is_idle():
             status = self.status()
-            held = status["kv"]["host_tokens_in_use"] + sum(
-                each["kv_tokens_in_use"] for each in status["workers"]
-            )
+            held = status["kv"]["host_tokens_in_use"] + sum(each["kv_tokens_in_use"] for each in status["workers"])
             return status["requests"] == {"active": 0, "queued": 0} and held == 0
 
         wait_for(is_idle)
@@ -114,7 +107,7 @@ def request(prompt, new_tokens=32, fields=None, **params):
     first = prompt if isinstance(prompt, str) else prompt[0]
     return {
         "text" if isinstance(first, str) else "input_ids": prompt,
-        "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, **params},
+        "sampling_params": {**GREEDY, "max_new_tokens": new_tokens, **params},
         **(fields or {}),
     }
 
@@ -141,9 +134,7 @@ def serve_load(server, prompts, new_tokens, stagger_s):
     rounds = sum(reply["meta_info"]["spec_verify_ct"] for reply in replies)
     assert sum(len(reply["output_ids"]) - 1 for reply in replies) / rounds > 2
     assert all(reply["meta_info"]["spec_accept_length"] >= 1 for reply in replies)
-    assert all(
-        new["batches"] > old["batches"] for old, new in zip(before["workers"], after["workers"], strict=True)
-    )
+    assert all(new["batches"] > old["batches"] for old, new in zip(before["workers"], after["workers"], strict=True))
     assert after["scheduler"]["regrouped_batches"] > before["scheduler"]["regrouped_batches"]
     if len(after["workers"]) > 2:
         assert after["kv"]["migrations"] > before["kv"]["migrations"]

@@ -38,9 +38,7 @@ class ToyModel:
         return int((self._k[slots, 0] - self._v[slots, 1]).sum()) % STATES
 
     def _states(self, segment):
-        return [
-            self._state(segment.sequence, segment.start + i, token) for i, token in enumerate(segment.tokens)
-        ]
+        return [self._state(segment.sequence, segment.start + i, token) for i, token in enumerate(segment.tokens)]
 
     def extend(self, segments, *, score):
         self.passes.append("extend")
@@ -62,8 +60,6 @@ class ToyModel:
 
 def job(tokens, sampling=None, *, index=0, trusted=0, depth=0, proposals=(), masks=(), room=32):
     """The job that ends a turn of a request with `room` slots of its own."""
-    sequence = Sequence(
-        index, sampling or Sampling(), list(tokens), list(range(index * room, (index + 1) * room))
-    )
+    sequence = Sequence(index, sampling or Sampling(), list(tokens), list(range(index * room, (index + 1) * room)))
     work = Work(index, [], trusted, len(tokens), depth, list(proposals), Span(index, 0, []), list(masks))
     return Job(sequence, work, ends_turn=True)

@@ -81,9 +81,7 @@ class VirtualWorker:
         self.recomputed = 0
 
     def handle(self, command):
-        batch = (
-            self.prepared if self.prepared and self.prepared.id == getattr(command, "batch", None) else None
-        )
+        batch = self.prepared if self.prepared and self.prepared.id == getattr(command, "batch", None) else None
         match command:
             case Release():
                 for epoch in command.epochs:
@@ -92,9 +90,7 @@ class VirtualWorker:
                 self._prepare(command)
             case Restore():
                 batch.restores += 1
-                self.cluster.in_order(
-                    ("in", self.name), self.cluster.copy_s, lambda: self._restore(batch, command)
-                )
+                self.cluster.in_order(("in", self.name), self.cluster.copy_s, lambda: self._restore(batch, command))
             case Input():
                 for work in command.work:
                     batch.awaited.remove(work.epoch)
@@ -123,9 +119,7 @@ class VirtualWorker:
     def _restore(self, batch, command):
         for span in command.spans:
             assert span.start + len(span.pages) <= self.held[span.epoch].slots
-            self.held[span.epoch].kv |= {
-                span.start + i: self.arena[page] for i, page in enumerate(span.pages)
-            }
+            self.held[span.epoch].kv |= {span.start + i: self.arena[page] for i, page in enumerate(span.pages)}
             batch.restored += len(span.pages)
         batch.restores -= 1
         self._try_start()

@@ -42,9 +42,7 @@ class Cluster:
                 dma = DmaWorker(model.planes, arena, chunk_bytes=16 * 32, make_stream=make_stream)
                 compute = ModelDrafter(model, policy.depth, 40) if stage is Stage.DRAFT else Verifier(model)
                 spec = ready(stage, batch_limit=2, num_slots=SLOTS, page_size=page_size, round_s=0.001)
-                worker = Worker(
-                    Link(self.hub.invite(f"{stage}-{index}")), spec, wrap(compute), dma, InlineStream()
-                )
+                worker = Worker(Link(self.hub.invite(f"{stage}-{index}")), spec, wrap(compute), dma, InlineStream())
                 self.workers.append(worker)
                 self.runs.append(threads.submit(worker.run))
                 stack.callback(worker.stop)
@@ -69,20 +67,16 @@ class Cluster:
         prompts = [[rng.randrange(40) for _ in range(rng.randint(1, 25))] for _ in range(6)]
         kept = []
         for seed in range(24):
-            request = self.frontend.admit(
-                rng.choice(prompts), 24, time.monotonic(), temperature=seed % 2, seed=seed
-            )
-            self.run_until(lambda until=time.monotonic() + rng.random() * 0.03: time.monotonic() > until)
+            request = self.frontend.admit(rng.choice(prompts), 24, time.monotonic(), temperature=seed % 2, seed=seed)
+            until = time.monotonic() + rng.random() * 0.03
+            self.run_until(lambda until=until: time.monotonic() > until)
             if seed % 3 == 0 and not request.removed:
                 self.frontend.end(request)
             else:
                 kept.append(request)
         self.run_until(lambda: not core.requests and not core.has_batches)
         return all(
-            token
-            == reference.scores(
-                logits_after(TABLE, each.tokens[:at]), each.sampling, each.tokens[:at]
-            ).argmax()
+            token == reference.scores(logits_after(TABLE, each.tokens[:at]), each.sampling, each.tokens[:at]).argmax()
             for each in kept
             for at, token in enumerate(each.tokens)
             if at >= each.sampling.prompt_length
@@ -100,9 +94,7 @@ def test_late_copies_aborts_and_reused_slots_change_no_answer(stack, restore_ful
     cluster = Cluster(stack, Policy(prefill_chunk=10, restore_full=restore_full), page_size=page_size)
     assert cluster.serve()
     frontend = cluster.frontend
-    assert frontend.accepted == frontend.proposed > 0, (
-        "the draft is the target, so only bad KV is ever rejected"
-    )
+    assert frontend.accepted == frontend.proposed > 0, "the draft is the target, so only bad KV is ever rejected"
     assert frontend.core.counters.migrations > 0
     frontend.assert_idle()
     cluster.run_until(lambda: not any(len(worker.sequences) for worker in cluster.workers))
@@ -127,10 +119,7 @@ def test_the_next_batch_is_restored_while_the_current_one_computes(stack):
     cluster = Cluster(stack, Policy(restore_full=True), wrap=slow)
     for dma in (worker._dma for worker in cluster.workers):
         restore = dma._restore_chunk
-        dma._restore_chunk = lambda *args, d=dma, r=restore: (
-            overlaps.append(d._planes in computing),
-            r(*args),
-        )
+        dma._restore_chunk = lambda *args, d=dma, r=restore: (overlaps.append(d._planes in computing), r(*args))
     assert cluster.serve()
     assert any(overlaps)
 
@@ -143,8 +132,6 @@ def test_a_failure_on_any_thread_stops_the_worker(stack, failing):
     class BrokenStream(InlineStream):
         submit = fail
 
-    fault = (
-        {"wrap": lambda compute: fail} if failing == "compute" else {"make_stream": lambda _: BrokenStream()}
-    )
+    fault = {"wrap": lambda compute: fail} if failing == "compute" else {"make_stream": lambda _: BrokenStream()}
     with pytest.raises(OSError, match="broken"):
         Cluster(stack, Policy(), **fault).serve()

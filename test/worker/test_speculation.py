@@ -36,12 +36,9 @@ def generate(table, draft_table, params, new_tokens, depth=3):
         proposals = [[] for _ in live]
         if drafter:
             proposals = [
-                each.tokens
-                for each in drafter([job(texts[i], params[i], index=i, depth=depth) for i in live])
+                each.tokens for each in drafter([job(texts[i], params[i], index=i, depth=depth) for i in live])
             ]
-        jobs = [
-            job(texts[i], params[i], index=i, proposals=each) for i, each in zip(live, proposals, strict=True)
-        ]
+        jobs = [job(texts[i], params[i], index=i, proposals=each) for i, each in zip(live, proposals, strict=True)]
         for outcome in verifier(jobs):
             texts[outcome.epoch] += outcome.tokens
             accepted, proposed = accepted + outcome.accepted, proposed + depth
@@ -62,12 +59,7 @@ MIXED = [
             {"frequency_penalty": 1.5},
             {"presence_penalty": -2.0},
             {"repetition_penalty": 1.9},
-            {
-                "temperature": 1.0,
-                "frequency_penalty": 0.5,
-                "presence_penalty": 1.0,
-                "repetition_penalty": 0.6,
-            },
+            {"temperature": 1.0, "frequency_penalty": 0.5, "presence_penalty": 1.0, "repetition_penalty": 0.6},
             {"logit_bias": ((4, 2.0), (5, -100.0))},
             {"min_new_tokens": 6, "stop_tokens": (0, 9), "logit_bias": ((0, 100.0),)},
         ]
@@ -88,9 +80,7 @@ def test_one_seed_gives_the_plain_text_whatever_the_draft_the_depth_or_the_batch
     texts, acceptance = generate(table, draft_table, MIXED, 20, depth)
     assert texts == expected
     assert [generate(table, draft_table, [params], 20, depth)[0][0] for params in MIXED] == expected
-    assert (acceptance == 1) == (draft == "self"), (
-        "a drafter applies the request's settings as the target does"
-    )
+    assert (acceptance == 1) == (draft == "self"), "a drafter applies the request's settings as the target does"
 
 
 def fit_to_target(draft, **options):
@@ -112,9 +102,7 @@ def fit_to_target(draft, **options):
 
 
 @pytest.mark.parametrize("draft", ["good", "bad", "none"])
-@pytest.mark.parametrize(
-    "options", [{"temperature": 1.0}, {"temperature": 1.3, "top_p": 0.8, "presence_penalty": 0.5}]
-)
+@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"temperature": 1.3, "top_p": 0.8, "presence_penalty": 0.5}])
 def test_samples_follow_the_targets_distribution(draft, options):
     assert fit_to_target(draft, **options) > 0.001
 

@@ -61,8 +61,7 @@ def split_memory(
         for gpu, room in gpu_bytes.items()
     }
     pool_tokens = {
-        stage: footprint.requested_tokens
-        or min(shares[each.gpu] for each in placements if each.stage is stage)
+        stage: footprint.requested_tokens or min(shares[each.gpu] for each in placements if each.stage is stage)
         for stage, footprint in footprints.items()
     }
     if arena_tokens is None:

@@ -19,10 +19,7 @@ class WorkerProcess:
     ) -> None:
         """Call `function`, a `module:name`, in a fresh interpreter that inherits `descriptors`."""
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            env=environment,
-            pass_fds=descriptors,
+            [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, env=environment, pass_fds=descriptors
         )
         self.pid = self._process.pid
         assert self._process.stdin is not None

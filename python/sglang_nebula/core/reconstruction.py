@@ -59,9 +59,7 @@ class Reconstruction:
             written_at = request.lanes[self._worker.stage].written_at if missing else self._now
             alone = self._start_at(ready_at, written_at, missing)
             bound = max(ready_at + self._interval_s, alone) + self._slack_s  # Eq. 7
-            together = self._start_at(
-                max(inputs_at, ready_at), max(host_at, written_at), restore_tokens + missing
-            )
+            together = self._start_at(max(inputs_at, ready_at), max(host_at, written_at), restore_tokens + missing)
             if together > min(deadline, bound):  # Eq. 8
                 continue
 

@@ -50,9 +50,7 @@ class WorkerView:
 
     def fits(self, slots: int, rows: int) -> bool:
         """Fit in Eq. 8. Whatever is not pinned can be evicted."""
-        return (
-            self.slots_pinned + slots <= self.spec.num_slots and self.rows_pinned + rows <= self.spec.num_rows
-        )
+        return self.slots_pinned + slots <= self.spec.num_slots and self.rows_pinned + rows <= self.spec.num_rows
 
     def pin(self, request: Request, num_slots: int) -> Resident:
         slots, rows = self.demand(request, num_slots)

@@ -10,17 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from sglang_nebula.core.messages import (
-    Done,
-    Member,
-    Outcome,
-    Prepare,
-    Ready,
-    Report,
-    Stage,
-    Started,
-    Written,
-)
+from sglang_nebula.core.messages import Done, Member, Outcome, Prepare, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.policy import Policy

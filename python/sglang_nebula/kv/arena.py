@@ -20,9 +20,7 @@ def create_arena(name: str, pages: int, token_bytes: int) -> int:
 class HostArena:
     """One process's mapping of an arena. A page holds one token's KV for all layers."""
 
-    def __init__(
-        self, descriptor: int, pages: int, token_shape: tuple[int, int], device: torch.device
-    ) -> None:
+    def __init__(self, descriptor: int, pages: int, token_shape: tuple[int, int], device: torch.device) -> None:
         size = (pages + 1) * token_shape[0] * token_shape[1]
         if (available := os.fstat(descriptor).st_size) < size:
             raise ValueError(f"the arena has {available} bytes, but this model's KV needs {size}")

@@ -17,9 +17,7 @@ class NebulaServerArgs(ServerArgs):
         Literal["nebula"] | None, Arg(help="Speculate with separate pools of draft and target workers.")
     ] = None
     nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
-    nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = (
-        None
-    )
+    nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = None
     nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPU of each draft worker.")] = None
     nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPU of each target worker.")] = None
     nebula_draft_batch: Annotated[int | None, Arg(help="A drafter's batch limit. Default: measured.")] = None
@@ -35,8 +33,7 @@ class NebulaServerArgs(ServerArgs):
         Arg(help="The draft model's dtype. Default: as --dtype."),
     ] = None
     nebula_kv_restore: Annotated[
-        Literal["missing", "full"],
-        Arg(help="Restore only the KV that a worker lacks, or all of it each round."),
+        Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"
 
     @classmethod

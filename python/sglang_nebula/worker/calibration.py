@@ -51,12 +51,7 @@ class Calibration:
         prefill = self._curve(min(short, longest_chunk), longest_chunk, 4, self._prefill)
         num_bytes = count * self.dma.token_bytes
         return Profile(
-            rounds,
-            prefill,
-            max(context_s, 0.0),
-            self.dma.token_bytes,
-            num_bytes / restore_s,
-            num_bytes / write_s,
+            rounds, prefill, max(context_s, 0.0), self.dma.token_bytes, num_bytes / restore_s, num_bytes / write_s
         )
 
     def _curve(self, first: int, last: int, factor: int, make_jobs: Callable[[int], list[Job]]) -> Curve:
@@ -73,13 +68,8 @@ class Calibration:
         self.stream.record().synchronize()
 
     def _round(self, size: int, context: int, sampling: Sampling) -> list[Job]:
-        depth, proposals = (
-            (self.policy.depth, []) if self.stage is Stage.DRAFT else (0, [0] * self.policy.depth)
-        )
-        works = [
-            Work(index, [], context - 1, context, depth, proposals, Span(index, 0, []))
-            for index in range(size)
-        ]
+        depth, proposals = (self.policy.depth, []) if self.stage is Stage.DRAFT else (0, [0] * self.policy.depth)
+        works = [Work(index, [], context - 1, context, depth, proposals, Span(index, 0, [])) for index in range(size)]
         return [Job(self._sequence(work.epoch, context, sampling), work, ends_turn=True) for work in works]
 
     def _prefill(self, tokens: int) -> list[Job]:

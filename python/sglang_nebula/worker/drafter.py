@@ -39,9 +39,7 @@ class ModelDrafter:
             self._model.extend(prefills, score=False)
 
         drafts = iter(self._propose(drafting, starts).tolist() if drafting else [])
-        return [
-            Outcome(job.work.epoch, next(drafts)[: job.work.depth] if job.ends_turn else []) for job in jobs
-        ]
+        return [Outcome(job.work.epoch, next(drafts)[: job.work.depth] if job.ends_turn else []) for job in jobs]
 
     def _propose(self, jobs: list[Job], starts: list[int]) -> torch.Tensor:
         model, device = self._model, self._model.device
@@ -63,9 +61,7 @@ class ModelDrafter:
             if step:
                 positions = [job.work.end + step - 1 for job in jobs]
                 logits = model.decode(sequences, positions, proposals[:, step - 1].contiguous())
-            proposals[:, step] = sampler.sample(logits[:, None, : self._vocab_size], proposals[:, :step])[
-                :, 0
-            ]
+            proposals[:, step] = sampler.sample(logits[:, None, : self._vocab_size], proposals[:, :step])[:, 0]
         return proposals
 
     def _segment(self, job: Job, start: int, end: int) -> Segment:

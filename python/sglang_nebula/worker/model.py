@@ -23,9 +23,7 @@ class Model(Protocol):
     vocab_size: int
     decode_rows: int  # the most rows that `decode` takes
 
-    def extend(
-        self, segments: list[Segment], *, score: bool
-    ) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
+    def extend(self, segments: list[Segment], *, score: bool) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
         """`[segments, vocab]` after each last token. With `score`, also the prompt logprobs that are asked for."""
 
     def decode(self, sequences: list[Sequence], positions: list[int], tokens: torch.Tensor) -> torch.Tensor:

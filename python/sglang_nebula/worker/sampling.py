@@ -106,12 +106,8 @@ class _Edits:
                     upload(tokens, device),
                     upload(values, device, torch.float32),
                 )
-            if masks := {
-                row: job.work.masks[offset] for row, job in enumerate(jobs) if job.work.masks[offset:]
-            }:
-                packed = bytearray().join(
-                    mask[:mask_bytes].ljust(mask_bytes, b"\0") for mask in masks.values()
-                )
+            if masks := {row: job.work.masks[offset] for row, job in enumerate(jobs) if job.work.masks[offset:]}:
+                packed = bytearray().join(mask[:mask_bytes].ljust(mask_bytes, b"\0") for mask in masks.values())
                 bits = torch.frombuffer(packed, dtype=torch.uint8).view(len(masks), mask_bytes)
                 bits = bits.pin_memory() if device.type == "cuda" else bits
                 self._masks[offset] = upload(list(masks), device), bits.to(device, non_blocking=True)
@@ -154,8 +150,7 @@ class _Filters:
         top_ks = [min(each.top_k or vocab_size, vocab_size) for each in chosen]
         # Min-p alone needs only the maximum.
         self._num_ranked = max(
-            top_k if each.top_k is not None or each.top_p < 1 else 1
-            for top_k, each in zip(top_ks, chosen, strict=True)
+            top_k if each.top_k is not None or each.top_p < 1 else 1 for top_k, each in zip(top_ks, chosen, strict=True)
         )
         # Rounding can take a cumulative sum past 1, which must not cut the tail when top-p is off.
         limits = [

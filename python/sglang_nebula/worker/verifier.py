@@ -20,11 +20,7 @@ class Verifier:
             self._prefill(prefills, outcomes)
         if rounds := [job for job in jobs if _prefill_end(job) < job.work.end]:
             segments = [
-                Segment(
-                    job.sequence,
-                    job.work.end - 1,
-                    [job.sequence.tokens[job.work.end - 1], *job.work.proposals],
-                )
+                Segment(job.sequence, job.work.end - 1, [job.sequence.tokens[job.work.end - 1], *job.work.proposals])
                 for job in rounds
             ]
             self._judge(rounds, self._model.verify(segments), outcomes)
@@ -39,9 +35,7 @@ class Verifier:
         for job, scored in zip(jobs, scores, strict=True):
             outcomes[job.work.epoch].prompt_logprobs = scored
         if rows := [row for row, job in enumerate(jobs) if job.ends_turn and not job.work.proposals]:
-            self._judge(
-                [jobs[row] for row in rows], logits[upload(rows, logits.device)].unsqueeze(1), outcomes
-            )
+            self._judge([jobs[row] for row in rows], logits[upload(rows, logits.device)].unsqueeze(1), outcomes)
 
     def _judge(self, jobs: list[Job], logits: torch.Tensor, outcomes: dict[int, Outcome]) -> None:
         _, width, vocab_size = logits.shape
@@ -77,15 +71,11 @@ def _logprobs(jobs: list[Job], logits: torch.Tensor, tokens: torch.Tensor) -> di
     table = (logits[rows] / upload(temperatures, device, torch.float32)[:, None, None]).log_softmax(-1)
 
     num_queried = max(len(query.token_ids) for query in queries.values())
-    queried_ids = [
-        [*query.token_ids, *[0] * (num_queried - len(query.token_ids))] for query in queries.values()
-    ]
+    queried_ids = [[*query.token_ids, *[0] * (num_queried - len(query.token_ids))] for query in queries.values()]
     queried = table.gather(2, upload(queried_ids, device).unsqueeze(1).expand(-1, table.shape[1], -1))
     chosen = table.gather(2, tokens[rows].unsqueeze(-1)).squeeze(-1)
     top = table.topk(max(query.top for query in queries.values()))
-    by_request = zip(
-        chosen.tolist(), top.values.tolist(), top.indices.tolist(), queried.tolist(), strict=True
-    )
+    by_request = zip(chosen.tolist(), top.values.tolist(), top.indices.tolist(), queried.tolist(), strict=True)
     return {
         row: [
             Logprobs(value, top_values[: query.top], top_ids[: query.top], values[: len(query.token_ids)])

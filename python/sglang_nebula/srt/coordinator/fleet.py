@@ -23,16 +23,10 @@ class Fleet:
         for worker in deployment.workers:
             arena = self._arenas[worker.stage]
             assignment = Assignment(
-                deployment=deployment,
-                stage=worker.stage,
-                address=self.hub.invite(worker.id),
-                arena_descriptor=arena,
+                deployment=deployment, stage=worker.stage, address=self.hub.invite(worker.id), arena_descriptor=arena
             )
             self.processes[worker.id] = WorkerProcess(
-                "sglang_nebula.srt.runner.main:run_worker",
-                assignment,
-                {**environment, **worker.environment},
-                [arena],
+                "sglang_nebula.srt.runner.main:run_worker", assignment, {**environment, **worker.environment}, [arena]
             )
 
     def send(self, commands: Commands) -> None:

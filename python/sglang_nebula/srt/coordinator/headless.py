@@ -23,12 +23,8 @@ class ArenaDescription(KVCache):
     get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = None
 
     def __init__(self, deployment: Deployment, dtype: torch.dtype) -> None:
-        super().__init__(
-            deployment.arena_tokens, 1, dtype, layer_num=0, device="cpu", enable_memory_saver=False
-        )
-        self._num_bytes = deployment.arena_tokens * sum(
-            plan.token_bytes for plan in deployment.stages.values()
-        )
+        super().__init__(deployment.arena_tokens, 1, dtype, layer_num=0, device="cpu", enable_memory_saver=False)
+        self._num_bytes = deployment.arena_tokens * sum(plan.token_bytes for plan in deployment.stages.values())
         self.mem_usage = self._num_bytes / GIB
 
     def get_kv_size_bytes(self) -> int:

@@ -60,11 +60,7 @@ class Coordinator(SrtScheduler):
 
     def init_tp_model_worker(self) -> None:
         self.tp_worker = HeadlessWorker(
-            self.fleet.deployment,
-            self.core.pages,
-            server_args=self.server_args,
-            gpu_id=0,
-            nccl_port=self.nccl_port,
+            self.fleet.deployment, self.core.pages, server_args=self.server_args, gpu_id=0, nccl_port=self.nccl_port
         )
 
     def maybe_init_draft_worker(self) -> None:

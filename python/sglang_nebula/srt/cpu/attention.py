@@ -53,9 +53,7 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         hidden = context > (ends[:, None] - width + offsets)[:, None, :, None]
         mask = torch.zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
         # Stale slots past a request's end may hold anything, and a masked NaN would still spread.
-        return _Group(
-            firsts[:, None] + offsets, torch.where(context < ends[:, None], slots, slots[:, :1]), mask
-        )
+        return _Group(firsts[:, None] + offsets, torch.where(context < ends[:, None], slots, slots[:, :1]), mask)
 
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True

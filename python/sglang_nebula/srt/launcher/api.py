@@ -115,9 +115,7 @@ def _send(original: Hook, manager: Any, tokenized: Any, *args: Any, **kwargs: An
     return original(manager, tokenized, *args, **kwargs)
 
 
-def _report_acceptance(
-    original: Hook, manager: Any, meta_info: dict[str, Any], output: Any, index: int
-) -> None:
+def _report_acceptance(original: Hook, manager: Any, meta_info: dict[str, Any], output: Any, index: int) -> None:
     """SGLang assumes the full depth in every round, but we propose nothing that could not be used."""
     original(manager, meta_info, output, index)
     if "spec_verify_ct" in meta_info:
@@ -126,15 +124,16 @@ def _report_acceptance(
         meta_info["spec_accept_rate"] = meta_info["spec_num_correct_drafts"] / max(proposed, 1)
 
 
+_METHOD_HOOKS: dict[str, Hook] = {
+    "_tokenize_one_request": _tokenize,
+    "_validate_one_request": _validate,
+    "_send_one_request": _send,
+    "_calculate_spec_decoding_metrics": _report_acceptance,
+    **{name: _refuse(name) for name in _REFUSED_CALLS},
+}
 HOOKS = {
     f"managers.tokenizer_manager.TokenizerManager.{method}": _only_in_nebula(hook)
-    for method, hook in {
-        "_tokenize_one_request": _tokenize,
-        "_validate_one_request": _validate,
-        "_send_one_request": _send,
-        "_calculate_spec_decoding_metrics": _report_acceptance,
-        **{name: _refuse(name) for name in _REFUSED_CALLS},
-    }.items()
+    for method, hook in _METHOD_HOOKS.items()
 }
 
 

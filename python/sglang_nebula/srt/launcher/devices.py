@@ -38,9 +38,7 @@ def place_workers(args: Any, num_gpus: int) -> list[Placement]:
         )
     free = iter(unlisted)
     return [
-        Placement(stage, gpu)
-        for stage in Stage
-        for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
+        Placement(stage, gpu) for stage in Stage for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
     ]
 
 

@@ -31,9 +31,7 @@ def load_config(flags: dict[str, Any]) -> Any:
     }
     for layout, applies in layouts.items():
         if applies:
-            raise LaunchError(
-                f"{path} has an unsupported KV layout ({layout}): only full attention can migrate"
-            )
+            raise LaunchError(f"{path} has an unsupported KV layout ({layout}): only full attention can migrate")
     if config.is_multimodal or not config.is_generation:
         raise LaunchError(f"{path} is not a text generation model, which --spec-mode nebula needs")
     return config
@@ -80,15 +78,10 @@ def check_tokenizers(args: Any) -> None:
     ):
         with as_launch_error(f"cannot read the tokenizer of {path}"):
             tokenizer = get_tokenizer(
-                path,
-                tokenizer_mode=args.tokenizer_mode,
-                trust_remote_code=args.trust_remote_code,
-                revision=revision,
+                path, tokenizer_mode=args.tokenizer_mode, trust_remote_code=args.trust_remote_code, revision=revision
             )
             added = tokenizer.get_added_vocab()
-            vocabularies.append(
-                {token: id_ for token, id_ in tokenizer.get_vocab().items() if token not in added}
-            )
+            vocabularies.append({token: id_ for token, id_ in tokenizer.get_vocab().items() if token not in added})
     target, draft = vocabularies
     if not (draft and target) or not (draft.items() <= target.items() or target.items() <= draft.items()):
         raise LaunchError(

@@ -45,17 +45,14 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         check_tokenizers(args)
 
     footprints = {
-        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"))
-        for stage in Stage
+        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in Stage
     }
     gpus = {each.gpu for each in placements if each.gpu is not None}
     try:
         budget = split_memory(
             placements,
             footprints,
-            host_bytes=int(
-                get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9)
-            ),
+            host_bytes=int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9)),
             gpu_bytes={gpu: gpu_room(gpu, args.mem_fraction_static) for gpu in gpus},
             arena_tokens=given.get("max_total_tokens"),
             cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
@@ -106,9 +103,7 @@ def _prefill_chunk(args: Any, context: int) -> int:
 
 def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
     """A worker's flags, but for sizes. The draft is an ordinary model to SGLang, so it gets decode graphs."""
-    flags = {
-        name: value for name, value in given.items() if name in _WORKER_FLAGS or "exec." in flag_group(name)
-    }
+    flags = {name: value for name, value in given.items() if name in _WORKER_FLAGS or "exec." in flag_group(name)}
     flags |= {"device": args.device, "dtype": args.dtype, "disable_overlap_schedule": True}
     if stage is Stage.TARGET:
         flags |= {name: value for name, value in given.items() if flag_group(name) == "model"}
@@ -144,17 +139,13 @@ def _plan_stage(
     pool_tokens -= pool_tokens % page_size
     least = max(MIN_TOKENS, 2 * headroom(args.speculative_num_steps))
     if pool_tokens < least:
-        raise LaunchError(
-            f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}"
-        )
+        raise LaunchError(f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}")
     # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
     rows_per_request = USUAL_LAG if stage is Stage.DRAFT else 1
     fitting = pool_tokens // 2 // rows_per_request
     batch_limit = getattr(args, f"nebula_{stage}_batch")
     if (batch_limit or 0) > fitting:
-        raise LaunchError(
-            f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens"
-        )
+        raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
     max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
     sizes = {
         "max_total_tokens": pool_tokens,

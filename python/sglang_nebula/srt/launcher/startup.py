@@ -38,9 +38,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
             raise LaunchError(f"{name} is not supported with --spec-mode nebula")
     depth = check_flags(server_args)
     # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
-    install_hooks(
-        {"entrypoints.engine.Engine._launch_scheduler_processes": _launch} | api.HOOKS | graphs.HOOKS
-    )
+    install_hooks({"entrypoints.engine.Engine._launch_scheduler_processes": _launch} | api.HOOKS | graphs.HOOKS)
     declare_resolution(server_args, "nebula", **algorithm_flags(depth))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()

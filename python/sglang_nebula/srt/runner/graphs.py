@@ -10,9 +10,7 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang_nebula.srt.algorithm import NebulaAlgorithm
 
 
-def verify_input(
-    width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None
-) -> Any:
+def verify_input(width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None) -> Any:
     """Describes a causal chain of `width` tokens a request, which every supported backend runs without a mask."""
     return DFlashVerifyInput(
         draft_token=tokens,
@@ -30,11 +28,7 @@ def _capture_input(original: Callable[..., Any], graph_runner: Any, num_tokens: 
 
 
 def _warm_up_input(
-    original: Callable[..., Any],
-    spec_algorithm: Any,
-    custom_mask: Any,
-    num_tokens_per_req: int,
-    is_draft_worker: bool,
+    original: Callable[..., Any], spec_algorithm: Any, custom_mask: Any, num_tokens_per_req: int, is_draft_worker: bool
 ) -> Any:
     if isinstance(spec_algorithm, NebulaAlgorithm):
         return verify_input(num_tokens_per_req)

@@ -88,9 +88,7 @@ def run_worker(assignment: Assignment) -> None:
     arena = HostArena(assignment.arena_descriptor, deployment.arena_tokens, planes.token_shape, model.device)
     dma = DmaWorker(planes, arena)
     compute: Compute = (
-        ModelDrafter(model, policy.depth, deployment.target_vocab_size)
-        if stage is Stage.DRAFT
-        else Verifier(model)
+        ModelDrafter(model, policy.depth, deployment.target_vocab_size) if stage is Stage.DRAFT else Verifier(model)
     )
     profile = Calibration(
         stage=stage,
@@ -104,9 +102,7 @@ def run_worker(assignment: Assignment) -> None:
         arena_pages=deployment.arena_tokens,
     ).measure(plan.max_batch)
     batch_limit = plan.batch_limit or choose_batch_limit(profile.round, plan.max_batch)
-    logger.info(
-        "Ready: a round of one request takes %.1f ms; batch limit %d", profile.round(1) * 1e3, batch_limit
-    )
+    logger.info("Ready: a round of one request takes %.1f ms; batch limit %d", profile.round(1) * 1e3, batch_limit)
 
     # Without this, each full collection walks all of SGLang's imports and stalls a round.
     gc.freeze()

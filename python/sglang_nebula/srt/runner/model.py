@@ -34,9 +34,7 @@ class SrtModel:
             raise LaunchError(f"unsupported KV layout: SGLang built a {type(pool).__name__}")
         return KVPlanes([*pool.k_buffer, *pool.v_buffer])
 
-    def extend(
-        self, segments: list[Segment], *, score: bool
-    ) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
+    def extend(self, segments: list[Segment], *, score: bool) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
         starts, widths = [each.start for each in segments], [len(each.tokens) for each in segments]
         tokens = upload([token for each in segments for token in each.tokens], self.device)
         batch = self._batch(ForwardMode.EXTEND, [each.sequence for each in segments], starts, widths, tokens)
@@ -56,7 +54,7 @@ class SrtModel:
 
     def verify(self, segments: list[Segment]) -> torch.Tensor:
         logits: torch.Tensor = self._forward(self.verify_batch(segments)).next_token_logits
-        return logits.unflatten(0, (len(segments), -1))
+        return logits.view(len(segments), -1, logits.shape[-1])
 
     def verify_batch(self, segments: list[Segment]) -> Any:
         width = max(self._least_width, *(len(each.tokens) for each in segments))
@@ -75,10 +73,7 @@ class SrtModel:
 
     def forward_batch(self, batch: Any) -> Any:
         return ForwardBatch.init_new(
-            batch,
-            self._runner,
-            capture_hidden_mode=CaptureHiddenMode.NULL,
-            return_hidden_states_before_norm=False,
+            batch, self._runner, capture_hidden_mode=CaptureHiddenMode.NULL, return_hidden_states_before_norm=False
         )
 
     def _forward(self, batch: Any) -> Any:
@@ -91,9 +86,7 @@ class SrtModel:
         ends = [start + width for start, width in zip(starts, widths, strict=True)]
         rows = [each.row for each in sequences]
         slots = [
-            slot
-            for each, start, end in zip(sequences, starts, ends, strict=True)
-            for slot in each.slots[start:end]
+            slot for each, start, end in zip(sequences, starts, ends, strict=True) for slot in each.slots[start:end]
         ]
         batch = ScheduleBatch(reqs=[], forward_mode=mode, spec_algorithm=self._runner.spec_algorithm)
         batch.input_ids = tokens

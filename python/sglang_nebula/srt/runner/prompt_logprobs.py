@@ -16,12 +16,7 @@ class PromptScoring:
         self._positions: list[range] = []
         for sequence, start, tokens in segments:
             query, end = sequence.sampling.logprobs, start + len(tokens)
-            if (
-                enabled
-                and query
-                and query.prompt_from is not None
-                and start < sequence.sampling.prompt_length
-            ):
+            if enabled and query and query.prompt_from is not None and start < sequence.sampling.prompt_length:
                 positions = range(min(max(query.prompt_from, start), end) + 1, end + 1)
             else:
                 positions = range(0)
@@ -35,9 +30,7 @@ class PromptScoring:
         batch.return_logprob = True
         batch.top_logprobs_nums = [query.top for query in self._queries]
         batch.token_ids_logprobs = [list(query.token_ids) or None for query in self._queries]
-        batch.extend_logprob_start_lens = [
-            len(segment.tokens) - len(positions) for segment, positions in pairs
-        ]
+        batch.extend_logprob_start_lens = [len(segment.tokens) - len(positions) for segment, positions in pairs]
         # SGLang scores through a segment's last position, even where no token follows it yet.
         batch.extend_input_logprob_token_ids = torch.tensor(
             [
