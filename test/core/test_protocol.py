@@ -14,7 +14,7 @@ def kinds(commands):
 
 @pytest.fixture
 def prefilling():
-    """A one-token prompt, whose prefill has started as batch 1 and whose draft is prepared as batch 2."""
+    """A one-token prompt, whose prefill has started as batch 1 and whose draft is prepared."""
     frontend = Frontend(Policy())
     for name, stage in [("d", Stage.DRAFT), ("t", Stage.TARGET)]:
         frontend.receive(name, ready(stage), 0.0)
@@ -36,7 +36,7 @@ def test_input_follows_the_predecessor_on_the_progress_path_alone(prefilling):
 def test_an_aborted_request_is_dropped_and_keeps_its_pages_until_written(prefilling):
     frontend, request = prefilling
     frontend.end(request)
-    assert frontend.core.progress() == [("d", Drop(2, [request.epoch]))]
+    assert frontend.core.progress() == [("d", Drop(1, [request.epoch]))]
     frontend.receive("t", Done(1, [Outcome(request.epoch, [8])], 0.01), 0.01)
     assert request.tokens == [7]
     assert request.pages[0] not in frontend.free_pages

@@ -1,6 +1,8 @@
 """Whole workloads through the core in virtual time."""
 
 import random
+import statistics
+from itertools import pairwise
 
 import pytest
 
@@ -138,3 +140,24 @@ def test_a_prefix_without_draft_kv_is_caught_up_once_for_all_later_requests():
     (cold_draft, cold_target), (lagging_draft, warm_target), (warm_draft, _) = computed
     assert (cold_draft, lagging_draft, warm_draft) == (0, 101, 2)
     assert cold_target > 100 > 5 > warm_target
+
+
+@pytest.mark.parametrize("requests", [1, 4, 16])
+def test_a_long_prefill_does_not_stall_requests_that_other_targets_can_serve(requests):
+    frontend = Frontend(Policy(prefill_chunk=5000), num_pages=20_000)
+    specs = layout(1, 3, batch_limit=16, num_slots=10_000)
+    cluster = VirtualCluster(frontend, specs, random.Random(0))
+    decoding = [frontend.admit([index] * 8, 200) for index in range(requests)]
+    cluster.at(0.2, lambda: frontend.admit(range(5000), 1, cluster.now))  # half a second on one target
+    cluster.run()
+    targets = [worker for name, worker in cluster.workers.items() if name.startswith("target")]
+    for request in decoding:
+        starts = sorted(start for each in targets for start, epochs in each.history if request.epoch in epochs)
+        if not any({request.epoch, requests + 1} <= set(epochs) for each in targets for _, epochs in each.history):
+            assert max(later - earlier for earlier, later in pairwise(starts)) < 0.1
+
+
+def test_a_batch_that_cannot_be_filled_yet_waits_for_the_requests_to_come():
+    specs = layout(0, 3, batch_limit=4) | {"d": ready(Stage.DRAFT, batch_limit=32, round_s=0.03)}
+    sizes = [len(epochs) for _, epochs in run_load(specs, requests=64).workers["d"].history]
+    assert statistics.median(sizes) >= 28

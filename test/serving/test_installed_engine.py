@@ -19,10 +19,12 @@ if __name__ == "__main__":
     engine = sgl.Engine(**json.loads(sys.argv[1]))
     replies = engine.generate(*json.loads(sys.argv[2]))
     status = engine.get_server_info()["internal_states"][0]["nebula"]
-    try:
-        engine.update_weights_from_disk("elsewhere")
-    except ValueError as error:
-        refusal = str(error)
+    refusal = ""
+    for call in (lambda: engine.update_weights_from_disk("elsewhere"), lambda: engine.save_sharded_model(path="out")):
+        try:
+            call()
+        except Exception as error:
+            refusal += str(error)
     engine.shutdown()
     files = [sys.modules[name].__file__ for name in ("sglang_nebula", "sgl_kernel_nebula")]
     with open("result.json", "w") as result:
@@ -94,3 +96,4 @@ def test_full_restore_moves_every_context_in_every_round(result):
 
 def test_the_engine_refuses_what_the_server_refuses(result):
     assert "update_weights_from_disk is not supported" in result["refusal"]
+    assert "save_sharded_model is not supported" in result["refusal"]

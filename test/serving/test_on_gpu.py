@@ -1,20 +1,27 @@
 """The whole server on one GPU, with CUDA graphs, on each attention backend."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from support.models import chat, smol, teacher_forced, tokenizer
-from support.server import launch, nebula_flags, serve_load
+from support.server import launch, nebula_flags, serve_load, user_environment
 
 # The server computes in 16 bits, and the reference in 32.
 NEAR_TIE = 0.25
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["flashinfer", "fa3", "triton"])
-def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
-    if backend == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
+@pytest.fixture(params=["flashinfer", "fa3", "triton"])
+def backend(request):
+    if request.param == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
         pytest.skip("FA3 needs Ampere, Ada or Hopper")
+    return request.param
+
+
+@pytest.mark.gpu
+def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     flags = [*nebula_flags(smol("360M"), smol("360M"), 2, 2), "--attention-backend", backend, "--dtype", "float16"]
     for stage in ("draft", "target"):
         flags += [f"--nebula-{stage}-devices", "0,0", f"--nebula-{stage}-kv-tokens", 8192]
@@ -27,3 +34,30 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     for prompt, ids in zip(prompts, (reply["output_ids"] for reply in replies), strict=True):
         logits = teacher_forced(smol("360M"), tokenizer().encode(prompt) + ids[:-1], last=len(ids))
         assert (logits.amax(-1) - logits[range(len(ids)), ids]).max() < NEAR_TIE
+
+
+DRAFT_WITHOUT_WAITING = """
+import sys, torch
+from sglang_nebula.core.messages import Sampling
+from sglang_nebula.srt.runner.main import load_runner
+from sglang_nebula.srt.runner.model import SrtModel
+from sglang_nebula.worker.drafter import ModelDrafter
+from support.toy import job
+
+sizes = {"max_total_tokens": 1024, "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.9}
+runner = load_runner({"model_path": sys.argv[1], "attention_backend": sys.argv[2], "device": "cuda", **sizes})
+drafter = ModelDrafter(SrtModel(runner, 4, fixed_width=True), 4, runner.model_config.vocab_size)
+jobs = [job([5, 6], Sampling(temperature=1.0, top_p=0.9, frequency_penalty=1.0), index=i, depth=4) for i in (1, 2)]
+with torch.no_grad():
+    drafter(jobs)
+    runner.eager_runner = None  # every pass has to replay a graph
+    torch.cuda.set_sync_debug_mode("error")
+    drafter._propose(jobs, [0, 0])
+"""
+
+
+@pytest.mark.gpu
+def test_a_draft_replays_graphs_and_never_waits_between_steps(request, backend):
+    environment = user_environment(PYTHONPATH=str(request.config.rootpath / "test"))
+    command = [sys.executable, "-c", DRAFT_WITHOUT_WAITING, smol("135M"), backend]
+    assert subprocess.run(command, env=environment, check=False).returncode == 0

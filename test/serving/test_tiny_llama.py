@@ -19,6 +19,11 @@ SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
 REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}
 
+TAG = {
+    "type": "structural_tag",
+    "format": {"type": "tag", "begin": "<a>", "content": {"type": "regex", "pattern": "[0-9]{2}"}, "end": "</a>"},
+}
+
 
 def filler(length, seed=0):
     return torch.randint(100, 40_000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
@@ -52,7 +57,8 @@ def cases(ids):
             request(filler(600), 3, LOGPROBS | {"logprob_start_len": start}) for start in (0, 255, 256, 300, 599, 600)
         ],
         "one-token prompt": [request([9], 6, LOGPROBS | {"logprob_start_len": 0})],
-        "no new tokens": [request(PROMPT, 0), request(PROMPT, 0, LOGPROBS | {"logprob_start_len": 1})],
+        "no new tokens": [request(PROMPT, 0), request(PROMPT, 0, LOGPROBS | {"logprob_start_len": 1}, temperature=0.5)],
+        "fields that only label a request": [request(PROMPT, 4, {"session_id": "s", "routing_key": "k"})],
         "batch": [request([PROMPT, "Another", "A third prompt"], 12)],
         "grammars": [
             request(PROMPT, 40, LOGPROBS, regex=r"[a-z]{5} [0-9]{4}(yes|no)"),
@@ -60,6 +66,7 @@ def cases(ids):
             request(PROMPT, 40, json_schema=json.dumps({"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3})),
             request(PROMPT, 12, regex="(yes|no)", ignore_eos=True),
             request(PROMPT, 8, regex="("),
+            request(PROMPT, 20, structural_tag=json.dumps(TAG)),
         ],
         "context limit": [
             request(filler(CONTEXT - short), new_tokens, ignore_eos=True)
@@ -188,6 +195,17 @@ def test_logprobs_equal_a_rescore_at_the_temperature(models, server):
     for row, token, (value, token_id, _), best in zip(expected, tokens[1:], chosen, top, strict=True):
         assert (token_id, value) == (token, pytest.approx(float(row[token]), abs=2e-3))
         assert [each[0] for each in best] == pytest.approx(row.topk(5).values.tolist(), abs=2e-3)
+
+
+def test_score_gives_the_models_label_probabilities(models, server):
+    body = {"model": "m", "query": [5, 6], "items": [[7], [8, 9]], "label_token_ids": [10, 11], "apply_softmax": True}
+    for item, scores in zip(body["items"], server.post("/v1/score", body).json()["scores"], strict=True):
+        expected = teacher_forced(models.llama, [5, 6, *item])[-1, [10, 11]].softmax(0)
+        assert scores == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_an_absurd_temperature_still_obeys_the_grammar(server):
+    assert server.generate(PROMPT, 8, temperature=1e39, regex="(yes|no)")["text"] in ("yes", "no")
 
 
 def test_an_opted_out_request_never_reaches_a_drafter(server):

@@ -120,6 +120,12 @@ def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly
     server.wait_until_idle()
 
 
+def test_prompts_that_evict_each_other_wait_for_the_copies_of_the_last(server):
+    replies = server.generate([prompt_of(2 * ARENA // 3, seed) for seed in range(24)], 1)
+    assert [len(reply["output_ids"]) for reply in replies] == [1] * 24
+    server.wait_until_idle()
+
+
 def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, server):
     # These fill every place, but not the arena, so only the priority can retract one.
     prompts, slow = [prompt_of(2, seed) for seed in range(RUNNING)], {"nebula_speculate": False}
@@ -135,7 +141,13 @@ def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, ser
 def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, server):
     with ThreadPoolExecutor(1) as thread:
         for step in range(16):
-            doomed = thread.submit(server.generate, prompt_of(100, step), 250, {"rid": f"r{step}-"}, ignore_eos=True)
+            doomed = thread.submit(
+                server.generate,
+                prompt_of(100, step),
+                250,
+                {"rid": f"r{step}-", "return_logprob": step % 2 == 1},
+                ignore_eos=True,
+            )
             wait_for(lambda: any(server.status()["requests"].values()))
             time.sleep(step * 0.004)
             server.post("/abort_request", {"rid": f"r{step}-"})
@@ -148,7 +160,7 @@ def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, serv
 
 
 def test_a_disconnect_stops_the_request(server):
-    before = server.status()["workers"][1]["batches"]
+    """The pause keeps it from ending of its own accord."""
     stream = server.stream(prompt_of(DRAFT_CONTEXT), 240, ignore_eos=True)
     next(stream)
     server.post("/pause_generation", {"mode": "in_place"})
@@ -157,7 +169,7 @@ def test_a_disconnect_stops_the_request(server):
         server.wait_until_idle()
     finally:
         server.post("/continue_generation", {})
-    assert server.status()["workers"][1]["batches"] - before < 200
+    assert server.generate(prompt_of(3), 2)["output_ids"]
 
 
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
@@ -193,6 +205,10 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
         ({"sampling_params": {"custom_params": {"nebula_speculate": "no"}}}, "nebula_speculate"),
         ({"input_ids": [1, 10**6]}, "input_ids"),
         ({"input_ids": [-1]}, "input_ids"),
+        ({"input_ids": [[1], []]}, "empty"),
+        ({"input_ids": None, "text": ""}, "empty"),
+        ({"sampling_params": {"max_new_tokens": 4.0}}, "max_new_tokens"),
+        ({"sampling_params": {"logit_bias": {"5": None}}}, "logit_bias"),
         ({"return_logprob": True, "top_logprobs_num": 10**6}, "top_logprobs_num"),
         ({"return_logprob": True, "token_ids_logprob": [10**6]}, "token_ids_logprob"),
     ],

@@ -99,6 +99,15 @@ def test_verify_gives_the_models_logits_at_every_width(models, runner, gpu_model
         assert wrapper.host_bounds.tolist()[:4] == wrapper.bounds[:4]
 
 
+@pytest.mark.parametrize("backend", ["fa3", "flashinfer"])
+def test_padding_may_pass_the_end_of_the_context(models, runner, gpu_model, backend):
+    model, (sequence, *_) = gpu_model(backend, 4, graphs=True, is_target=True)
+    sequence.slots.append(sequence.slots[-1])
+    for start in (*range(7, 57, 5), 55, 60):
+        logits = model.verify([Segment(sequence, start, sequence.tokens[start : min(start + 5, 62)])])
+    assert_logits(models, logits[0, :2], sequence, 60)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_draft_replays_decode_graphs_also_when_it_is_two_tokens_behind(models, runner, gpu_model, backend):
     model, (behind, level, _) = gpu_model(backend, 4, graphs=True, is_target=False)

@@ -9,10 +9,12 @@ import tokenizers
 import torch
 import transformers
 from sglang.srt import platforms
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.srt import hooks
+from sglang_nebula.srt.coordinator import main as coordinator_main
 from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
@@ -143,6 +145,18 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
         flags = deployment.stages[stage].server_args
         assert (flags["attention_backend"], flags["cuda_graph_max_bs_decode"]) == ("flashinfer", rows)
         assert flags["max_running_requests"] >= rows
+
+
+def test_the_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, monkeypatch):
+    config = transformers.AutoConfig.from_pretrained(models.llama)
+    config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    path = models.config_only("gptq", config)
+    with pytest.raises(ValueError, match="quantization"):
+        ModelConfig(path)
+    monkeypatch.setattr(hooks, "_installed", set())
+    monkeypatch.setattr(ModelConfig, "_verify_quantization", ModelConfig._verify_quantization)
+    hooks.install_hooks(coordinator_main.HOOKS)
+    assert ModelConfig(path).context_len == config.max_position_embeddings
 
 
 def test_weights_are_estimated_closely_from_the_config():

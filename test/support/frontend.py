@@ -58,6 +58,7 @@ class Frontend:
 
     def assert_idle(self):
         assert not self.core.has_batches
+        assert (self.core.pages.num_lingering, self.core._prefill_backlog) == (0, 0)
         assert sorted([*self.free_pages, *self._cached_pages()]) == list(range(1, self.num_pages + 1))
         for worker in self.core.workers.values():
             assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (0,) * 4

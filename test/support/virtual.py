@@ -39,6 +39,7 @@ class VirtualCluster:
         self.frontend, self.rng, self.acceptance = frontend, rng, acceptance
         self.latency_s, self.copy_s = latency_s, copy_s
         self.now = 0.0
+        self._alarms = set()
         self.arenas = {stage: {} for stage in Stage}
         self.workers = {name: VirtualWorker(self, name, spec) for name, spec in specs.items()}
         self._events, self._order, self._queue_ends = [], count(), {}
@@ -68,6 +69,9 @@ class VirtualCluster:
         for name, command in self.frontend.core.progress() + self.frontend.core.plan(self.now):
             worker = self.workers[name]
             self.in_order(("down", name), self.latency_s, lambda w=worker, c=command: w.handle(c))
+        if (time := self.frontend.core.wake_at) is not None and time not in self._alarms:
+            self._alarms.add(time)
+            self.at(time, lambda: None)
 
 
 class VirtualWorker:
@@ -132,7 +136,8 @@ class VirtualWorker:
         self.history.append((cluster.now, list(batch.work)))
         cluster.report(self.name, Started(batch.id))
         outcomes = [self._compute(work) for work in batch.work.values()]
-        seconds = self.spec.profile.round(len(outcomes))
+        lags = [work.end - work.trusted for work in batch.work.values()]
+        seconds = max(self.spec.profile.round(len(outcomes)), self.spec.profile.prefill(sum(lags)))
         cluster.at(cluster.now + seconds, lambda: self._finish(batch, Done(batch.id, outcomes, seconds)))
 
     def _compute(self, work):

@@ -9,10 +9,9 @@ import torch
 from scipy import stats
 from torch.overrides import TorchFunctionMode
 
-from sglang_nebula.core.costs import Curve
+from sglang_nebula.core.costs import Curve, choose_batch_limit
 from sglang_nebula.core.messages import LogprobQuery, Sampling
 from sglang_nebula.worker import sampling as sampling_module
-from sglang_nebula.worker.calibration import choose_batch_limit
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.verifier import Verifier
 from support import reference
@@ -107,15 +106,21 @@ def test_samples_follow_the_targets_distribution(draft, options):
     assert fit_to_target(draft, **options) > 0.001
 
 
-@pytest.mark.parametrize("draft", ["good", "bad"])
-def test_the_fit_catches_a_biased_acceptance_rule(draft, monkeypatch):
+@pytest.mark.parametrize(
+    ("draft", "forgives"),
+    [
+        ("good", lambda logits, proposals: logits[:, 0].argmax(-1) == proposals[:, 0]),
+        ("bad", lambda logits, proposals: torch.arange(len(logits)) % 3 == 0),
+    ],
+    ids=["the target's likeliest token always passes", "one in three always passes"],
+)
+def test_the_fit_catches_a_biased_acceptance_rule(draft, forgives, monkeypatch):
     exact = sampling_module.sample_and_accept
 
     def lenient(logits, proposals, noise):
-        """Lets one in three wrong first proposals pass."""
         verdicts = exact(logits, proposals, noise)
         if proposals.shape[1]:
-            forgiven = (torch.arange(len(logits)) % 3 == 0) & (verdicts[:, -1] == 0)
+            forgiven = forgives(logits, proposals) & (verdicts[:, -1] == 0)
             verdicts[forgiven, 0], verdicts[forgiven, -1] = proposals[forgiven, 0], 1
         return verdicts
 

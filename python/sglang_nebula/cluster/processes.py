@@ -28,8 +28,9 @@ class WorkerProcess:
         pickle.dump((function, pickle.dumps(argument)), self._lifeline)
         self._lifeline.flush()
 
-    def exit_code(self) -> int | None:
-        return self._process.poll()
+    def check_alive(self, name: str) -> None:
+        if (code := self._process.poll()) is not None:
+            raise RuntimeError(f"worker {name} exited with code {code}; its own log is above")
 
     def stop(self) -> None:
         self._process.kill()

@@ -1,8 +1,9 @@
 """ZeroMQ links between the coordinator and its workers. Frames are typed msgpack, never pickles."""
 
+import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import zmq
@@ -69,6 +70,14 @@ class Hub:
     def send(self, worker_id: str, command: Command) -> None:
         frame = self._encoder.encode(_ToWorker(self._generations[worker_id], command))
         self.socket.send_multipart([worker_id.encode(), frame])
+
+    def send_all(self, commands: Iterable[tuple[str, Command]]) -> None:
+        for worker_id, command in commands:
+            self.send(worker_id, command)
+
+    def wait(self, seconds: float) -> bool:
+        """Until a report arrives. Returns whether one has."""
+        return bool(self.socket.poll(math.ceil(seconds * 1e3)))
 
     def receive(self) -> Iterator[tuple[str, Report]]:
         """The reports that have arrived, without waiting."""

@@ -1,6 +1,8 @@
 """Predicted durations: a worker's profile, corrected by what the worker goes on to report."""
 
+import math
 from bisect import bisect_left
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,15 +13,18 @@ _LEARNING_RATE = 0.2
 _MAX_SURPRISE = 2.0
 # A smaller transfer measures launch latency more than the link.
 _MIN_TRANSFER_BYTES = 1 << 20
+# A batch is large enough when doubling it would multiply the rate by less than this.
+_GAIN_PER_DOUBLING = 1.15
+_SMALLEST_LIMIT = 8
 
 
 class Curve(Struct, frozen=True):
     """Seconds by size: straight between the points, flat below the first, and proportional past the last."""
 
-    sizes: tuple[int, ...]
+    sizes: tuple[float, ...]
     seconds: tuple[float, ...]
 
-    def __call__(self, size: int) -> float:
+    def __call__(self, size: float) -> float:
         above = bisect_left(self.sizes, size)
         if above == 0:
             return self.seconds[0] if size else 0.0
@@ -29,23 +34,38 @@ class Curve(Struct, frozen=True):
         return self.seconds[above - 1] + share * (self.seconds[above] - self.seconds[above - 1])
 
 
-class Profile(Struct, frozen=True):
-    """One worker's costs."""
-
-    round: Curve  # a draft or a verification at a short context, by requests
-    prefill: Curve  # by tokens
-    seconds_per_context_token: float  # what each token of context adds to a round
-    token_bytes: int  # KV of one token
-    restore_bytes_per_s: float
-    write_back_bytes_per_s: float
-
-
 class Load(NamedTuple):
     """What decides a batch's duration: the paper's workload descriptor z."""
 
     rounds: int
     context_tokens: int = 0
     prefill_tokens: int = 0
+
+
+class Profile(Struct, frozen=True):
+    """One worker's costs."""
+
+    round: Curve  # a draft or a verification, by requests
+    prefill: Curve  # by tokens
+    seconds_per_context_token: float  # what a round costs for each token past `base_context` a request
+    token_bytes: int  # KV of one token
+    restore_bytes_per_s: float
+    write_back_bytes_per_s: float
+    base_context: int = 0
+
+    def compute_s(self, load: Load) -> float:
+        further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
+        rounds_s = self.round(load.rounds) + self.seconds_per_context_token * further_context
+        return rounds_s + self.prefill(load.prefill_tokens)
+
+
+def choose_batch_limit(rounds: Curve, max_batch: int) -> int:
+    """The size past which a larger batch would add latency and little throughput."""
+    for smaller, larger in pairwise(rounds.sizes):
+        gain = (larger / rounds(larger)) / (smaller / rounds(smaller))
+        if smaller >= _SMALLEST_LIMIT and gain < _GAIN_PER_DOUBLING ** math.log2(larger / smaller):
+            return min(int(smaller), max_batch)
+    return min(max(int(rounds.sizes[-1]), _SMALLEST_LIMIT), max_batch)
 
 
 class CostModel:
@@ -58,12 +78,7 @@ class CostModel:
 
     def compute_s(self, load: Load) -> float:
         """The duration in Eq. 4."""
-        profiled = (
-            self.profile.round(load.rounds)
-            + self.profile.seconds_per_context_token * load.context_tokens
-            + self.profile.prefill(load.prefill_tokens)
-        )
-        return profiled * self._corrections.get(_bucket(load), 1.0)
+        return self.profile.compute_s(load) * self._corrections.get(_bucket(load), 1.0)
 
     def restore_s(self, tokens: int) -> float:
         """Eq. 9, host to device."""
@@ -79,11 +94,11 @@ class CostModel:
             self._corrections[bucket] = self._corrections.get(bucket, 1.0) * _step(seconds / predicted)
 
     def observe_restore(self, num_bytes: int, seconds: float) -> None:
-        if num_bytes >= _MIN_TRANSFER_BYTES:
+        if num_bytes >= _MIN_TRANSFER_BYTES and seconds > 0:
             self._restore_s_per_byte *= _step(seconds / num_bytes / self._restore_s_per_byte)
 
     def observe_write_back(self, num_bytes: int, seconds: float) -> None:
-        if num_bytes >= _MIN_TRANSFER_BYTES:
+        if num_bytes >= _MIN_TRANSFER_BYTES and seconds > 0:
             self._write_back_s_per_byte *= _step(seconds / num_bytes / self._write_back_s_per_byte)
 
 

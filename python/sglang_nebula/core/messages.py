@@ -130,6 +130,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
 
 class Started(Struct, array_like=True, tag=True):
     batch: int
+    kv_wait_s: float = 0.0  # how long it waited for a restore alone: the paper's Eq. G.1
 
 
 class Logprobs(Struct, array_like=True):

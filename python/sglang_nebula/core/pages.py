@@ -21,10 +21,9 @@ class PageLedger:
         self._pins: dict[int, int] = {}  # page -> unfinished copies that touch it
         self._fenced: set[int] = set()  # freed by their owner while pinned
         self._unfenced: list[int] = []
-
-    @property
-    def num_fenced(self) -> int:
-        return len(self._fenced)
+        # Pins held for requests that have ended. The prefix cache may count up to this many pages as evictable
+        # that would only be fenced.
+        self.num_lingering = 0
 
     def state(self, stage: Stage, page: int) -> int:
         return self._states[stage][page]

@@ -13,6 +13,8 @@ class Policy:
     # for batch-mates would cost a request more than being served alone costs the others.
     service_interval: float = 1.0
     slack: float = 0.1
+    # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
+    lead: float = 0.25
 
 
 def headroom(depth: int) -> int:

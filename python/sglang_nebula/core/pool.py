@@ -11,6 +11,7 @@ class Candidate(NamedTuple):
     request: Request
     ready_at: float  # when its predecessor finished, or is predicted to
     finished: bool
+    behind_prefill: bool = False  # its predecessor's batch holds a prefill, and so may be long
 
 
 class Pool:
@@ -27,9 +28,9 @@ class Pool:
         self._pending.pop(request, None)
         self._finished.setdefault(request, Candidate(request, now, finished=True))
 
-    def add_pending(self, request: Request, ready_at: float) -> None:
+    def add_pending(self, request: Request, ready_at: float, *, behind_prefill: bool = False) -> None:
         self._finished.pop(request, None)
-        self._pending[request] = Candidate(request, ready_at, finished=False)
+        self._pending[request] = Candidate(request, ready_at, False, behind_prefill)
 
     def discard(self, request: Request) -> None:
         self._finished.pop(request, None)

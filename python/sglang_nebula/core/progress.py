@@ -17,8 +17,8 @@ class Progress:
         self._due: list[Ticket] = []
         self._awaiting_host: dict[Ticket, None] = {}
 
-    def revisit(self, ticket: Ticket) -> None:
-        self._due.append(ticket)
+    def revisit(self, *tickets: Ticket) -> None:
+        self._due += tickets
 
     def advance(self) -> None:
         due, self._due = self._due, []
@@ -41,9 +41,13 @@ class Progress:
     def written(self, ticket: Ticket) -> None:
         """The ticket's copies are over."""
         self._pages.mark(ticket.batch.worker.stage, ticket.written, VALID)
+        request = ticket.step.request
         for span in (ticket.restore, ticket.write_back):
-            if span:
+            if span and span.pages:
                 self._pages.unpin(span.pages)
+                request.pinned_pages -= len(span.pages)
+                if request.removed:
+                    self._pages.num_lingering -= len(span.pages)
         self._due += self._awaiting_host
         self._awaiting_host.clear()
 
@@ -57,6 +61,7 @@ class Progress:
         ticket.restore = Span(request.epoch, start, request.pages[start:end])
         if end > start:
             self._pages.pin(ticket.restore.pages)
+            request.pinned_pages += end - start
             self._outbox.restores[ticket.batch].append(ticket.restore)
             resident.valid = end
         return True
@@ -80,6 +85,7 @@ class Progress:
         offer_from = min(lane.offered, resident.valid)
         write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
         claimed = self._pages.claim(stage, request.pages[write_start:write_end])
+        request.pinned_pages += len(claimed)
         ticket.write_back = Span(request.epoch, write_start, claimed)
 
         new_tokens = request.tokens[resident.known_tokens :]

@@ -32,7 +32,7 @@ class Reconstruction:
         self._slack_s = policy.slack * round_s
 
     def select(self, pool: Pool, limit: int, peers: Container[WorkerView] = ()) -> list[Step]:
-        """Build a batch of at most `limit`. `peers` are workers that plan next, and may want their residents."""
+        """Build a batch of at most `limit`. `peers` are workers still to plan, which may want their residents."""
         window = pool.window(_WINDOW * self._worker.spec.batch_limit)
         ranked = sorted((each for each in window if self._is_eligible(each, peers)), key=self._rank)
         steps: list[Step] = []
@@ -40,7 +40,7 @@ class Reconstruction:
         prefill_budget = self._policy.prefill_chunk
         inputs_at = host_at = self._now
         deadline = math.inf
-        for request, ready_at, _ in ranked:
+        for request, ready_at, _, _ in ranked:
             if considered == limit:
                 break
             step = self._step(request, prefill_budget)
@@ -86,6 +86,8 @@ class Reconstruction:
         if running := candidate.request.lanes[self._worker.stage].running:
             # The KV that the next step needs is being computed, so only that device is sure to have it.
             return running.batch.worker is self._worker and not self._policy.restore_full
+        if candidate.behind_prefill and candidate.ready_at > self._free_at + self._interval_s:
+            return False  # it would hold this worker's one prepared batch, and so idle it for many rounds
         home = self._home_elsewhere(candidate.request)
         if home is None or home not in peers:
             return True

@@ -12,6 +12,8 @@ from sglang_nebula.core.policy import Policy
 if TYPE_CHECKING:
     from sglang_nebula.core.residency import Resident, WorkerView
 
+NO_LOAD = Load(0)
+
 
 @dataclass(eq=False, slots=True)
 class Lane:
@@ -40,6 +42,8 @@ class Request:
     turn: Stage = Stage.TARGET
     prefilled: bool = False
     removed: bool = False
+    prefill_backlog: int = 0  # tokens that it adds to the scheduler's count
+    pinned_pages: int = 0  # by its copies in flight
     proposals: list[int] = field(default_factory=list)
     proposer: Resident | None = None  # holds the KV of `proposals`
     lanes: dict[Stage, Lane] = field(default_factory=lambda: {stage: Lane() for stage in Stage})
@@ -48,6 +52,12 @@ class Request:
     def pages_needed(self, policy: Policy) -> int:
         """Enough for the committed tokens and the next round's proposals."""
         return len(self.tokens) + self.depth_at(len(self.tokens), policy)
+
+    def commit(self, tokens: list[int], policy: Policy) -> None:
+        """End the target's turn."""
+        self.tokens += tokens
+        self.proposals, self.proposer, self.prefilled = [], None, True
+        self.turn = Stage.DRAFT if self.depth_at(len(self.tokens), policy) else Stage.TARGET
 
     def remap(self, pages: list[int]) -> None:
         """Follow the prefix cache to pages that another request filled, perhaps with no draft KV."""
@@ -120,8 +130,16 @@ class Batch:
     id: int
     worker: WorkerView
     tickets: list[Ticket] = field(default_factory=list)
-    ends_at: float = 0.0  # Eq. 4, once it has started
+    # Known once it has started.
+    load: Load = NO_LOAD
+    ends_at: float = 0.0  # Eq. 4
+    plan_by: float = 0.0  # the latest time to prepare the worker's next batch
 
-    def load(self) -> Load:
-        loads = [ticket.step.load for ticket in self.tickets if not ticket.dropped]
-        return Load(*map(sum, zip(*loads, strict=True))) if loads else Load(0)
+    def start(self, now: float, policy: Policy) -> None:
+        costs = self.worker.costs
+        steps = [ticket.step for ticket in self.tickets if not ticket.dropped]
+        self.load = Load(*map(sum, zip(NO_LOAD, *(step.load for step in steps), strict=True)))
+        self.ends_at = now + costs.compute_s(self.load)
+        # The next batch is taken to need as much restored as this one.
+        restore_s = costs.restore_s(sum(step.start - step.restore_from for step in steps))
+        self.plan_by = self.ends_at - restore_s - policy.lead * costs.compute_s(Load(rounds=1))

@@ -1,23 +1,21 @@
-"""The core's entry point. The caller does all I/O, in a loop:
+"""The core's entry point.
 
-verdicts = scheduler.receive(worker_id, report, now)   # for each report
-...commit them: `remove` requests that ended, give the others their `pages_needed`; `admit` new ones...
-send(scheduler.progress())                             # cheap, and on the critical path
-send(scheduler.plan(now))
+The caller does all I/O, in a loop. It passes each report to `receive` and commits the verdicts: it calls `remove`
+for requests that ended, and gives the others their `pages_needed`. It sends what `progress` returns, which is cheap
+and on the critical path. Then it admits requests, sends what `plan` returns, and sleeps no later than `wake_at`.
 """
 
-from dataclasses import dataclass
-from itertools import count
+import math
 from typing import NamedTuple
 
-from sglang_nebula.core.messages import Done, Member, Outcome, Prepare, Ready, Report, Stage, Started, Written
+from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.messages import Done, Outcome, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import VALID, PageLedger
+from sglang_nebula.core.planning import StagePlanner
 from sglang_nebula.core.policy import Policy
-from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.progress import Progress
-from sglang_nebula.core.reconstruction import Reconstruction
-from sglang_nebula.core.request import Batch, Request, Step, Ticket
+from sglang_nebula.core.request import Batch, Request, Ticket
 from sglang_nebula.core.residency import WorkerView
 
 
@@ -30,15 +28,6 @@ class Verdict(NamedTuple):
     ends_prefill: bool
 
 
-@dataclass
-class Counters:
-    restored_bytes: int = 0
-    written_back_bytes: int = 0
-    migrations: int = 0  # steps on another worker than the request's previous step of that stage
-    regrouped_batches: int = 0  # batches that merged requests from different earlier batches of the stage
-    stale_reports: int = 0
-
-
 class Scheduler:
     def __init__(self, policy: Policy, pages: PageLedger) -> None:
         self.policy = policy
@@ -46,31 +35,42 @@ class Scheduler:
         self.workers: dict[str, WorkerView] = {}
         self.requests: dict[int, Request] = {}
         self.counters = Counters()
-        self._pools = {stage: Pool() for stage in Stage}
-        self._num_workers = dict.fromkeys(Stage, 0)
-        self._unprepared: dict[Stage, dict[WorkerView, None]] = {stage: {} for stage in Stage}
-        self._changed: set[Stage] = set()  # stages whose pool or capacity changed since they last planned
-        self._batch_ids = count(1)
+        self._prefill_backlog = 0
         self._outbox = Outbox()
         self._progress = Progress(pages, policy, self._outbox)
+        self._planners = {stage: StagePlanner(stage, pages, policy, self._outbox, self.counters) for stage in Stage}
 
     @property
     def has_batches(self) -> bool:
         return any(worker.batches for worker in self.workers.values())
+
+    @property
+    def wants_prefill(self) -> bool:
+        """Whether the targets could run short of prompts. Further requests are better off in the caller's queue."""
+        return self._prefill_backlog < self.policy.prefill_chunk * self._planners[Stage.TARGET].num_workers
+
+    @property
+    def wake_at(self) -> float | None:
+        """When `plan` will have work, even if nothing has happened by then."""
+        time = min(planner.wake_at for planner in self._planners.values())
+        return None if time == math.inf else time
 
     def admit(self, request: Request, now: float) -> None:
         """Start a request. The KV of a cached prefix is whatever its pages hold."""
         self.requests[request.epoch] = request
         for stage, lane in request.lanes.items():
             lane.computed = self.pages.reach(stage, request.pages, 0, len(request.tokens) - 1, VALID)
+        self._count_prefill(request)
         self._update_pools(request, now)
 
     def remove(self, epoch: int) -> None:
         """End a request at any point. Its pages may be given to `PageLedger.free` at once."""
         request = self.requests.pop(epoch)
         request.removed = True
+        self._count_prefill(request)
+        self.pages.num_lingering += request.pinned_pages
         for stage, lane in request.lanes.items():
-            self._pools[stage].discard(request)
+            self._planners[stage].pool.discard(request)
             if lane.prepared:
                 self._drop(lane.prepared)
         for worker in list(request.residents):
@@ -99,69 +99,27 @@ class Scheduler:
 
     def plan(self, now: float) -> Commands:
         """The planning path: give a batch to each worker that has none prepared, if anything has changed."""
-        for stage in Stage:
-            if stage in self._changed:
-                self._plan_stage(stage, now)
-        self._changed.clear()
+        for planner in self._planners.values():
+            for batch in planner.plan(now, len(self.requests)):
+                self._progress.revisit(*batch.tickets)
         return self.progress()
-
-    def _plan_stage(self, stage: Stage, now: float) -> None:
-        pool = self._pools[stage]
-        if not pool or not self._unprepared[stage]:
-            return
-        # Under light load, one large batch would leave the stage's other workers idle.
-        fair_share = -(-len(self.requests) // self._num_workers[stage])
-        # In the first pass, workers leave requests to the peers that hold their KV. The second takes the rest.
-        for leave_to_peers in (True, False):
-            workers = sorted(self._unprepared[stage], key=lambda worker: worker.free_at(now))
-            peers = set(workers) if leave_to_peers else set()
-            for worker in workers:
-                if not pool:
-                    return
-                peers.discard(worker)
-                limit = min(worker.spec.batch_limit, fair_share)
-                if steps := Reconstruction(worker, self.pages, self.policy, now).select(pool, limit, peers):
-                    self._prepare(worker, steps)
-
-    def _prepare(self, worker: WorkerView, steps: list[Step]) -> None:
-        batch = worker.prepared = Batch(next(self._batch_ids), worker)
-        worker.batches[batch.id] = batch
-        del self._unprepared[worker.stage][worker]
-        origins = {step.request.lanes[worker.stage].last_batch for step in steps} - {None}
-        self.counters.regrouped_batches += len(origins) > 1
-
-        members = []
-        for step in steps:
-            request, lane = step.request, step.request.lanes[worker.stage]
-            sampling = None if worker in request.residents else request.sampling
-            resident = worker.pin(request, step.num_slots)
-            resident.valid = step.restore_from
-            members.append(Member(request.epoch, resident.num_slots, sampling))
-            if lane.home not in (None, worker):
-                self.counters.migrations += 1
-                lane.home.outdate(request)
-            lane.home, lane.last_batch, lane.prepared = worker, batch.id, Ticket(step, batch, resident)
-            batch.tickets.append(lane.prepared)
-            self._pools[worker.stage].discard(request)
-            self._progress.revisit(lane.prepared)
-        for request in worker.make_room():
-            self._outbox.releases[worker].append(request.epoch)
-        self._outbox.prepares[worker] = Prepare(batch.id, members)
 
     def _add_worker(self, worker: WorkerView) -> None:
         self.workers[worker.id] = worker
-        self._num_workers[worker.stage] += 1
-        self._open(worker)
+        self._planners[worker.stage].num_workers += 1
+        self._planners[worker.stage].open(worker)
 
-    def _open(self, worker: WorkerView) -> None:
-        self._unprepared[worker.stage][worker] = None
-        self._changed.add(worker.stage)
+    def _count_prefill(self, request: Request) -> None:
+        is_over = request.prefilled or request.removed
+        remaining = 0 if is_over else len(request.tokens) - request.lanes[Stage.TARGET].computed
+        self._prefill_backlog += remaining - request.prefill_backlog
+        request.prefill_backlog = remaining
 
     def _started(self, batch: Batch, now: float) -> None:
         worker = batch.worker
         worker.prepared, worker.running = None, batch
-        batch.ends_at = now + worker.costs.compute_s(batch.load())
-        self._open(worker)
+        batch.start(now, self.policy)
+        self._planners[worker.stage].open(worker)
         for ticket in batch.tickets:
             if not ticket.dropped:
                 lane = ticket.step.request.lanes[worker.stage]
@@ -171,8 +129,9 @@ class Scheduler:
     def _done(self, batch: Batch, report: Done, now: float) -> list[Verdict]:
         worker = batch.worker
         worker.running = None
+        self._planners[worker.stage].changed = True
         worker.batches_run += bool(report.outcomes)
-        worker.costs.observe_compute(batch.load(), report.seconds)
+        worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
         verdicts = []
         for ticket in batch.tickets:
@@ -186,6 +145,8 @@ class Scheduler:
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
             if ticket.ends_turn:
                 self._end_turn(ticket, outcome)
+            if request.prefill_backlog:
+                self._count_prefill(request)
             self._update_pools(request, now)
         written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in batch.tickets))
         for ticket in batch.tickets:
@@ -203,9 +164,7 @@ class Scheduler:
                 if request.proposer:
                     # A drafter does not compute KV for its last proposal.
                     request.proposer.valid = ticket.end + min(accepted, len(request.proposals) - 1)
-            request.tokens += tokens
-            request.proposals, request.proposer, request.prefilled = [], None, True
-            request.turn = Stage.DRAFT if request.depth_at(len(request.tokens), self.policy) else Stage.TARGET
+            request.commit(tokens, self.policy)
         for stage, lane in request.lanes.items():
             if lane.prepared and stage is request.turn:
                 self._progress.revisit(lane.prepared)
@@ -223,7 +182,7 @@ class Scheduler:
             self._progress.written(ticket)
             worker.unpin(ticket.step.request)
             self._release_if_unused(worker, ticket.step.request)
-        self._changed.add(worker.stage)
+        self._planners[worker.stage].changed = True
 
     def _drop(self, ticket: Ticket) -> None:
         ticket.dropped = True
@@ -237,20 +196,22 @@ class Scheduler:
 
     def _update_pools(self, request: Request, now: float) -> None:
         """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
-        upcoming, length = request.upcoming(self.policy), len(request.tokens)
+        upcoming = request.upcoming(self.policy)
         for stage, lane in request.lanes.items():
-            prefills_draft = (
-                stage is Stage.DRAFT
-                and not request.prefilled
-                and lane.computed < length - 1
-                and request.depth_at(length + 1, self.policy) > 0
-            )
-            if lane.prepared or not (stage is upcoming or prefills_draft):
-                self._pools[stage].discard(request)
+            planner = self._planners[stage]
+            if lane.prepared or not (stage is upcoming or self._prefills_draft(request, stage)):
+                planner.pool.discard(request)
                 continue
             awaited = (lane.running, request.turn_in_flight() if stage is upcoming else None)
-            if ends := [ticket.batch.ends_at for ticket in awaited if ticket]:
-                self._pools[stage].add_pending(request, max(ends))
+            if batches := [ticket.batch for ticket in awaited if ticket]:
+                last = batches[0] if batches[0].ends_at >= batches[-1].ends_at else batches[-1]
+                planner.pool.add_pending(request, last.ends_at, behind_prefill=last.load.prefill_tokens > 0)
             else:
-                self._pools[stage].add_finished(request, now)
-            self._changed.add(stage)
+                planner.pool.add_finished(request, now)
+            planner.changed = True
+
+    def _prefills_draft(self, request: Request, stage: Stage) -> bool:
+        if request.prefilled or stage is not Stage.DRAFT:
+            return False
+        length = len(request.tokens)
+        return request.lanes[stage].computed < length - 1 and request.depth_at(length + 1, self.policy) > 0

@@ -13,7 +13,7 @@ one DMA through the pinned staging buffer and a host copy cost less than a launc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -29,6 +29,16 @@ DIRECT_RUN_BYTES = 256 << 10
 class Moved(NamedTuple):
     num_bytes: int
     seconds: float
+
+
+class Mover(Protocol):
+    """What a worker's loop needs of a DmaWorker."""
+
+    def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]: ...
+
+    def write_back(self, slots: Sequence[int], pages: Sequence[int], after: Event) -> Future[Moved]: ...
+
+    def close(self) -> None: ...
 
 
 class _Run(NamedTuple):

@@ -1,10 +1,9 @@
-"""Measures a worker's profile at start-up, which also compiles its kernels before the first request."""
+"""Measures a worker's profile at start-up, which also compiles its most used kernels."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Sampling, Span, Stage, Work
@@ -18,9 +17,6 @@ _SHORT_CONTEXT = 16
 _LONG_CONTEXT = 1024
 # A curve stops at the first point that takes this long. Serving refines the rest.
 _LONGEST_POINT_S = 0.3
-# A batch is large enough when doubling it would add less than this to the rate.
-_WORTHWHILE_GAIN = 1.15
-_SMALLEST_LIMIT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +47,13 @@ class Calibration:
         prefill = self._curve(min(short, longest_chunk), longest_chunk, 4, self._prefill)
         num_bytes = count * self.dma.token_bytes
         return Profile(
-            rounds, prefill, max(context_s, 0.0), self.dma.token_bytes, num_bytes / restore_s, num_bytes / write_s
+            rounds,
+            prefill,
+            max(context_s, 0.0),
+            self.dma.token_bytes,
+            num_bytes / restore_s,
+            num_bytes / write_s,
+            short,
         )
 
     def _curve(self, first: int, last: int, factor: int, make_jobs: Callable[[int], list[Job]]) -> Curve:
@@ -80,15 +82,6 @@ class Calibration:
         # Every sequence has the same slots. What they hold does not matter, and this fits any pool.
         slots = range(self.page_size, self.page_size + length + self.policy.depth)
         return Sequence(index + 1, sampling, [0] * length, list(slots))
-
-
-def choose_batch_limit(rounds: Curve, max_batch: int) -> int:
-    """The size past which a larger batch would add latency and little throughput."""
-    for smaller, larger in pairwise(rounds.sizes):
-        gain = (larger / rounds(larger)) / (smaller / rounds(smaller))
-        if smaller >= _SMALLEST_LIMIT and gain < _WORTHWHILE_GAIN:
-            return smaller
-    return min(max(rounds.sizes[-1], _SMALLEST_LIMIT), max_batch)
 
 
 def _fastest(run: Callable[[], object]) -> float:

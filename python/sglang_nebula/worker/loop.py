@@ -4,7 +4,9 @@ The calling thread only computes. A control thread owns the socket and all bookk
 prepared and restored meanwhile, and the previous one written back.
 """
 
+import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -31,10 +33,12 @@ from sglang_nebula.core.messages import (
     Transfer,
     Written,
 )
-from sglang_nebula.kv.dma import DmaWorker, Moved
+from sglang_nebula.kv.dma import Moved, Mover
 from sglang_nebula.kv.streams import Event, Stream
 from sglang_nebula.worker.sequences import Job, SequenceTable
 
+# Python's default lets a thread that is launching kernels keep the control and DMA threads waiting for 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
 # Returns an outcome for each job, in order.
 Compute = Callable[[list[Job]], list[Outcome]]
 
@@ -46,11 +50,13 @@ class _Batch:
     jobs: dict[int, Job] = field(default_factory=dict)
     restores_in_flight: int = 0
     restored: Transfer = field(default_factory=Transfer)
+    input_at: float = 0.0
+    restored_at: float = 0.0
     queued: bool = False
 
 
 class Worker:
-    def __init__(self, link: Link, spec: Ready, compute: Compute, dma: DmaWorker, stream: Stream) -> None:
+    def __init__(self, link: Link, spec: Ready, compute: Compute, dma: Mover, stream: Stream) -> None:
         """`stream` is the one on which `compute` runs."""
         self.sequences = SequenceTable(spec.num_slots, spec.num_rows, spec.page_size)
         self._link = link
@@ -58,6 +64,7 @@ class Worker:
         self._compute = compute
         self._dma = dma
         self._stream = stream
+        self._free_at = 0.0
         self._batches: dict[int, _Batch] = {}  # until they start
         # To the compute thread: a batch, the control thread's failure, or None to stop.
         self._runnable: SimpleQueue[_Batch | BaseException | None] = SimpleQueue()
@@ -67,6 +74,9 @@ class Worker:
 
     def run(self) -> None:
         """Serve until `stop`. A failure on any of the worker's threads is raised here."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        # Without this, each full collection walks everything that was imported, and stalls a round.
+        gc.freeze()
         control = threading.Thread(target=self._control_loop, name="control", daemon=True)
         control.start()
         try:
@@ -85,13 +95,15 @@ class Worker:
 
     def _run_batch(self, batch: _Batch) -> None:
         jobs = list(batch.jobs.values())
-        self._call(partial(self._on_started, batch))
+        kv_wait_s = max(batch.restored_at - max(batch.input_at, self._free_at), 0.0)
+        self._call(partial(self._on_started, Started(batch.id, kv_wait_s)))
         began = time.perf_counter()
         outcomes = self._compute(jobs) if jobs else []
         finished = self._stream.record()
         # A batch of prefill chunks reads nothing back, and would otherwise seem to take no time.
         finished.synchronize()
-        done = Done(batch.id, outcomes, time.perf_counter() - began)
+        self._free_at = time.perf_counter()
+        done = Done(batch.id, outcomes, self._free_at - began)
         self._call(partial(self._on_done, batch, jobs, done, finished))
 
     def _call(self, function: Callable[[], None] | None) -> None:
@@ -138,6 +150,7 @@ class Worker:
                     sequence.tokens += work.new_tokens
                     batch.jobs[work.epoch] = Job(sequence, work, ends_turn=work.end == len(sequence.tokens))
                     batch.awaited.remove(work.epoch)
+                batch.input_at = time.perf_counter()
                 self._queue_if_ready(batch)
             case Drop() if command.batch in self._batches:
                 batch = self._batches[command.batch]
@@ -157,6 +170,7 @@ class Worker:
 
     def _on_restored(self, batch: _Batch, moved: Moved) -> None:
         batch.restores_in_flight -= 1
+        batch.restored_at = time.perf_counter()
         batch.restored = Transfer(batch.restored.num_bytes + moved.num_bytes, batch.restored.seconds + moved.seconds)
         self._queue_if_ready(batch)
 
@@ -165,9 +179,9 @@ class Worker:
             batch.queued = True
             self._runnable.put(batch)
 
-    def _on_started(self, batch: _Batch) -> None:
-        del self._batches[batch.id]
-        self._link.send(Started(batch.id))
+    def _on_started(self, started: Started) -> None:
+        del self._batches[started.batch]
+        self._link.send(started)
 
     def _on_done(self, batch: _Batch, jobs: list[Job], done: Done, finished: Event) -> None:
         self._link.send(done)

@@ -47,9 +47,11 @@ def commit(live: LiveRequest, verdict: Verdict, processor: Any) -> int:
         req.time_stats.set_last_decode_finish_time()
         if live.core.speculate:
             req.spec_verify_ct += 1
-            req.spec_num_correct_drafts += outcome.accepted
-            req.spec_num_cap_tokens += verdict.proposed + 1
-            req.update_spec_correct_drafts_histogram(outcome.accepted)
+            # Proposals past a stop count as never made.
+            accepted = min(outcome.accepted, kept)
+            req.spec_num_correct_drafts += accepted
+            req.spec_num_cap_tokens += 1 + (kept if accepted == kept else verdict.proposed)
+            req.update_spec_correct_drafts_histogram(accepted)
     return kept
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from sglang_nebula.cluster.processes import WorkerProcess
 from sglang_nebula.cluster.sockets import Hub
-from sglang_nebula.core.outbox import Commands
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.srt.deployment import Assignment, Deployment
 
@@ -29,14 +28,9 @@ class Fleet:
                 "sglang_nebula.srt.runner.main:run_worker", assignment, {**environment, **worker.environment}, [arena]
             )
 
-    def send(self, commands: Commands) -> None:
-        for worker_id, command in commands:
-            self.hub.send(worker_id, command)
-
     def check_alive(self) -> None:
         for worker_id, process in self.processes.items():
-            if (code := process.exit_code()) is not None:
-                raise RuntimeError(f"worker {worker_id} exited with code {code}; its own log is above")
+            process.check_alive(worker_id)
 
     def stop(self) -> None:
         for process in self.processes.values():

@@ -39,23 +39,30 @@ class ArenaAllocator(TokenToKVPoolAllocator):
 
     def __init__(self, arenas: ArenaDescription, ledger: PageLedger) -> None:
         self._ledger = ledger
+        self._was_lingering = False
         super().__init__(arenas.size, arenas.dtype, "cpu", arenas, need_sort=False)
 
     def free(self, free_index: torch.Tensor) -> None:
         self._make_available(self._ledger.free(free_index.tolist()))
 
+    def available_size(self) -> int:
+        """SGLang counts on getting every page that it evicts, so leave out as many as could be held back."""
+        return int(super().available_size()) - self._ledger.num_lingering
+
     def collect(self) -> bool:
-        """Take back the pages whose copies have ended. Returns whether there were any."""
+        """Take back the pages whose copies have ended. Returns whether room may have come free since the last call."""
         pages = self._ledger.free()
         self._make_available(pages)
-        return bool(pages)
+        was_lingering, self._was_lingering = self._was_lingering, self._ledger.num_lingering > 0
+        return bool(pages) or was_lingering
 
     def clear(self) -> None:
         self._ledger.clear()
         super().clear()
 
     def _make_available(self, pages: list[int]) -> None:
-        super().free(torch.tensor(pages, dtype=torch.int64))
+        if pages:
+            super().free(torch.tensor(pages, dtype=torch.int64))
 
 
 class LiveBatch(ScheduleBatch):

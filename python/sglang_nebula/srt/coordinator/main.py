@@ -8,12 +8,17 @@ from sglang.srt.managers import scheduler
 
 from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.scheduler import Coordinator
+from sglang_nebula.srt.hooks import install_hooks
+
+# The launcher has checked the quantisation. Without a GPU in sight, SGLang would reject GPTQ and Marlin here.
+HOOKS = {"configs.model_config.ModelConfig._verify_quantization": lambda original, config: None}
 
 
 def run_coordinator(server_args: Any, port_args: Any, environment: dict[str, str], ready: Connection) -> None:
     """`environment` is the launcher's, in which the GPUs are still visible."""
     # SGLang's allocator now manages the host arena, a token a page, and our core splits prompts into chunks.
     declare_resolution(server_args, "nebula", device="cpu", page_size=1, chunked_prefill_size=-1)
+    install_hooks(HOOKS)
     fleet = Fleet(server_args._deployment, environment)
 
     def create(server_args: Any, port_args: Any) -> Coordinator:

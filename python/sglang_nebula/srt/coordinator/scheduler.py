@@ -6,16 +6,18 @@ admission to its end a request belongs to the core, whose commands and reports t
 
 import gc
 import logging
+import math
 import time
 from itertools import count
 from random import Random
 from typing import Any
 
 import zmq
+from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler as SrtScheduler
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
-from sglang_nebula.core.messages import Input, Stage
+from sglang_nebula.core.messages import Input
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.scheduler import Scheduler, Verdict
@@ -25,11 +27,12 @@ from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
 from sglang_nebula.srt.coordinator.status import describe
 from sglang_nebula.srt.coordinator.translation import to_request
+from sglang_nebula.srt.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
 # The longest sleep: SGLang's timeouts and the workers' exits do not ring a socket.
-_TICK_MS = 200
+_TICK_S = 0.2
 
 
 class Coordinator(SrtScheduler):
@@ -38,7 +41,6 @@ class Coordinator(SrtScheduler):
         self.core = Scheduler(fleet.deployment.policy, PageLedger(fleet.deployment.arena_tokens))
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
-        self._prefilling: dict[int, LiveRequest] = {}
         self._epochs = count(1)
         super().__init__(server_args, port_args)
         self._seeds = Random(self.random_seed)
@@ -66,6 +68,10 @@ class Coordinator(SrtScheduler):
     def maybe_init_draft_worker(self) -> None:
         self.draft_worker = self.external_corpus_manager = None
 
+    def init_moe_gemm_config(self) -> None:
+        """Kernels are chosen in the workers, which can see a GPU."""
+        self.require_mlp_sync = False
+
     def init_idle_sleeper(self) -> None:
         """The event loop sleeps on the workers' socket too."""
         self.idle_sleeper = None
@@ -76,7 +82,7 @@ class Coordinator(SrtScheduler):
         for socket in (self.fleet.hub.socket, channels.recv_from_tokenizer, channels.recv_from_rpc):
             poller.register(socket, zmq.POLLIN)
         while not self.gracefully_exit:
-            poller.poll(1 if self.grammar_manager.has_waiting_grammars() else _TICK_MS)
+            poller.poll(math.ceil(self._longest_sleep_s() * 1e3))
             self._read_reports()
             self._plan()
             self.ingest_requests()
@@ -108,6 +114,10 @@ class Coordinator(SrtScheduler):
             self._forget(req)
         super()._add_request_to_queue(req, is_retracted)
 
+    def handle_rpc_request(self, recv_req: Any) -> Any:
+        """`Engine.save_sharded_model` and its like would act on a model that is not here."""
+        return RpcReqOutput(success=False, message=str(UnsupportedError(recv_req.method)))
+
     def get_internal_state(self, recv_req: Any) -> Any:
         reply = super().get_internal_state(recv_req)
         idle_tokens = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
@@ -115,15 +125,21 @@ class Coordinator(SrtScheduler):
             self.core,
             self.fleet,
             queued=len(self.waiting_queue) + len(self.grammar_manager),
-            host_tokens_in_use=self.max_total_num_tokens - idle_tokens,
+            host_tokens_in_use=min(self.max_total_num_tokens - idle_tokens, self.max_total_num_tokens),
         )
         return reply
 
     # Between the core and the workers.
 
+    def _longest_sleep_s(self) -> float:
+        longest_s = 0.001 if self.grammar_manager.has_waiting_grammars() else _TICK_S
+        if self._engine_paused or (wake_at := self.core.wake_at) is None:
+            return longest_s
+        return min(max(wake_at - time.monotonic(), 0.0), longest_s)
+
     def _await_workers(self) -> None:
         self._send(self.core.progress())
-        self.fleet.hub.socket.poll(_TICK_MS)
+        self.fleet.hub.wait(_TICK_S)
         self._read_reports()
 
     def _read_reports(self) -> None:
@@ -146,32 +162,27 @@ class Coordinator(SrtScheduler):
                 live = self._live[work.epoch]
                 if live.req.grammar is not None and work.end == len(live.core.tokens):
                     work.masks = masks_along(live.req.grammar, work.proposals, self.model_config.vocab_size)
-        self.fleet.send(commands)
+        self.fleet.hub.send_all(commands)
 
     # A request's life.
 
     def _admit(self) -> None:
-        # Enough prefill to keep every target fed. The rest waits where priorities and the prefix cache apply.
-        num_targets = sum(worker.stage is Stage.TARGET for worker in self.core.workers.values())
-        while self._prefill_backlog() < self.core.policy.prefill_chunk * num_targets:
+        while self.core.wants_prefill:
             batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
             if batch is None:
                 return
             self.running_batch.reqs += batch.reqs
+            self.processed_tokens_counter += batch.extend_num_tokens  # by which a scheduling policy ages requests
             self._end_marked([self._start(req) for req in batch.reqs])
             self.metrics_reporter.report_prefill_stats(batch, batch.prefill_stats, can_run_cuda_graph=False)
             self._publish_load(force=True)
-
-    def _prefill_backlog(self) -> int:
-        requests = (live.core for live in self._prefilling.values())
-        return sum(len(request.tokens) - request.lanes[Stage.TARGET].computed for request in requests)
 
     def _start(self, req: Any) -> LiveRequest:
         # SGLang takes the whole prompt to be computed already, and would cache it as such after an abort.
         req.kv.kv_committed_len = req.prefix_len
         epoch = self._epoch_of[req] = next(self._epochs)
         live = LiveRequest(req, to_request(req, epoch, self._row(req).tolist(), self._seeds))
-        self._live[epoch] = self._prefilling[epoch] = live
+        self._live[epoch] = live
         self.core.admit(live.core, time.monotonic())
         return live
 
@@ -196,7 +207,6 @@ class Coordinator(SrtScheduler):
         self.maybe_send_health_check_signal()
 
     def _share_prompt(self, live: LiveRequest) -> None:
-        del self._prefilling[live.core.epoch]
         if not live.req.finished():
             checkpoint_kv_cache(live.req, self.tree_cache)
             live.core.remap(self._row(live.req).tolist())
@@ -223,7 +233,6 @@ class Coordinator(SrtScheduler):
     def _forget(self, req: Any) -> None:
         epoch = self._epoch_of.pop(req)
         del self._live[epoch]
-        self._prefilling.pop(epoch, None)
         self.core.remove(epoch)
         self.running_batch.batch_is_full = False
 

@@ -11,6 +11,8 @@ from sglang_nebula.core.request import Request
 
 # A key of `custom_params`. False opts a request out of speculation.
 SPECULATE_PARAM = "nebula_speculate"
+# Uniform already, and finite in float32: dividing a masked logit by infinity would give NaN.
+_HOTTEST = 1e30
 
 
 def to_request(req: Any, epoch: int, pages: list[int], seeds: Random) -> Request:
@@ -33,7 +35,7 @@ def _sampling(req: Any) -> Sampling:
     greedy = params.top_k == 1  # which is how SGLang spells temperature 0
     return Sampling(
         prompt_length=len(req.origin_input_ids),
-        temperature=0.0 if greedy else float(params.temperature),
+        temperature=0.0 if greedy else min(float(params.temperature), _HOTTEST),
         top_k=None if params.top_k >= TOP_K_ALL else int(params.top_k),
         top_p=float(params.top_p),
         min_p=float(params.min_p),
@@ -61,5 +63,5 @@ def _logprob_query(req: Any) -> LogprobQuery:
         top=req.logprob.top_logprobs_num,
         token_ids=tuple(req.logprob.token_ids_logprob or ()),
         prompt_from=req.logprob_start_len if scores_prompt else None,
-        tempered=not envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get(),
+        tempered=req.sampling_params.max_new_tokens > 0 and not envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get(),
     )

@@ -20,14 +20,12 @@ _REFUSED_FIELDS = (
     "audio_data",
     "input_embeds",
     "positional_embed_overrides",
-    "session_id",
     "session_params",
     "custom_logit_processor",
     "return_hidden_states",
     "return_routed_experts",
     "return_indexer_topk",
     "return_sampling_mask",
-    "return_entropy",
     "multi_item_delimiter_indices",
     "token_indices_to_pool",
 )
@@ -56,6 +54,7 @@ _REFUSED_CALLS = (
     "stop_expert_distribution_record",
     "dump_expert_distribution_record",
     "slow_down",
+    "set_internal_state",
 )
 
 
@@ -88,7 +87,9 @@ def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) 
     """What would crash a worker must not get that far."""
     _check_fields(request)
     vocab_size = manager.model_config.vocab_size
-    if input_ids and not 0 <= min(input_ids) <= max(input_ids) < vocab_size:
+    if not input_ids:
+        raise ValueError("the prompt is empty")
+    if not 0 <= min(input_ids) <= max(input_ids) < vocab_size:
         raise ValueError(f"input_ids must be from 0 to {vocab_size - 1}")
     if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= vocab_size:
         raise ValueError(f"top_logprobs_num must be from 0 to {vocab_size}")
@@ -100,6 +101,12 @@ def _check_fields(request: Any) -> None:
         if getattr(request, name, None) not in (None, False, "", []):
             raise UnsupportedError(name)
     params = request.sampling_params or {}
+    # SGLang checks the ranges of these, but not their types.
+    for name in ("max_new_tokens", "min_new_tokens"):
+        if not isinstance(params.get(name), int | None):
+            raise ValueError(f"{name} must be an integer")
+    if not all(isinstance(bias, int | float) for bias in dict(params.get("logit_bias") or {}).values()):
+        raise ValueError("logit_bias must map token ids to numbers")
     if (params.get("beam_width") or 1) > 1:
         raise UnsupportedError("beam_width")
     if not isinstance((params.get("custom_params") or {}).get(SPECULATE_PARAM, True), bool):

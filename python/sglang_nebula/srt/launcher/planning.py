@@ -85,7 +85,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         policy=Policy(
             depth=depth,
             draft_context=stages[Stage.DRAFT].max_length,
-            prefill_chunk=_prefill_chunk(args, context),
+            prefill_chunk=_prefill_chunk(args),
             restore_full=args.nebula_kv_restore == "full",
         ),
         stages=stages,
@@ -96,9 +96,8 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
     )
 
 
-def _prefill_chunk(args: Any, context: int) -> int:
-    chunk: int = args.chunked_prefill_size
-    return min(chunk, args.max_prefill_tokens) if chunk > 0 else context
+def _prefill_chunk(args: Any) -> int:
+    return int(min(limit for limit in (args.chunked_prefill_size, args.max_prefill_tokens) if limit > 0))
 
 
 def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
@@ -114,6 +113,7 @@ def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> 
             "model_path": args.speculative_draft_model_path,
             "revision": given.get("speculative_draft_model_revision"),
             "load_format": given.get("speculative_draft_load_format", given.get("load_format", "auto")),
+            "decrypted_config_file": args.decrypted_draft_config_file,
             "quantization": args.speculative_draft_model_quantization,
             "kv_cache_dtype": args.speculative_draft_kv_cache_dtype or args.kv_cache_dtype,
         }
@@ -147,15 +147,18 @@ def _plan_stage(
     if (batch_limit or 0) > fitting:
         raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
     max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
+    if stage is Stage.DRAFT and args.nebula_kv_restore == "full":
+        rows_per_request = args.speculative_num_steps + 1  # a restored draft lacks its whole last verdict
+    pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
     sizes = {
         "max_total_tokens": pool_tokens,
-        "max_running_requests": min(max(max_running, max_batch * rows_per_request), pool_tokens // 2),
+        "max_running_requests": min(max(max_running, pass_rows), pool_tokens // 2),
         "chunked_prefill_size": args.chunked_prefill_size,
         # The budget has already set memory aside, so `max_total_tokens` alone decides.
         "mem_fraction_static": 0.99,
     }
     return StagePlan(
-        server_args={"cuda_graph_max_bs_decode": max_batch * rows_per_request} | flags | sizes,
+        server_args={"cuda_graph_max_bs_decode": pass_rows} | flags | sizes,
         token_bytes=token_bytes,
         pool_tokens=pool_tokens,
         max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),

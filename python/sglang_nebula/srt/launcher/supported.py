@@ -39,10 +39,13 @@ _HONOURED_IN_GROUP: dict[str, set[str]] = {
         "schedule_low_priority_values_first",
         "priority_scheduling_preemption_threshold",
         "disable_overlap_schedule",
+        "enable_mixed_chunk",
+        "disable_chunked_prefix_cache",
+        "disable_hybrid_swa_memory",
     },
     "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
-    "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul"},
-    "parallel": {"nccl_port", "dist_timeout"},
+    "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
+    "parallel": {"nccl_port", "dist_timeout", "enable_p2p_check", "load_balance_method"},
     **{
         group: set()
         for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
@@ -70,6 +73,10 @@ _REFUSED = {
     "enable_mfu_metrics",
     "enable_forward_pass_metrics",
     "kv_canary",
+    "debug_tensor_dump_output_folder",
+    "debug_tensor_dump_layers",
+    "debug_tensor_dump_input_file",
+    "msprobe_dump_config",
     "elastic_ep_backend",
     "enable_eplb",
     "expert_distribution_recorder_mode",

@@ -1,14 +1,16 @@
 """A worker process, from loading its model to serving."""
 
-import gc
 import logging
-import sys
 from typing import Any
 
 import setproctitle
 import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.moe import initialize_moe_config
+from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
+from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
+from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish
@@ -16,6 +18,7 @@ from sglang.srt.utils import configure_logger, suppress_other_loggers
 from sglang.srt.utils.network import get_free_port_below_ephemeral
 
 from sglang_nebula.cluster.sockets import Link
+from sglang_nebula.core.costs import choose_batch_limit
 from sglang_nebula.core.messages import Ready, Stage
 from sglang_nebula.kv.arena import HostArena
 from sglang_nebula.kv.dma import DmaWorker
@@ -26,15 +29,12 @@ from sglang_nebula.srt.flags import NebulaServerArgs
 from sglang_nebula.srt.hooks import install_hooks
 from sglang_nebula.srt.runner import graphs
 from sglang_nebula.srt.runner.model import SrtModel
-from sglang_nebula.worker.calibration import Calibration, choose_batch_limit
+from sglang_nebula.worker.calibration import Calibration
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.loop import Compute, Worker
 from sglang_nebula.worker.verifier import Verifier
 
 logger = logging.getLogger(__name__)
-
-# Python's default lets a thread that is launching kernels keep the control and DMA threads waiting for 5 ms.
-_SWITCH_INTERVAL_S = 0.0005
 
 
 def _skip_kv_mover(original: Any, pool: Any) -> None:
@@ -58,6 +58,11 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     config, port = ModelConfig.from_server_args(server_args), get_free_port_below_ephemeral()
     bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=port)
     bootstrap.init_layer_runtime(model_config=config)
+    # SGLang's Scheduler, not its ModelRunner, is what normally chooses these kernels.
+    initialize_moe_config()
+    initialize_fp8_gemm_config()
+    initialize_fp4_gemm_config()
+    initialize_bf16_gemm_config()
     runner = ModelRunner(
         model_config=config,
         mem_fraction_static=flags["mem_fraction_static"],
@@ -104,8 +109,5 @@ def run_worker(assignment: Assignment) -> None:
     batch_limit = plan.batch_limit or choose_batch_limit(profile.round, plan.max_batch)
     logger.info("Ready: a round of one request takes %.1f ms; batch limit %d", profile.round(1) * 1e3, batch_limit)
 
-    # Without this, each full collection walks all of SGLang's imports and stalls a round.
-    gc.freeze()
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     spec = Ready(stage, batch_limit, plan.pool_tokens, runner.max_running_requests, runner.page_size, profile)
     Worker(Link(assignment.address), spec, compute, dma, stream).run()

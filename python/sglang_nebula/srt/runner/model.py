@@ -53,10 +53,17 @@ class SrtModel:
         return logits
 
     def verify(self, segments: list[Segment]) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(self.verify_batch(segments)).next_token_logits
+        batch, graphs = self._verify_batch(segments), self._runner.decode_cuda_graph_runner
+        # Padding can pass the end of the context, and FA3's graphs have a page table that stops there.
+        if int(batch.seq_lens_cpu.max()) > self._runner.model_config.context_len:
+            self._runner.decode_cuda_graph_runner = None
+        try:
+            logits: torch.Tensor = self._forward(batch).next_token_logits
+        finally:
+            self._runner.decode_cuda_graph_runner = graphs
         return logits.view(len(segments), -1, logits.shape[-1])
 
-    def verify_batch(self, segments: list[Segment]) -> Any:
+    def _verify_batch(self, segments: list[Segment]) -> Any:
         width = max(self._least_width, *(len(each.tokens) for each in segments))
         starts = [each.start for each in segments]
         # Padding writes KV into the request's own spare slots, past anything that is trusted.
@@ -71,13 +78,11 @@ class SrtModel:
         batch.spec_info = verify_input(width, tokens, upload(positions, self.device))
         return batch
 
-    def forward_batch(self, batch: Any) -> Any:
-        return ForwardBatch.init_new(
+    def _forward(self, batch: Any) -> Any:
+        forward_batch = ForwardBatch.init_new(
             batch, self._runner, capture_hidden_mode=CaptureHiddenMode.NULL, return_hidden_states_before_norm=False
         )
-
-    def _forward(self, batch: Any) -> Any:
-        return self._runner.forward(self.forward_batch(batch)).logits_output
+        return self._runner.forward(forward_batch).logits_output
 
     def _batch(
         self, mode: Any, sequences: list[Sequence], starts: list[int], widths: list[int], tokens: torch.Tensor

@@ -1,0 +1,12 @@
+"""Totals since the server started."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    restored_bytes: int = 0
+    written_back_bytes: int = 0
+    migrations: int = 0  # steps on another worker than the request's previous step of that stage
+    regrouped_batches: int = 0  # batches that merged requests from different earlier batches of the stage
+    stale_reports: int = 0

@@ -1,0 +1,86 @@
+"""The planning path: decides when each worker gets its next batch, and freezes that batch."""
+
+import math
+from itertools import count
+
+from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.messages import Member, Prepare, Stage
+from sglang_nebula.core.outbox import Outbox
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.pool import Pool
+from sglang_nebula.core.reconstruction import Reconstruction
+from sglang_nebula.core.request import Batch, Step, Ticket
+from sglang_nebula.core.residency import WorkerView
+
+
+class StagePlanner:
+    """One stage's pool and workers. A worker is *open* from the start of a batch until its next is prepared."""
+
+    def __init__(self, stage: Stage, pages: PageLedger, policy: Policy, outbox: Outbox, counters: Counters) -> None:
+        self.pool = Pool()
+        self.changed = False  # whether the pool or some worker's capacity has, since the last plan
+        self.wake_at = math.inf
+        self.num_workers = 0
+        self._stage = stage
+        self._pages = pages
+        self._policy = policy
+        self._outbox = outbox
+        self._counters = counters
+        self._open: dict[WorkerView, None] = {}
+        self._batch_ids = count(1)
+
+    def open(self, worker: WorkerView) -> None:
+        self._open[worker] = None
+        self.changed = True
+
+    def plan(self, now: float, num_requests: int) -> list[Batch]:
+        if not self.changed and now < self.wake_at:
+            return []
+        self.changed, self.wake_at = False, math.inf
+        if not self.pool or not self._open:
+            return []
+        # Under light load, one large batch would leave the stage's other workers idle.
+        fair_share = -(-num_requests // self.num_workers)
+        batches: list[Batch] = []
+        # In the first pass, workers leave requests to the peers that hold their KV. The second takes the rest.
+        for leave_to_peers in (True, False):
+            workers = sorted(self._open, key=lambda worker: worker.free_at(now))
+            peers = set(workers) if leave_to_peers else set()
+            for worker in workers:
+                if not self.pool:
+                    return batches
+                # A batch frozen early would miss the requests that are still to come, and keep those in it from
+                # a worker that is free sooner. So unless it can be filled, it waits for as long as is safe.
+                if worker.running and now < worker.running.plan_by and len(self.pool) < worker.spec.batch_limit:
+                    self.wake_at = min(self.wake_at, worker.running.plan_by)
+                    continue
+                peers.discard(worker)
+                limit = min(worker.spec.batch_limit, fair_share)
+                if steps := Reconstruction(worker, self._pages, self._policy, now).select(self.pool, limit, peers):
+                    batches.append(self._prepare(worker, steps))
+        return batches
+
+    def _prepare(self, worker: WorkerView, steps: list[Step]) -> Batch:
+        batch = worker.prepared = Batch(next(self._batch_ids), worker)
+        worker.batches[batch.id] = batch
+        del self._open[worker]
+        members, origins = [], set()
+        for step in steps:
+            request, lane = step.request, step.request.lanes[self._stage]
+            sampling = None if worker in request.residents else request.sampling
+            resident = worker.pin(request, step.num_slots)
+            resident.valid = step.restore_from
+            members.append(Member(request.epoch, resident.num_slots, sampling))
+            if lane.home is not worker and lane.home is not None:
+                self._counters.migrations += 1
+                lane.home.outdate(request)
+            origins.add(lane.last_batch)
+            lane.home, lane.last_batch, lane.prepared = worker, batch.id, Ticket(step, batch, resident)
+            batch.tickets.append(lane.prepared)
+            self.pool.discard(request)
+        self._counters.regrouped_batches += len(origins - {None}) > 1
+        for request in worker.make_room():
+            self._outbox.releases[worker].append(request.epoch)
+        self._outbox.prepares[worker] = Prepare(batch.id, members)
+        return batch
