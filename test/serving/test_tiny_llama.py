@@ -92,9 +92,9 @@ def essence(reply):
 def approximately(value):
     if isinstance(value, dict):
         return {name: approximately(each) for name, each in value.items()}
-    if isinstance(value, list) and len(value) == 3 and value[0] is None and isinstance(value[1], int):
-        # Masked tokens all tie at minus infinity, sent as null, so which of them fill a top 5 is arbitrary.
-        return [None, ANY, value[2]]
+    if isinstance(value, list) and len(value) == 3 and value[0] == torch.finfo(torch.float32).min:
+        # Masked tokens all tie, so which of them fill a top 5 is arbitrary.
+        return [value[0], ANY, value[2]]
     if isinstance(value, list):
         return [approximately(each) for each in value]
     return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value

@@ -155,7 +155,7 @@ def test_the_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, m
         ModelConfig(path)
     monkeypatch.setattr(hooks, "_installed", set())
     monkeypatch.setattr(ModelConfig, "_verify_quantization", ModelConfig._verify_quantization)
-    hooks.install_hooks(coordinator_main.HOOKS)
+    hooks.install_hooks({name: hook for name, hook in coordinator_main.HOOKS.items() if "ModelConfig" in name})
     assert ModelConfig(path).context_len == config.max_position_embeddings
 
 

@@ -140,7 +140,7 @@ def test_masks_bind_at_their_own_positions_and_logprobs_follow_them():
     second = outcome.logprobs[1]
     assert dict(zip(second.top_ids, second.top_values, strict=True)) == pytest.approx(expected, abs=1e-6)
     assert second.value == pytest.approx(expected[outcome.tokens[1]], abs=1e-6)
-    assert second.queried_values == [-torch.inf]
+    assert second.queried_values == [torch.finfo(torch.float32).min]
 
 
 @pytest.mark.parametrize(("draft_vocab", "target_vocab"), [(16, 12), (12, 16)])

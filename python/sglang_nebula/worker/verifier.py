@@ -69,6 +69,7 @@ def _logprobs(jobs: list[Job], logits: torch.Tensor, tokens: torch.Tensor) -> di
         (query.tempered and jobs[row].sequence.sampling.temperature) or 1.0 for row, query in queries.items()
     ]
     table = (logits[rows] / upload(temperatures, device, torch.float32)[:, None, None]).log_softmax(-1)
+    table.clamp_(min=torch.finfo(table.dtype).min)  # JSON has no infinity
 
     num_queried = max(len(query.token_ids) for query in queries.values())
     queried_ids = [[*query.token_ids, *[0] * (num_queried - len(query.token_ids))] for query in queries.values()]

@@ -10,8 +10,17 @@ from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.scheduler import Coordinator
 from sglang_nebula.srt.hooks import install_hooks
 
-# The launcher has checked the quantisation. Without a GPU in sight, SGLang would reject GPTQ and Marlin here.
-HOOKS = {"configs.model_config.ModelConfig._verify_quantization": lambda original, config: None}
+
+def _skip(*args: Any) -> None:
+    """For work that only a process with a model needs."""
+
+
+HOOKS = {
+    # The launcher has checked the quantisation. Without a GPU in sight, SGLang would reject GPTQ and Marlin here.
+    "configs.model_config.ModelConfig._verify_quantization": _skip,
+    # Workers sample. This builds tensors of the vocabulary's size, and fails on a stop token outside it.
+    "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": _skip,
+}
 
 
 def run_coordinator(server_args: Any, port_args: Any, environment: dict[str, str], ready: Connection) -> None:
