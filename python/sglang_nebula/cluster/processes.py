@@ -32,6 +32,9 @@ class WorkerProcess:
         if (code := self._process.poll()) is not None:
             raise RuntimeError(f"worker {name} exited with code {code}; its own log is above")
 
+    def wait(self) -> int:
+        return self._process.wait()
+
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -55,7 +55,7 @@ class Hub:
         self.socket.bind(self._endpoint)
         self.dropped_frames = 0
         self._generations: dict[str, int] = {}
-        self._encoder = msgspec.msgpack.Encoder()
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=list)  # pages may be a range
         self._decoder = msgspec.msgpack.Decoder(_ToCoordinator)
 
     def invite(self, worker_id: str) -> Address:

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from itertools import pairwise
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -34,7 +33,7 @@ class Curve(Struct, frozen=True):
         return self.seconds[above - 1] + share * (self.seconds[above] - self.seconds[above - 1])
 
 
-class Load(NamedTuple):
+class Load(Struct, frozen=True):
     """What decides a batch's duration: the paper's workload descriptor z."""
 
     rounds: int

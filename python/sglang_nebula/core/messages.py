@@ -5,6 +5,7 @@ one, so nothing said about its earlier life can reach it. Every batch goes throu
 WRITTEN, even if all of its members were dropped.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -18,6 +19,10 @@ SKIP_PAGE = 0
 class Stage(StrEnum):
     DRAFT = "draft"
     TARGET = "target"
+
+
+# For the scheduler's inner loops: in Python 3.11, reading a member from its enum costs as much as a call.
+DRAFT, TARGET = Stage.DRAFT, Stage.TARGET
 
 
 class LogprobQuery(Struct, frozen=True, array_like=True):
@@ -66,7 +71,7 @@ class Span(Struct, array_like=True):
 
     epoch: int
     start: int
-    pages: list[int]
+    pages: Sequence[int]
 
 
 class Restore(Struct, array_like=True, tag=True):

@@ -19,6 +19,8 @@ class PageLedger:
     def __init__(self, num_pages: int) -> None:
         self._states = {stage: bytearray(num_pages + 1) for stage in Stage}
         self._pins: dict[int, int] = {}  # page -> unfinished copies that touch it
+        # Most copies end before any page is freed, so their pages are only counted once one is.
+        self._uncounted: dict[int, Sequence[int]] = {}
         self._fenced: set[int] = set()  # freed by their owner while pinned
         self._unfenced: list[int] = []
         # Pins held for requests that have ended. The prefix cache may count up to this many pages as evictable
@@ -38,9 +40,14 @@ class PageLedger:
     def claim(self, stage: Stage, pages: Sequence[int]) -> list[int]:
         """Become the one writer of the empty pages, and pin them. The others come back as SKIP_PAGE."""
         states = self._states[stage]
-        claimed = [page if states[page] == EMPTY else SKIP_PAGE for page in pages]
-        self.mark(stage, claimed, CLAIMED)
-        self.pin(claimed)
+        claimed = list(pages)
+        for index, page in enumerate(pages):
+            if states[page] == EMPTY:
+                states[page] = CLAIMED
+            else:
+                claimed[index] = SKIP_PAGE
+        if claimed:
+            self.pin(claimed)
         return claimed
 
     def mark(self, stage: Stage, pages: Iterable[int], state: int) -> None:
@@ -49,11 +56,13 @@ class PageLedger:
             if page != SKIP_PAGE:
                 states[page] = state
 
-    def pin(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._pins[page] = self._pins.get(page, 0) + 1
+    def pin(self, pages: Sequence[int]) -> None:
+        """Keep these pages from reuse until this very object is passed to `unpin`."""
+        self._uncounted[id(pages)] = pages
 
-    def unpin(self, pages: Iterable[int]) -> None:
+    def unpin(self, pages: Sequence[int]) -> None:
+        if self._uncounted.pop(id(pages), None) is not None:
+            return
         for page in pages:
             if self._pins[page] > 1:
                 self._pins[page] -= 1
@@ -63,8 +72,11 @@ class PageLedger:
                 self._fenced.remove(page)
                 self._unfenced.append(page)
 
-    def free(self, pages: Iterable[int] = ()) -> list[int]:
+    def free(self, pages: Sequence[int] = ()) -> list[int]:
         """Give pages up, and return those that may be reused now, with any whose copies have since ended."""
+        while pages and self._uncounted:
+            for page in self._uncounted.popitem()[1]:
+                self._pins[page] = self._pins.get(page, 0) + 1
         reusable, self._unfenced = self._unfenced, []
         for page in pages:
             if page in self._pins:
@@ -77,7 +89,7 @@ class PageLedger:
 
     def clear(self) -> None:
         """Forget all contents."""
-        if self._pins:
+        if self._pins or self._uncounted:
             raise RuntimeError("host pages cannot be cleared while copies are in flight")
         self._unfenced.clear()
         for states in self._states.values():

@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from itertools import islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sglang_nebula.core.request import Request
 
 
-class Candidate(NamedTuple):
+class Candidate(Struct, frozen=True):
     request: Request
     ready_at: float  # when its predecessor finished, or is predicted to
     finished: bool

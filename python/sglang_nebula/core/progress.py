@@ -1,6 +1,6 @@
 """The progress path: moves members of prepared batches toward running, and never plans."""
 
-from sglang_nebula.core.messages import Span, Stage, Work
+from sglang_nebula.core.messages import DRAFT, TARGET, Span, Work
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.pages import CLAIMED, EMPTY, VALID, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy
@@ -40,21 +40,27 @@ class Progress:
 
     def written(self, ticket: Ticket) -> None:
         """The ticket's copies are over."""
-        self._pages.mark(ticket.batch.worker.stage, ticket.written, VALID)
-        request = ticket.step.request
+        request, stage = ticket.step.request, ticket.batch.worker.stage
+        self._pages.mark(stage, ticket.written, VALID)
+        if not request.removed:
+            lane = request.lanes[stage]
+            lane.on_host = self._pages.reach(stage, request.pages, lane.on_host, len(request.pages), VALID)
         for span in (ticket.restore, ticket.write_back):
             if span and span.pages:
                 self._pages.unpin(span.pages)
                 request.pinned_pages -= len(span.pages)
                 if request.removed:
                     self._pages.num_lingering -= len(span.pages)
-        self._due += self._awaiting_host
-        self._awaiting_host.clear()
+        if self._awaiting_host:
+            self._due += self._awaiting_host
+            self._awaiting_host.clear()
 
     def _send_restore(self, ticket: Ticket) -> bool:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
         start, planned = resident.valid, ticket.step.start
-        end = self._pages.reach(stage, request.pages, start, planned, VALID)
+        end = self._pages.reach(
+            stage, request.pages, max(start, min(request.lanes[stage].on_host, planned)), planned, VALID
+        )
         # Wait only for a copy in flight, which is sure to end. Any other gap is recomputed.
         if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
             return False
@@ -75,14 +81,14 @@ class Progress:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
         lane = request.lanes[stage]
         ticket.end = ticket.step.chunk_end or len(request.tokens)
-        proposals = request.proposals if ticket.ends_turn and stage is Stage.TARGET else []
-        depth = request.depth_at(ticket.end, self._policy) if ticket.ends_turn and stage is Stage.DRAFT else 0
+        proposals = request.proposals if ticket.ends_turn and stage is TARGET else []
+        depth = request.depth_at(ticket.end, self._policy) if ticket.ends_turn and stage is DRAFT else 0
 
         write_end = ticket.end + len(proposals)
         if len(request.pages) < write_end:
             raise RuntimeError(f"epoch {request.epoch} has {len(request.pages)} host pages of {write_end}")
         # Whatever is recomputed is offered again, which fills a gap left by a writer that was dropped.
-        offer_from = min(lane.offered, resident.valid)
+        offer_from = max(min(lane.offered, resident.valid), lane.on_host)
         write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
         claimed = self._pages.claim(stage, request.pages[write_start:write_end])
         request.pinned_pages += len(claimed)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Container
 
 from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Candidate, Pool
@@ -29,6 +29,7 @@ class Reconstruction:
         self._free_at = worker.free_at(now)
         round_s = worker.costs.compute_s(Load(rounds=1))
         self._interval_s = policy.service_interval * round_s
+        self._restore_token_s = worker.costs.restore_s(1)
         self._slack_s = policy.slack * round_s
 
     def select(self, pool: Pool, limit: int, peers: Container[WorkerView] = ()) -> list[Step]:
@@ -40,7 +41,8 @@ class Reconstruction:
         prefill_budget = self._policy.prefill_chunk
         inputs_at = host_at = self._now
         deadline = math.inf
-        for request, ready_at, _, _ in ranked:
+        for candidate in ranked:
+            request, ready_at = candidate.request, candidate.ready_at
             if considered == limit:
                 break
             step = self._step(request, prefill_budget)
@@ -56,7 +58,7 @@ class Reconstruction:
                 break
 
             missing = step.start - step.restore_from
-            written_at = request.lanes[self._worker.stage].written_at if missing else self._now
+            written_at = max(request.lanes[self._worker.stage].written_at, self._now) if missing else self._now
             alone = self._start_at(ready_at, written_at, missing)
             bound = max(ready_at + self._interval_s, alone) + self._slack_s  # Eq. 7
             together = self._start_at(max(inputs_at, ready_at), max(host_at, written_at), restore_tokens + missing)
@@ -73,8 +75,7 @@ class Reconstruction:
 
     def _start_at(self, inputs_at: float, host_at: float, restore_tokens: int) -> float:
         """Eq. 5 and 6. Restores share one link, so the last of them ends after their sum."""
-        kv_at = max(self._now, host_at) + self._worker.costs.restore_s(restore_tokens)
-        return max(self._free_at, inputs_at, kv_at)
+        return max(self._free_at, inputs_at, host_at + restore_tokens * self._restore_token_s)
 
     def _home_elsewhere(self, request: Request) -> WorkerView | None:
         home = request.lanes[self._worker.stage].home
@@ -107,18 +108,20 @@ class Reconstruction:
         held = resident.valid if resident and not policy.restore_full else 0
         # The last token is always computed, for its logits.
         last = shortest - 1
-        start = self._pages.reach(stage, request.pages, held, last, WRITING)
+        start = self._pages.reach(
+            stage, request.pages, max(held, min(request.lanes[stage].on_host, last)), last, WRITING
+        )
         if start < last and self._pages.state(stage, request.pages[start]) == CLAIMED:
             return None  # another batch is about to compute this very KV
 
         behind = shortest - start
         if request.upcoming(policy) is stage:
             # A drafter is up to a whole verdict behind in every round; a target, only in a prefill.
-            is_round = behind <= (policy.depth + 1 if stage is Stage.DRAFT else 1)
+            is_round = behind <= (policy.depth + 1 if stage is DRAFT else 1)
             if is_round:
                 return Step(request, held, start, None, longest + policy.depth, Load(1, shortest))
             if behind <= prefill_budget:
-                load = Load(1, shortest, behind) if stage is Stage.DRAFT else Load(0, 0, behind)
+                load = Load(1, shortest, behind) if stage is DRAFT else Load(0, 0, behind)
                 return Step(request, held, start, None, longest + policy.depth, load)
         end = min(start + prefill_budget, len(request.tokens) - 1)
         return Step(request, held, start, end, end, Load(0, 0, end - start)) if end > start else None

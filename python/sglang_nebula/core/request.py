@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import Sampling, Span, Stage
+from sglang_nebula.core.messages import DRAFT, TARGET, Sampling, Span, Stage
 from sglang_nebula.core.policy import Policy
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ class Lane:
     home: WorkerView | None = None  # the worker that served it last
     last_batch: int | None = None
     computed: int = 0  # positions that some worker has, or has been told to compute
+    on_host: int = 0  # positions known to be valid there
     offered: int = 0  # positions that need no further write-back
     written_at: float = 0.0  # predicted end of the latest write-back
 
@@ -34,12 +38,12 @@ class Request:
 
     epoch: int
     tokens: list[int]  # committed: the prompt, then the output
-    pages: list[int]  # host page by position; the owner keeps `pages_needed` of them
+    pages: Sequence[int]  # host page by position; the owner keeps `pages_needed` of them
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
     speculate: bool = True
 
-    turn: Stage = Stage.TARGET
+    turn: Stage = TARGET
     prefilled: bool = False
     removed: bool = False
     prefill_backlog: int = 0  # tokens that it adds to the scheduler's count
@@ -57,13 +61,13 @@ class Request:
         """End the target's turn."""
         self.tokens += tokens
         self.proposals, self.proposer, self.prefilled = [], None, True
-        self.turn = Stage.DRAFT if self.depth_at(len(self.tokens), policy) else Stage.TARGET
+        self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else TARGET
 
-    def remap(self, pages: list[int]) -> None:
+    def remap(self, pages: Sequence[int]) -> None:
         """Follow the prefix cache to pages that another request filled, perhaps with no draft KV."""
         self.pages = pages
         for lane in self.lanes.values():
-            lane.offered = 0
+            lane.offered = lane.on_host = 0
 
     def depth_at(self, length: int, policy: Policy) -> int:
         """How many tokens to propose after `length` committed ones. At 0 the target takes a plain step."""
@@ -74,12 +78,12 @@ class Request:
     def turn_in_flight(self) -> Ticket | None:
         """The running step that will end the current turn."""
         ticket = self.lanes[self.turn].running
-        return ticket if ticket is not None and ticket.ends_turn else None
+        return ticket if ticket is not None and ticket.step.chunk_end is None else None
 
     def length_bounds(self) -> tuple[int, int]:
         """The fewest and the most committed tokens once the step in flight has ended."""
         length = len(self.tokens)
-        if self.turn is Stage.TARGET and self.turn_in_flight():
+        if self.turn is TARGET and self.turn_in_flight():
             return length + 1, length + 1 + len(self.proposals)
         return length, length
 
@@ -87,16 +91,15 @@ class Request:
         """The stage whose turn is the next to start, as far as can be known."""
         if self.turn_in_flight() is None:
             return self.turn
-        if self.turn is Stage.DRAFT:
-            return Stage.TARGET
+        if self.turn is DRAFT:
+            return TARGET
         length = len(self.tokens) + 1
         if length >= self.max_length:
             return None
-        return Stage.DRAFT if self.depth_at(length, policy) else Stage.TARGET
+        return DRAFT if self.depth_at(length, policy) else TARGET
 
 
-@dataclass(eq=False, slots=True)
-class Step:
+class Step(Struct, eq=False):
     """What a worker would do for a request: restore `restore_from` to `start`, then compute from there."""
 
     request: Request
@@ -107,8 +110,7 @@ class Step:
     load: Load
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class Ticket(Struct, eq=False):
     """A request's place in a batch. It pins the resident and the pages below until the batch is WRITTEN."""
 
     step: Step
@@ -117,7 +119,7 @@ class Ticket:
     restore: Span | None = None  # None until the host has the pages
     write_back: Span | None = None  # None until INPUT is sent
     end: int = 0
-    written: list[int] = field(default_factory=list)  # the part of `write_back` that the worker keeps to
+    written: Sequence[int] = ()  # the part of `write_back` that the worker keeps to
     dropped: bool = False
 
     @property
@@ -138,7 +140,11 @@ class Batch:
     def start(self, now: float, policy: Policy) -> None:
         costs = self.worker.costs
         steps = [ticket.step for ticket in self.tickets if not ticket.dropped]
-        self.load = Load(*map(sum, zip(NO_LOAD, *(step.load for step in steps), strict=True)))
+        self.load = Load(
+            sum(step.load.rounds for step in steps),
+            sum(step.load.context_tokens for step in steps),
+            sum(step.load.prefill_tokens for step in steps),
+        )
         self.ends_at = now + costs.compute_s(self.load)
         # The next batch is taken to need as much restored as this one.
         restore_s = costs.restore_s(sum(step.start - step.restore_from for step in steps))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import chain
+
+from msgspec import Struct
 
 from sglang_nebula.core.costs import CostModel
 from sglang_nebula.core.messages import Ready
 from sglang_nebula.core.request import Batch, Request
 
 
-@dataclass(eq=False, slots=True)
-class Resident:
+class Resident(Struct, eq=False):
     """A request's copy on one device. Committed KV never changes, so an old copy is still a valid prefix."""
 
     num_slots: int = 0
@@ -44,8 +44,10 @@ class WorkerView:
 
     def demand(self, request: Request, num_slots: int) -> tuple[int, int]:
         """How many more slots and rows would be pinned if the request joined a batch."""
-        resident = request.residents.get(self, Resident())
-        num_slots = max(self._whole_pages(num_slots), resident.num_slots)
+        resident, num_slots = request.residents.get(self), self._whole_pages(num_slots)
+        if resident is None:
+            return num_slots, 1
+        num_slots = max(num_slots, resident.num_slots)
         return (num_slots - resident.num_slots, 0) if resident.pins else (num_slots, 1)
 
     def fits(self, slots: int, rows: int) -> bool:

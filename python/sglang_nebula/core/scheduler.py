@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.messages import Done, Outcome, Ready, Report, Stage, Started, Written
+from sglang_nebula.core.messages import DRAFT, TARGET, Done, Outcome, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.planning import StagePlanner
@@ -47,7 +47,7 @@ class Scheduler:
     @property
     def wants_prefill(self) -> bool:
         """Whether the targets could run short of prompts. Further requests are better off in the caller's queue."""
-        return self._prefill_backlog < self.policy.prefill_chunk * self._planners[Stage.TARGET].num_workers
+        return self._prefill_backlog < self.policy.prefill_chunk * self._planners[TARGET].num_workers
 
     @property
     def wake_at(self) -> float | None:
@@ -59,7 +59,7 @@ class Scheduler:
         """Start a request. The KV of a cached prefix is whatever its pages hold."""
         self.requests[request.epoch] = request
         for stage, lane in request.lanes.items():
-            lane.computed = self.pages.reach(stage, request.pages, 0, len(request.tokens) - 1, VALID)
+            lane.computed = lane.on_host = self.pages.reach(stage, request.pages, 0, len(request.tokens) - 1, VALID)
         self._count_prefill(request)
         self._update_pools(request, now)
 
@@ -111,7 +111,7 @@ class Scheduler:
 
     def _count_prefill(self, request: Request) -> None:
         is_over = request.prefilled or request.removed
-        remaining = 0 if is_over else len(request.tokens) - request.lanes[Stage.TARGET].computed
+        remaining = 0 if is_over else len(request.tokens) - request.lanes[TARGET].computed
         self._prefill_backlog += remaining - request.prefill_backlog
         request.prefill_backlog = remaining
 
@@ -140,7 +140,7 @@ class Scheduler:
             if outcome is None or request.removed:
                 continue
             request.lanes[worker.stage].running = None
-            if worker.stage is Stage.TARGET:
+            if worker.stage is TARGET:
                 ends_prefill = ticket.ends_turn and not request.prefilled
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
             if ticket.ends_turn:
@@ -156,8 +156,8 @@ class Scheduler:
 
     def _end_turn(self, ticket: Ticket, outcome: Outcome) -> None:
         request, tokens, accepted = ticket.step.request, outcome.tokens, outcome.accepted
-        if request.turn is Stage.DRAFT:
-            request.proposals, request.proposer, request.turn = tokens, ticket.resident, Stage.TARGET
+        if request.turn is DRAFT:
+            request.proposals, request.proposer, request.turn = tokens, ticket.resident, TARGET
         else:
             if not self.policy.restore_full:
                 ticket.resident.valid = ticket.end + accepted
@@ -182,6 +182,7 @@ class Scheduler:
             self._progress.written(ticket)
             worker.unpin(ticket.step.request)
             self._release_if_unused(worker, ticket.step.request)
+        batch.tickets.clear()  # they refer back to it, and would wait for the garbage collector
         self._planners[worker.stage].changed = True
 
     def _drop(self, ticket: Ticket) -> None:
@@ -211,7 +212,7 @@ class Scheduler:
             planner.changed = True
 
     def _prefills_draft(self, request: Request, stage: Stage) -> bool:
-        if request.prefilled or stage is not Stage.DRAFT:
+        if request.prefilled or stage is not DRAFT:
             return False
         length = len(request.tokens)
         return request.lanes[stage].computed < length - 1 and request.depth_at(length + 1, self.policy) > 0

@@ -19,6 +19,7 @@ class LiveRequest:
 
     req: Any
     core: Request
+    pages: list[int]  # a copy of its row of SGLang's page table, which the core reads as it grows
     prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
 
 

@@ -181,7 +181,8 @@ class Coordinator(SrtScheduler):
         # SGLang takes the whole prompt to be computed already, and would cache it as such after an abort.
         req.kv.kv_committed_len = req.prefix_len
         epoch = self._epoch_of[req] = next(self._epochs)
-        live = LiveRequest(req, to_request(req, epoch, self._row(req).tolist(), self._seeds))
+        pages = self._row(req).tolist()
+        live = LiveRequest(req, to_request(req, epoch, pages, self._seeds), pages)
         self._live[epoch] = live
         self.core.admit(live.core, time.monotonic())
         return live
@@ -209,7 +210,8 @@ class Coordinator(SrtScheduler):
     def _share_prompt(self, live: LiveRequest) -> None:
         if not live.req.finished():
             checkpoint_kv_cache(live.req, self.tree_cache)
-            live.core.remap(self._row(live.req).tolist())
+            live.pages = self._row(live.req).tolist()
+            live.core.remap(live.pages)
 
     def _end_marked(self, candidates: list[LiveRequest]) -> None:
         marked = [live for live in candidates if live.req.to_finish]
@@ -245,7 +247,7 @@ class Coordinator(SrtScheduler):
             if (pages := self.token_to_kv_pool_allocator.alloc(missing)) is not None:
                 req.kv.kv_allocated_len += missing
                 self._row(req)[-missing:] = pages
-                request.pages += pages.tolist()
+                live.pages += pages.tolist()
                 return
             self._retract_one()
 
