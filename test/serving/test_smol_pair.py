@@ -4,10 +4,12 @@ import json
 import re
 import subprocess
 import sys
+import unittest
 
 import openai
 import pytest
 import sglang as sgl
+from sglang.test.kits import json_constrained_kit
 
 from support.models import assert_target_chose, chat, smol
 from support.server import launch, nebula_flags, serve_load, user_environment
@@ -74,3 +76,13 @@ def test_the_programs_in_the_docs_run(server, request, capsys):
     assert re.search(r"^Japan: Tokyo, founded \d{3,4}$", printed, re.MULTILINE)
     assert re.search(r"Sleep: Try to \w.*Food: Try to \w.*In short, \w", printed, re.DOTALL)
     sgl.set_default_backend(None)
+
+
+class TestSGLangsKit(unittest.TestCase):
+    model = "default"
+    json_schema = json_constrained_kit.JSONConstrainedMixin.json_schema
+    test_json_openai = json_constrained_kit.JSONConstrainedMixin.test_json_openai
+
+    @pytest.fixture(autouse=True)
+    def _point_at(self, server):
+        self.base_url = server.url

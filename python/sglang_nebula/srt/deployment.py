@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_nebula.cluster.sockets import Address
+from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy
 
@@ -16,6 +17,7 @@ class StagePlan:
     max_length: int  # of one request
     max_batch: int
     batch_limit: int | None  # None: from the profile, up to `max_batch`
+    costs: Profile | None  # None: each worker measures its own
 
 
 @dataclass(frozen=True, kw_only=True)

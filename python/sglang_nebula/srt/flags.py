@@ -32,6 +32,9 @@ class NebulaServerArgs(ServerArgs):
         Literal["auto", "float16", "bfloat16", "float32"] | None,
         Arg(help="The draft model's dtype. Default: as --dtype."),
     ] = None
+    nebula_profile: Annotated[
+        str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
+    ] = None
     nebula_kv_restore: Annotated[
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"

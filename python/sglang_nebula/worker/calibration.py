@@ -1,9 +1,11 @@
-"""Measures a worker's profile at start-up, which also compiles its most used kernels."""
+"""Times a worker's model and link on made-up batches, which also compiles its most used kernels."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Sampling, Span, Stage, Work
@@ -13,10 +15,22 @@ from sglang_nebula.kv.streams import Stream
 from sglang_nebula.worker.loop import Compute
 from sglang_nebula.worker.sequences import Job, Sequence
 
-_SHORT_CONTEXT = 16
+SHORT_CONTEXT = 16
 _LONG_CONTEXT = 1024
-# A curve stops at the first point that takes this long. Serving refines the rest.
-_LONGEST_POINT_S = 0.3
+
+
+class Effort(NamedTuple):
+    longest_point_s: float  # a curve stops at the first point that takes this long
+    repeats: int  # timed runs of each point, after one that is thrown away
+
+
+AT_START_UP = Effort(0.3, 1)  # serving refines it
+THOROUGH = Effort(10.0, 5)
+
+
+class Measurement(NamedTuple):
+    costs: Profile
+    plain: Curve | None  # a target's step without proposals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,68 +41,86 @@ class Calibration:
     stream: Stream
     dma: DmaWorker
     max_length: int  # of a request on this worker
+    max_batch: int
     num_slots: int
     page_size: int
     arena_pages: int
+    effort: Effort = AT_START_UP
+    on_point: Callable[[], object] = lambda: None
 
-    def measure(self, max_batch: int) -> Profile:
+    def warm_up(self) -> None:
+        for sampling in (Sampling(), Sampling(temperature=1.0)):
+            self._run(self._round(1, sampling=sampling))
+
+    def num_points(self, *, with_plain: bool) -> int:
+        """The most times that `on_point` will be called."""
+        return 3 + len(self._batch_sizes()) * (1 + with_plain) + len(self._chunk_sizes())
+
+    def measure(self) -> Profile:
         # The link comes first, while the pool is all zeros: other workers are using the same host pages.
         count = min(max(CHUNK_BYTES // self.dma.token_bytes, 1), self.num_slots, self.arena_pages)
-        places = range(1, count + 1)
-        write_s = _fastest(lambda: self.dma.write_back(places, places, self.stream.record()).result())
-        restore_s = _fastest(lambda: self.dma.restore(places, places).result())
+        places, num_bytes = range(1, count + 1), count * self.dma.token_bytes
+        write_s = self._time(lambda: self.dma.write_back(places, places, self.stream.record()).result())
+        restore_s = self._time(lambda: self.dma.restore(places, places).result())
 
-        short, long = min(_SHORT_CONTEXT, self.max_length), min(_LONG_CONTEXT, self.max_length)
-        self._run(self._round(1, short, Sampling(temperature=1.0)))
-        rounds = self._curve(1, max_batch, 2, lambda size: self._round(size, short, Sampling()))
-        long_jobs = self._round(1, long, Sampling())
-        context_s = (_fastest(lambda: self._run(long_jobs)) - rounds(1)) / max(long - short, 1)
-        longest_chunk = min(self.policy.prefill_chunk, self.max_length)
-        prefill = self._curve(min(short, longest_chunk), longest_chunk, 4, self._prefill)
-        num_bytes = count * self.dma.token_bytes
+        self.warm_up()
+        rounds = self._curve(self._batch_sizes(), self._round)
+        long = min(_LONG_CONTEXT, self.max_length)
+        long_s = self._time(partial(self._run, self._round(1, context=long)))
+        context_s = max(long_s - rounds(1), 0.0) / max(long - SHORT_CONTEXT, 1)
+        prefill = self._curve(self._chunk_sizes(), self._prefill)
         return Profile(
-            rounds,
-            prefill,
-            max(context_s, 0.0),
-            self.dma.token_bytes,
-            num_bytes / restore_s,
-            num_bytes / write_s,
-            short,
+            rounds, prefill, context_s, self.dma.token_bytes, num_bytes / restore_s, num_bytes / write_s, SHORT_CONTEXT
         )
 
-    def _curve(self, first: int, last: int, factor: int, make_jobs: Callable[[int], list[Job]]) -> Curve:
-        points: dict[int, float] = {}
-        size = first
-        while size not in points:
-            points[size] = _fastest(partial(self._run, make_jobs(size)))
-            if points[size] < _LONGEST_POINT_S:
-                size = min(size * factor, last)
-        return Curve(tuple(points), tuple(points.values()))
+    def measure_plain(self) -> Curve:
+        return self._curve(self._batch_sizes(), partial(self._round, depth=0))
+
+    def _batch_sizes(self) -> list[int]:
+        return _doublings(1, self.max_batch)
+
+    def _chunk_sizes(self) -> list[int]:
+        return _doublings(SHORT_CONTEXT, min(self.policy.prefill_chunk, self.max_length))
+
+    def _curve(self, sizes: list[int], make_jobs: Callable[[int], list[Job]]) -> Curve:
+        seconds: list[float] = []
+        for size in sizes:
+            seconds.append(self._time(partial(self._run, make_jobs(size))))
+            if seconds[-1] >= self.effort.longest_point_s:
+                break
+        return Curve(tuple(sizes[: len(seconds)]), tuple(seconds))
+
+    def _time(self, run: Callable[[], object]) -> float:
+        seconds = []
+        for _ in range(1 + self.effort.repeats):
+            began = time.perf_counter()
+            run()
+            seconds.append(time.perf_counter() - began)
+        self.on_point()
+        return statistics.median(seconds[1:])
 
     def _run(self, jobs: list[Job]) -> None:
         self.compute(jobs)
         self.stream.record().synchronize()
 
-    def _round(self, size: int, context: int, sampling: Sampling) -> list[Job]:
-        depth, proposals = (self.policy.depth, []) if self.stage is Stage.DRAFT else (0, [0] * self.policy.depth)
+    def _round(
+        self, size: int, *, context: int = SHORT_CONTEXT, depth: int | None = None, sampling: Sampling | None = None
+    ) -> list[Job]:
+        context, depth = min(context, self.max_length), self.policy.depth if depth is None else depth
+        depth, proposals = (depth, []) if self.stage is Stage.DRAFT else (0, [0] * depth)
         works = [Work(index, [], context - 1, context, depth, proposals, Span(index, 0, [])) for index in range(size)]
         return [Job(self._sequence(work.epoch, context, sampling), work, ends_turn=True) for work in works]
 
     def _prefill(self, tokens: int) -> list[Job]:
         work = Work(0, [], 0, tokens, 0, [], Span(0, 0, []))
-        return [Job(self._sequence(0, tokens, Sampling()), work, ends_turn=False)]
+        return [Job(self._sequence(0, tokens), work, ends_turn=False)]
 
-    def _sequence(self, index: int, length: int, sampling: Sampling) -> Sequence:
-        # Every sequence has the same slots. What they hold does not matter, and this fits any pool.
-        slots = range(self.page_size, self.page_size + length + self.policy.depth)
-        return Sequence(index + 1, sampling, [0] * length, list(slots))
+    def _sequence(self, index: int, length: int, sampling: Sampling | None = None) -> Sequence:
+        # Each has slots of its own as far as the pool allows, so that no cache flatters it. Contents do not matter.
+        count = length + self.policy.depth
+        slots = [self.page_size + (index * count + offset) % self.num_slots for offset in range(count)]
+        return Sequence(index + 1, sampling or Sampling(), [0] * length, slots)
 
 
-def _fastest(run: Callable[[], object]) -> float:
-    """The better of two runs, as the first may compile a kernel."""
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+def _doublings(first: int, last: int) -> list[int]:
+    return [*(first << power for power in range(last.bit_length()) if first << power < last), last]

@@ -39,24 +39,28 @@ def load_config(flags: dict[str, Any]) -> Any:
 
 def footprint(config: Any, flags: dict[str, Any], requested_tokens: int | None) -> Footprint:
     element_bytes = _KV_ELEMENT_BYTES.get(flags.get("kv_cache_dtype", "auto"), config.dtype.itemsize)
-    kv_width = config.get_total_num_kv_heads() * config.head_dim
-    token_bytes = 2 * config.num_hidden_layers * kv_width * element_bytes
-    return Footprint(_estimate_weight_bytes(config, kv_width), token_bytes, requested_tokens)
+    token_bytes = 2 * config.num_hidden_layers * _kv_width(config) * element_bytes
+    in_layers, in_embeddings = count_parameters(config)
+    weight_bytes = int(in_layers * _bytes_per_weight(config) + in_embeddings * config.dtype.itemsize)
+    return Footprint(weight_bytes, token_bytes, requested_tokens)
 
 
-def _estimate_weight_bytes(config: Any, kv_width: int) -> int:
-    """From the shapes of a gated-MLP decoder, so that nothing has to be downloaded first."""
+def _kv_width(config: Any) -> int:
+    return int(config.get_total_num_kv_heads() * config.head_dim)
+
+
+def count_parameters(config: Any) -> tuple[int, int]:
+    """In the layers and in the embeddings of a gated-MLP decoder. Nothing has to be downloaded for this."""
     hf, hidden = config.hf_text_config, config.hidden_size
 
     def first(*names: str) -> int:
         return next((value for name in names if (value := getattr(hf, name, None))), 0)
 
-    attention = 2 * hidden * (config.num_attention_heads * config.head_dim + kv_width)
+    attention = 2 * hidden * (config.num_attention_heads * config.head_dim + _kv_width(config))
     experts = first("num_local_experts", "num_experts", "n_routed_experts") or 1
     mlp = 3 * hidden * experts * (first("moe_intermediate_size", "intermediate_size") or 4 * hidden)
     embeddings = config.vocab_size * hidden * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
-    layers = config.num_hidden_layers * (attention + mlp)
-    return int(layers * _bytes_per_weight(config) + embeddings * config.dtype.itemsize)
+    return config.num_hidden_layers * (attention + mlp), embeddings
 
 
 def _bytes_per_weight(config: Any) -> float:

@@ -1,5 +1,7 @@
 """Turns the user's flags and the machine's memory into a Deployment."""
 
+import logging
+import math
 from collections import Counter
 from typing import Any
 
@@ -8,9 +10,12 @@ from sglang.srt import platforms
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.utils.common import get_free_cpu_memory
 
-from sglang_nebula.cluster.budget import MIN_TOKENS, BudgetError, split_memory
+from sglang_nebula.cluster.budget import MIN_TOKENS, BudgetError, Footprint, split_memory
+from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
+from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
 from sglang_nebula.srt.deployment import Deployment, StagePlan, WorkerPlan
@@ -19,6 +24,8 @@ from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, worker_e
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
 from sglang_nebula.worker.drafter import USUAL_LAG
+
+logger = logging.getLogger(__name__)
 
 # Those whose verify pass takes a plain causal chain. The first replaces an unsupported default.
 _GPU_BACKENDS = ("flashinfer", "fa3", "triton")
@@ -47,6 +54,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
     footprints = {
         stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in Stage
     }
+    profile = _matching_profile(args, footprints) if args.nebula_profile else None
     gpus = {each.gpu for each in placements if each.gpu is not None}
     try:
         budget = split_memory(
@@ -72,6 +80,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             token_bytes=footprints[stage].token_bytes,
             pool_tokens=budget.pool_tokens[stage],
             max_running=max_running,
+            costs=stage_costs(profile, stage, depth) if profile else None,
         )
         for stage in Stage
     }
@@ -94,6 +103,31 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,
     )
+
+
+def _matching_profile(args: Any, footprints: dict[Stage, Footprint]) -> PairProfile:
+    """Models are told apart by their sizes, since a path differs from machine to machine."""
+    try:
+        profile = load_profile(args.nebula_profile)
+    except ProfileError as error:
+        raise LaunchError(str(error)) from error
+    mismatch = f"--nebula-profile {args.nebula_profile} does not match"
+    if profile.device != args.device:
+        raise LaunchError(f"{mismatch}: it is for {profile.device}, and this server runs on {args.device}")
+    for stage, actual in footprints.items():
+        stored = model_of(profile, stage)
+        if stored.devices != 1:
+            raise LaunchError(f"{mismatch}: its {stage} spans {stored.devices} devices, and a worker has one")
+        if stored.kv_bytes_per_token != actual.token_bytes or not math.isclose(
+            stored.weight_bytes, actual.weight_bytes, rel_tol=0.02
+        ):
+            raise LaunchError(
+                f"{mismatch}: its {stage}, {stored.model}, has {stored.weight_bytes:,} bytes of weights and "
+                f"{stored.kv_bytes_per_token:,} of KV a token, but this one has {actual.weight_bytes:,} and "
+                f"{actual.token_bytes:,}; the model or its dtype differs"
+            )
+    logger.info("nebula: costs start from the %s", profile.describe())
+    return profile
 
 
 def _prefill_chunk(args: Any) -> int:
@@ -133,7 +167,14 @@ def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> 
 
 
 def _plan_stage(
-    stage: Stage, args: Any, flags: dict[str, Any], *, token_bytes: int, pool_tokens: int, max_running: int
+    stage: Stage,
+    args: Any,
+    flags: dict[str, Any],
+    *,
+    token_bytes: int,
+    pool_tokens: int,
+    max_running: int,
+    costs: Profile | None,
 ) -> StagePlan:
     page_size = flags.setdefault("page_size", 1)
     pool_tokens -= pool_tokens % page_size
@@ -164,4 +205,5 @@ def _plan_stage(
         max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
         max_batch=max_batch,
         batch_limit=batch_limit,
+        costs=costs,
     )

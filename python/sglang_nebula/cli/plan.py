@@ -1,0 +1,124 @@
+"""`plan`: what to deploy."""
+
+import argparse
+import shlex
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from sglang_nebula.cli.options import Output, add_workload, count, plot_file, positive, table, workload_from
+from sglang_nebula.profiles.format import load_profile
+from sglang_nebula.sim.baselines import replica_capacity
+from sglang_nebula.sim.pictures import plot_plan
+from sglang_nebula.sim.planner import DEPTHS, Option, Search, best
+from sglang_nebula.sim.scenario import Scenario
+
+_NAMES = {"pooled": "Pooled speculation", "colocated": "Co-located speculation", "plain": "Plain decoding"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--devices", type=count, required=True, help="how many there are")
+    add_workload(parser)
+    parser.add_argument("--depth", type=count, help=f"default: search {DEPTHS[0]} to {DEPTHS[-1]}")
+    parser.add_argument("--max-time-per-token", type=positive, metavar="MS", help="a limit on the mean")
+    parser.add_argument("--plot", type=plot_file, metavar="FILE", help="draw throughput against time per token")
+
+
+def run(args: argparse.Namespace) -> Output:
+    """Find the best pooled deployment, beside the best co-located and plain ones."""
+    profile, limit_ms = load_profile(args.profile), args.max_time_per_token
+    search = Search(profile, args.devices, workload_from(args), [args.depth] if args.depth else DEPTHS)
+    options = search.run(partial(tqdm, desc="Simulating", unit="layout", leave=False, disable=None))
+    if args.plot:
+        plot_plan(options, args.devices, limit_ms, args.plot)
+
+    found = {policy: option for policy in options if (option := best(options[policy], limit_ms))}
+    ranked = sorted(found, key=lambda policy: -found[policy].summary.tokens_per_s)
+    result = {
+        "method": "simulated",
+        "profile": profile.describe(),
+        "winner": ranked[0] if ranked else None,
+        **{policy: _describe(found[policy]) if policy in found else None for policy in options},
+    }
+    if not ranked:
+        fastest = min(each.summary.time_per_token_ms for tried in options.values() for each in tried)
+        verdict = f"No deployment keeps to {limit_ms:g} ms a token. The fastest takes {fastest:.1f} ms."
+        return result, f"{verdict}\nSimulated from the {profile.describe()}."
+
+    rates = [found[policy].summary.tokens_per_s for policy in ranked]
+    margins = [f"{rates[0] / rate:.2f}x {_NAMES[policy].lower()}" for policy, rate in zip(ranked, rates, strict=True)]
+    lines = [
+        f"{_NAMES[ranked[0]]} wins" + (f", with {' and '.join(margins[1:])}." if margins[1:] else "."),
+        f"Simulated on {args.devices} devices, from the {profile.describe()}.",
+        "",
+        table([_HEADER, *(_row(found[policy]) for policy in ranked)]),
+    ]
+    for policy in options:
+        if policy not in found:
+            reason = f"none keeps to {limit_ms:g} ms a token" if options[policy] else "none fits these devices"
+            lines += ["", f"{_NAMES[policy]}: {reason}."]
+    for policy in ranked:
+        lines += ["", f"{_NAMES[policy]}:", f"  {launch_command(found[policy].scenario)}"]
+    if "pooled" in found and profile.target.devices > 1:
+        lines += ["", "The pooled layout is a forecast: --spec-mode nebula refuses --tp-size in this release."]
+    return result, "\n".join(lines)
+
+
+_HEADER = ["", "workers", "batch", "depth", "running", "tokens/s", "ms/token", "rounds/s"]
+
+
+def _row(option: Option) -> list[str]:
+    layout, summary = option.scenario.layout, option.summary
+    is_pooled = layout.policy == "pooled"
+    return [
+        layout.policy,
+        f"{layout.draft_workers}D+{layout.target_workers}T" if is_pooled else str(layout.target_workers),
+        f"{layout.draft_batch}/{layout.target_batch}" if is_pooled else str(replica_capacity(option.scenario)),
+        str(option.scenario.depth),
+        str(layout.max_running),
+        f"{summary.tokens_per_s:,.0f}",
+        f"{summary.time_per_token_ms:,.1f}",
+        f"{summary.rounds_per_s:,.0f}",
+    ]
+
+
+def _describe(option: Option) -> dict[str, Any]:
+    layout, summary = option.scenario.layout, option.summary
+    settings = ("draft_workers", "target_workers", "draft_batch", "target_batch", "max_running")
+    figures = ("tokens_per_s", "rounds_per_s", "time_per_token_ms")
+    return {
+        **{name: getattr(layout, name) for name in settings},
+        "depth": option.scenario.depth,
+        **{name: getattr(summary, name) for name in figures},
+        "command": launch_command(option.scenario),
+    }
+
+
+def launch_command(scenario: Scenario) -> str:
+    profile, layout = scenario.profile, scenario.layout
+    flags: dict[str, object] = {"model-path": profile.target.model}
+    if profile.target.devices > 1:
+        flags["tp-size"] = profile.target.devices
+    if layout.policy != "plain":
+        flags |= {"speculative-draft-model-path": profile.draft.model, "speculative-num-steps": layout.depth}
+    if layout.policy == "pooled":
+        flags |= {
+            "spec-mode": "nebula",
+            "nebula-draft-workers": layout.draft_workers,
+            "nebula-target-workers": layout.target_workers,
+            "nebula-draft-batch": layout.draft_batch,
+            "nebula-target-batch": layout.target_batch,
+            "max-running-requests": layout.max_running,
+        }
+    else:
+        # SGLang applies this limit to each replica.
+        flags |= {"dp-size": layout.target_workers, "max-running-requests": replica_capacity(scenario)}
+    if layout.policy == "colocated":
+        flags |= {
+            "speculative-algorithm": "STANDALONE",
+            "speculative-eagle-topk": 1,
+            "speculative-num-draft-tokens": layout.depth + 1,
+        }
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    return shlex.join(["python", "-m", "sglang.launch_server", *words])

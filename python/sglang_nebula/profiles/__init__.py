@@ -1,0 +1,1 @@
+"""Stored profiles: what a model pair costs on one kind of device."""

@@ -1,0 +1,44 @@
+"""A scenario in real time: the real core, worker loops, processes and sockets, with waits for models and links."""
+
+import contextlib
+import os
+import time
+
+from sglang_nebula.cluster.processes import WorkerProcess
+from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.sim.host import Host
+from sglang_nebula.sim.records import Clients, Records
+from sglang_nebula.sim.scenario import Scenario
+from sglang_nebula.sim.summary import Summary, summarize
+
+_TICK_S = 0.2
+
+
+def emulate(scenario: Scenario) -> tuple[Summary, Records]:
+    host, processes = Host(scenario), {}
+    with contextlib.ExitStack() as stack:
+        hub = stack.enter_context(contextlib.closing(Hub()))
+        for worker_id, spec in scenario.pooled_workers().items():
+            argument = (hub.invite(worker_id), spec, scenario.workload, scenario.depth)
+            processes[worker_id] = WorkerProcess(f"{__package__}.emulated_worker:run", argument, os.environ)
+            stack.callback(processes[worker_id].stop)
+
+        def listen(until: float | None) -> None:
+            timeout_s = _TICK_S if until is None else min(max(until - time.monotonic(), 0.0), _TICK_S)
+            if not hub.wait(timeout_s):
+                for worker_id, process in processes.items():
+                    process.check_alive(worker_id)
+            for worker_id, report in hub.receive():
+                host.receive(worker_id, report, time.monotonic())
+                hub.send_all(host.core.progress())
+
+        while len(host.core.workers) < len(processes):
+            listen(None)
+        hub.stop_listening()
+        host.clients = Clients(scenario.workload, host.records, start=time.monotonic())
+        while host.clients.unfinished:
+            now = time.monotonic()
+            hub.send_all(host.commands(now))
+            listen(host.wake_at(now))
+    records = host.close()
+    return summarize(scenario, records, "emulated"), records

@@ -1,0 +1,86 @@
+"""Stands where SGLang's Scheduler does in a server: admits requests, ends them, and keeps the records.
+
+Host memory is unlimited, and no two requests share a prefix.
+"""
+
+from itertools import count
+
+from sglang_nebula.core.messages import Done, Report, Stage, Started
+from sglang_nebula.core.outbox import Commands
+from sglang_nebula.core.pages import VALID, PageLedger
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.scheduler import Scheduler
+from sglang_nebula.sim.records import Clients, Life, Pass, Records
+from sglang_nebula.sim.scenario import UNLIMITED, Scenario
+
+
+class Host:
+    def __init__(self, scenario: Scenario) -> None:
+        workload = scenario.workload
+        self._scenario = scenario
+        self._length = workload.prompt_tokens + workload.new_tokens
+        self.records = Records()
+        self.clients = Clients(workload, self.records)
+        self.core = Scheduler(scenario.core_policy(), PageLedger(workload.requests * self._length))
+        self._lives: dict[int, Life] = {}
+        self._epochs = count()
+        self._kv_waits: dict[str, float] = {}
+
+    def receive(self, worker_id: str, report: Report, now: float) -> None:
+        if isinstance(report, Started):
+            self._kv_waits[worker_id] = report.kv_wait_s
+        elif isinstance(report, Done) and report.outcomes:
+            worker = self.core.workers[worker_id]
+            rounds = worker.batches[report.batch].load.rounds
+            self.records.passes.append(
+                Pass(
+                    worker_id,
+                    worker.stage,
+                    now - report.seconds,
+                    now,
+                    len(report.outcomes),
+                    rounds,
+                    self._kv_waits[worker_id],
+                )
+            )
+        for request, _, _, ends_prefill in self.core.receive(worker_id, report, now):
+            if ends_prefill:
+                self._lives[request.epoch].first_token_at = now
+            if len(request.tokens) >= request.max_length:
+                self._finish(request, now)
+
+    def commands(self, now: float) -> Commands:
+        limit = self._scenario.layout.max_running or UNLIMITED
+        while len(self._lives) < limit and self.core.wants_prefill and (life := self.clients.take(now)):
+            self._admit(life, now)
+        return self.core.plan(now)
+
+    def wake_at(self, now: float) -> float | None:
+        """When to call `commands` again, even if no report has come."""
+        times = (self.core.wake_at, self.clients.next_arrival())
+        return min((time for time in times if time is not None and time > now), default=None)
+
+    def close(self) -> Records:
+        if self.clients.unfinished:
+            raise RuntimeError(f"the scheduler stalled with {self.clients.unfinished} requests unfinished")
+        self.records.restored_bytes = self.core.counters.restored_bytes
+        self.records.migrations = self.core.counters.migrations
+        return self.records
+
+    def _admit(self, life: Life, now: float) -> None:
+        epoch, prompt_tokens = next(self._epochs), self._scenario.workload.prompt_tokens
+        pages = range(1 + epoch * self._length, 1 + (epoch + 1) * self._length)
+        request = Request(epoch, [0] * prompt_tokens, pages, self._length)
+        self._lives[epoch] = life
+        if self._scenario.ideal:
+            for stage in Stage:
+                self.core.pages.mark(stage, pages[:prompt_tokens], VALID)
+            request.commit([0], self.core.policy)
+            life.first_token_at = now
+        self.core.admit(request, now)
+
+    def _finish(self, request: Request, now: float) -> None:
+        self.core.remove(request.epoch)
+        life = self._lives.pop(request.epoch)
+        life.tokens = len(request.tokens) - self._scenario.workload.prompt_tokens
+        self.clients.finish(life, now)

@@ -1,0 +1,138 @@
+"""Searches for the best pooled, co-located and plain deployments on the same devices.
+
+A closed-form rate ranks thousands of layouts, and the simulator judges the few best. Every figure that is
+reported comes from the simulator. Time per token is traded against throughput by limiting running requests.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from sglang_nebula.core.costs import Load
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.profiles.format import PairProfile
+from sglang_nebula.sim.baselines import num_replicas, replica_capacity
+from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario, ScenarioError, Workload
+from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.sim.summary import Summary
+
+POLICIES: tuple[Arrangement, ...] = ("pooled", "colocated", "plain")
+DEPTHS = range(1, 9)
+# How many of the best-ranked layouts are simulated: with all requests running, and at each lower limit.
+_FINALISTS, _FINALISTS_WHEN_LIMITED = 6, 2
+# A limit on running requests is judged on this many times as many requests, which keeps low limits quick.
+_GENERATIONS = 2
+
+
+class Option(NamedTuple):
+    scenario: Scenario
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Search:
+    profile: PairProfile
+    devices: int
+    workload: Workload
+    depths: Iterable[int] = DEPTHS
+
+    def run(self, track: Callable[[list[Scenario]], Iterable[Scenario]] = iter) -> dict[str, list[Option]]:
+        """Every option that was simulated, by policy. `track` can show progress."""
+        if self.devices < self.profile.target.devices:
+            raise ScenarioError(f"one target needs {self.profile.target.devices} devices")
+        scenarios = [each for policy in POLICIES for limit in self._limits() for each in self._finalists(policy, limit)]
+        if not scenarios:
+            raise ScenarioError("a request of this length does not fit in a target's memory")
+        options: dict[str, list[Option]] = {policy: [] for policy in POLICIES}
+        for scenario in track(scenarios):
+            options[scenario.layout.policy].append(Option(scenario, simulate(scenario)[0]))
+        return options
+
+    def _limits(self) -> list[int]:
+        most = min(self.workload.clients or self.workload.requests, self.workload.requests)
+        return [most >> halvings for halvings in range(most.bit_length())]
+
+    def _finalists(self, policy: Arrangement, limit: int) -> list[Scenario]:
+        is_limited = limit != self._limits()[0]
+        workload = self.workload
+        if is_limited:
+            workload = replace(workload, requests=min(workload.requests, _GENERATIONS * max(limit, self.devices)))
+        rated = []
+        for layout in self._layouts(policy, limit):
+            scenario = Scenario(self.profile, replace(layout, max_running=limit), workload)
+            try:
+                rated.append((_rough_rate(scenario, limit), scenario))
+            except ScenarioError:
+                continue  # it does not fit in memory
+        rated.sort(key=lambda each: -each[0])
+        return [scenario for _, scenario in rated[: _FINALISTS_WHEN_LIMITED if is_limited else _FINALISTS]]
+
+    def _layouts(self, policy: Arrangement, limit: int) -> Iterator[Layout]:
+        draft_devices, target_devices = self.profile.draft.devices, self.profile.target.devices
+        most_targets = self.devices // target_devices
+        for depth in [1] if policy == "plain" else self.depths:
+            if policy != "pooled":
+                for batch in _batches(limit, most_targets):
+                    yield Layout(
+                        policy=policy, draft_workers=0, target_workers=most_targets, target_batch=batch, depth=depth
+                    )
+                continue
+            for targets in range(1, most_targets + 1):
+                if drafters := (self.devices - targets * target_devices) // draft_devices:
+                    for draft_batch, target_batch in product(_batches(limit, drafters), _batches(limit, targets)):
+                        yield Layout(
+                            draft_workers=drafters,
+                            target_workers=targets,
+                            draft_batch=draft_batch,
+                            target_batch=target_batch,
+                            depth=depth,
+                        )
+
+
+def best(options: list[Option], max_time_per_token_ms: float | None) -> Option | None:
+    allowed = [each for each in options if each.summary.time_per_token_ms <= (max_time_per_token_ms or float("inf"))]
+    return max(allowed, key=lambda each: each.summary.tokens_per_s, default=None)
+
+
+def frontier(options: list[Option]) -> list[Option]:
+    """Those that no other beats in both throughput and time per token, fastest tokens first."""
+    kept: list[Option] = []
+    for option in sorted(options, key=lambda each: each.summary.time_per_token_ms):
+        if not kept or option.summary.tokens_per_s > kept[-1].summary.tokens_per_s:
+            kept.append(option)
+    return kept
+
+
+def _batches(running: int, workers: int) -> list[int]:
+    """A worker's whole share of the running requests, and halves of it."""
+    share = -(-running // workers)
+    return sorted({-(-share // (1 << halvings)) for halvings in range(5)})
+
+
+def _rough_rate(scenario: Scenario, running: int) -> float:
+    """Tokens a second in the steady state, if batches were always full and KV always in place."""
+    workload = scenario.workload
+    context = workload.prompt_tokens + workload.new_tokens // 2
+    tokens_per_round = workload.tokens_per_round(scenario.depth)
+    chunk = scenario.layout.prefill_chunk
+
+    def round_s(stage: Stage, batch: int) -> float:
+        """With the prefill that keeps the batch full."""
+        costs = scenario.costs(stage)
+        prefill_tokens = batch * workload.prompt_tokens * tokens_per_round / workload.new_tokens
+        return costs.compute_s(Load(batch, batch * context)) + prefill_tokens * costs.prefill(chunk) / chunk
+
+    if scenario.layout.policy != "pooled":
+        batch = replica_capacity(scenario)
+        seconds = round_s(Stage.TARGET, batch) + (round_s(Stage.DRAFT, batch) if scenario.depth else 0.0)
+        return tokens_per_round * min(running, batch * num_replicas(scenario)) / seconds
+
+    # A device holds the running batch and the prepared one.
+    batches = {
+        stage: min(scenario.batch_limit(stage), max(scenario.requests_that_fit(scenario.kv_tokens(stage)) // 2, 1))
+        for stage in Stage
+    }
+    seconds_by_stage = {stage: round_s(stage, batches[stage]) for stage in Stage}
+    capacities = [scenario.num_workers(stage) * batches[stage] / seconds_by_stage[stage] for stage in Stage]
+    return tokens_per_round * min(*capacities, running / sum(seconds_by_stage.values()))

@@ -1,0 +1,141 @@
+"""The production core under a virtual clock. Messages take no time."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+from sglang_nebula.core.messages import (
+    Command,
+    Done,
+    Drop,
+    Input,
+    Prepare,
+    Ready,
+    Release,
+    Restore,
+    Started,
+    Transfer,
+    Work,
+    Written,
+)
+from sglang_nebula.sim.clock import Clock
+from sglang_nebula.sim.device import Device
+from sglang_nebula.sim.host import Host
+from sglang_nebula.sim.records import Copy, Records
+from sglang_nebula.sim.scenario import Scenario
+
+
+class _Machine:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.clock = Clock()
+        self.host = Host(scenario)
+        self.computing = 0
+
+    def slowdown(self) -> float:
+        """CPU workers beyond the cores take turns. A batch keeps the share that it starts with."""
+        return max(self.computing / (self.scenario.profile.parallel_workers or self.computing), 1.0)
+
+
+@dataclass(eq=False)
+class _Batch:
+    id: int
+    num_awaited: int
+    work: list[Work] = field(default_factory=list)
+    input_at: float = 0.0
+    restored_at: float = 0.0
+    restored: Transfer = field(default_factory=Transfer)
+
+
+class _Link:
+    """One direction of a worker's link, which carries one transfer at a time."""
+
+    def __init__(self, machine: _Machine, worker_id: str, kind: Literal["restore", "write-back"], rate: float) -> None:
+        self._machine, self._worker_id, self._kind, self._bytes_per_s = machine, worker_id, kind, rate
+        self.free_at = 0.0
+
+    def carry(self, num_bytes: int) -> Transfer:
+        start, seconds = max(self.free_at, self._machine.clock.now), num_bytes / self._bytes_per_s
+        self.free_at = start + seconds
+        if num_bytes and not self._machine.scenario.ideal:
+            self._machine.host.records.copies.append(Copy(self._worker_id, self._kind, start, self.free_at))
+        return Transfer(num_bytes, seconds)
+
+
+class _Worker:
+    """`worker.loop.Worker` without threads. No simulated request is aborted, so no DROP follows an INPUT."""
+
+    def __init__(self, machine: _Machine, worker_id: str, spec: Ready) -> None:
+        self._machine, self._clock, self._id = machine, machine.clock, worker_id
+        self._token_bytes = spec.profile.token_bytes
+        self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.depth)
+        self._in = _Link(machine, worker_id, "restore", spec.profile.restore_bytes_per_s)
+        self._out = _Link(machine, worker_id, "write-back", spec.profile.write_back_bytes_per_s)
+        self._known_tokens: dict[int, int] = {}
+        self._prepared = _Batch(0, 0)
+        self._free_at = 0.0
+
+    def handle(self, command: Command) -> None:
+        batch = self._prepared
+        match command:
+            case Release():
+                for epoch in command.epochs:
+                    self._known_tokens.pop(epoch, None)
+            case Prepare():
+                self._prepared = _Batch(command.batch, len(command.members))
+            case Restore():
+                moved = self._in.carry(sum(len(span.pages) for span in command.spans) * self._token_bytes)
+                batch.restored = Transfer(
+                    batch.restored.num_bytes + moved.num_bytes, batch.restored.seconds + moved.seconds
+                )
+                batch.restored_at = self._in.free_at
+            case Input():
+                batch.work += command.work
+                self._count_off(batch, len(command.work))
+            case Drop():
+                self._count_off(batch, len(command.epochs))
+
+    def _count_off(self, batch: _Batch, members: int) -> None:
+        batch.num_awaited -= members
+        if batch.num_awaited == 0:
+            otherwise_at = max(self._clock.now, self._free_at)
+            kv_wait_s = max(batch.restored_at - otherwise_at, 0.0)
+            self._clock.at(otherwise_at + kv_wait_s, partial(self._start, batch, kv_wait_s))
+
+    def _start(self, batch: _Batch, kv_wait_s: float) -> None:
+        known, jobs = self._known_tokens, []
+        for work in batch.work:
+            length = known[work.epoch] = known.get(work.epoch, 0) + len(work.new_tokens)
+            jobs.append((work, work.end == length))
+        outcomes, seconds = self._device.run(jobs)
+        self._machine.computing += 1
+        done = Done(batch.id, outcomes, seconds * self._machine.slowdown())
+        self._free_at = self._clock.now + done.seconds
+        self._clock.at(self._free_at, partial(self._finish, batch, done))
+        self._machine.host.receive(self._id, Started(batch.id, kv_wait_s), self._clock.now)
+
+    def _finish(self, batch: _Batch, done: Done) -> None:
+        self._machine.computing -= 1
+        self._machine.host.receive(self._id, done, self._clock.now)
+        pairs = zip(batch.work, done.outcomes, strict=True)
+        tokens = sum(max(work.end + outcome.accepted - work.write_back.start, 0) for work, outcome in pairs)
+        written = Written(batch.id, batch.restored, self._out.carry(tokens * self._token_bytes))
+        self._clock.at(self._out.free_at, lambda: self._machine.host.receive(self._id, written, self._clock.now))
+
+
+def simulate_pooled(scenario: Scenario) -> Records:
+    machine = _Machine(scenario)
+    host, clock, workers = machine.host, machine.clock, {}
+    for worker_id, spec in scenario.pooled_workers().items():
+        workers[worker_id] = _Worker(machine, worker_id, spec)
+        host.receive(worker_id, spec, 0.0)
+    alarms: set[float] = set()
+    clock.at(0.0, lambda: None)
+    while clock.advance():
+        for worker_id, command in host.commands(clock.now):
+            workers[worker_id].handle(command)
+        if (time := host.wake_at(clock.now)) is not None and time not in alarms:
+            alarms.add(time)
+            # Just past it, so that rounding to the clock's tick cannot ring it early.
+            clock.at(time + 1e-9, partial(alarms.remove, time))
+    return host.close()

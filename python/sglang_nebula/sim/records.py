@@ -1,0 +1,71 @@
+"""What happened in a run, and the clients that drove it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.sim.scenario import Workload
+
+
+class Pass(NamedTuple):
+    """One batch on one worker."""
+
+    worker: str
+    stage: Stage
+    start: float
+    end: float
+    size: int
+    rounds: int  # the members that were not in prefill
+    kv_wait_s: float = 0.0  # Eq. G.1
+
+
+class Copy(NamedTuple):
+    worker: str
+    kind: Literal["restore", "write-back"]
+    start: float
+    end: float
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    """One request, as its client sees it."""
+
+    arrived_at: float
+    first_token_at: float = 0.0
+    ended_at: float = 0.0
+    tokens: int = 0
+
+
+@dataclass
+class Records:
+    lives: list[Life] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    restored_bytes: int = 0
+    migrations: int = 0
+
+
+class Clients:
+    """The queue of requests that have been sent, or are due to be."""
+
+    def __init__(self, workload: Workload, records: Records, start: float = 0.0) -> None:
+        self._records = records
+        self._queue = deque(Life(start + time) for time in workload.arrivals())
+        self._unsent = workload.requests - len(self._queue)
+        self.unfinished = workload.requests
+
+    def next_arrival(self) -> float | None:
+        return self._queue[0].arrived_at if self._queue else None
+
+    def take(self, now: float) -> Life | None:
+        # Within the virtual clock's resolution.
+        return self._queue.popleft() if self._queue and self._queue[0].arrived_at <= now + 1e-9 else None
+
+    def finish(self, life: Life, now: float) -> None:
+        life.ended_at = now
+        self._records.lives.append(life)
+        self.unfinished -= 1
+        if self._unsent:
+            self._unsent -= 1
+            self._queue.append(Life(now))

@@ -1,0 +1,129 @@
+"""What to run: a workload on a layout."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from msgspec.structs import replace
+
+from sglang_nebula.core.costs import Profile, choose_batch_limit
+from sglang_nebula.core.messages import Ready, Stage
+from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.profiles.format import PairProfile
+from sglang_nebula.profiles.scaling import model_of, stage_costs
+
+Arrangement = Literal["pooled", "colocated", "paired", "plain"]
+UNLIMITED = 1 << 40
+
+
+class ScenarioError(ValueError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    requests: int = 512
+    prompt_tokens: int = 16
+    new_tokens: int = 128
+    acceptance: float = 0.7  # the chance for each proposal, given that those before it passed
+    rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
+    clients: int | None = None  # each sends its next request when its last one ends
+    seed: int = 0
+
+    def arrivals(self) -> list[float]:
+        """Of the requests that do not wait for an earlier one to end."""
+        rng, times = Random(self.seed), [0.0]
+        for _ in range(min(self.clients or self.requests, self.requests) - 1):
+            times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
+        return times
+
+    def accepted(self, proposed: int, rng: Random) -> int:
+        count = 0
+        while count < proposed and rng.random() < self.acceptance:
+            count += 1
+        return count
+
+    def tokens_per_round(self, depth: int) -> float:
+        return sum(self.acceptance**index for index in range(depth + 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The baselines get the devices that the two pools would take."""
+
+    policy: Arrangement = "pooled"
+    draft_workers: int = 1
+    target_workers: int = 1
+    draft_batch: int | None = None  # None: from the profile
+    target_batch: int | None = None
+    depth: int = 4
+    restore_full: bool = False
+    max_running: int | None = None
+    prefill_chunk: int = 2048
+    draft_speeds: tuple[float, ...] = (1.0,)  # relative to the profile, repeated across the workers
+    target_speeds: tuple[float, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    profile: PairProfile
+    layout: Layout
+    workload: Workload
+    ideal: bool = False  # start after prefill, with free state movement and unlimited device memory
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.layout.policy == "plain" else self.layout.depth
+
+    @property
+    def devices(self) -> int:
+        return sum(self.num_workers(stage) * model_of(self.profile, stage).devices for stage in Stage)
+
+    def num_workers(self, stage: Stage) -> int:
+        return self.layout.draft_workers if stage is Stage.DRAFT else self.layout.target_workers
+
+    def costs(self, stage: Stage, index: int = 0) -> Profile:
+        speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
+        costs = stage_costs(self.profile, stage, self.depth, speeds[index % len(speeds)])
+        return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
+
+    def batch_limit(self, stage: Stage) -> int:
+        """Unless it is given, as a worker would choose it."""
+        given = self.layout.draft_batch if stage is Stage.DRAFT else self.layout.target_batch
+        rounds = self.costs(stage).round
+        return given or choose_batch_limit(rounds, max(int(rounds.sizes[-1]), 1))
+
+    def kv_tokens(self, stage: Stage) -> int:
+        return UNLIMITED if self.ideal else model_of(self.profile, stage).kv_tokens
+
+    def requests_that_fit(self, kv_tokens: int) -> int:
+        """At their full length."""
+        length = self.workload.prompt_tokens + self.workload.new_tokens + headroom(self.depth)
+        if length > kv_tokens:
+            raise ScenarioError(f"a request needs KV for {length} tokens, but a device has room for {kv_tokens}")
+        return kv_tokens // length
+
+    def core_policy(self) -> Policy:
+        return Policy(
+            depth=self.depth,
+            draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
+            prefill_chunk=self.layout.prefill_chunk,
+            # When moving is free, there is no reason to keep a request where its KV is.
+            restore_full=self.layout.restore_full or self.ideal,
+        )
+
+    def pooled_workers(self) -> dict[str, Ready]:
+        self.requests_that_fit(self.kv_tokens(Stage.TARGET))
+        return {
+            f"{stage}-{index}": Ready(
+                stage,
+                self.batch_limit(stage),
+                self.kv_tokens(stage),
+                self.workload.requests,
+                1,
+                self.costs(stage, index),
+            )
+            for stage in Stage
+            for index in range(self.num_workers(stage))
+        }

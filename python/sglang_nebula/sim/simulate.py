@@ -1,0 +1,23 @@
+"""Runs any scenario in virtual time."""
+
+import gc
+
+from sglang_nebula.sim.baselines import simulate_baseline
+from sglang_nebula.sim.pooled import simulate_pooled
+from sglang_nebula.sim.records import Records
+from sglang_nebula.sim.scenario import Scenario, ScenarioError
+from sglang_nebula.sim.summary import Summary, summarize
+
+
+def simulate(scenario: Scenario) -> tuple[Summary, Records]:
+    if scenario.ideal and scenario.workload.new_tokens < 2:
+        raise ScenarioError("--ideal starts after the first token, so it needs --new-tokens of 2 or more")
+    # A run allocates millions of short-lived objects and few cycles. Collecting would take a third of its time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        records = (simulate_pooled if scenario.layout.policy == "pooled" else simulate_baseline)(scenario)
+    finally:
+        if was_enabled:
+            gc.enable()
+    return summarize(scenario, records, "simulated"), records

@@ -1,0 +1,64 @@
+import json
+import shlex
+
+import msgspec
+import pytest
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from sglang_nebula.cli.main import main
+from sglang_nebula.profiles.format import load_profile, save_profile
+
+SMALL = ["--requests", "16", "--new-tokens", "24"]
+
+
+def plan(capsys, *options):
+    main(["plan", *map(str, options)])
+    return capsys.readouterr().out
+
+
+def test_on_the_papers_gpus_a_better_pool_exists_but_plain_decoding_wins(capsys):
+    result = json.loads(plan(capsys, "--devices", 4, "--depth", 4, "--json"))
+    assert result["pooled"]["rounds_per_s"] >= 2800
+    assert result["winner"] == "plain"
+    assert result["plain"]["tokens_per_s"] > 2 * result["pooled"]["tokens_per_s"]
+
+    load_plugins()
+    commands = {policy: shlex.split(result[policy]["command"])[3:] for policy in ("pooled", "colocated", "plain")}
+    pooled, colocated, plain = map(prepare_server_args, commands.values())
+    assert (pooled.spec_mode, pooled.nebula_draft_workers + pooled.nebula_target_workers) == ("nebula", 4)
+    assert (colocated.speculative_algorithm, plain.speculative_algorithm, plain.dp_size) == ("STANDALONE", None, 4)
+
+
+def test_the_verdict_comes_first_and_a_plot_is_written(capsys, tmp_path):
+    text = plan(capsys, "--devices", 2, *SMALL, "--plot", tmp_path / "plan.svg")
+    assert text.startswith("Plain decoding wins")
+    assert "--spec-mode nebula" in text
+    assert (tmp_path / "plan.svg").stat().st_size > 0
+
+
+@pytest.fixture
+def fast_draft(tmp_path):
+    profile = load_profile("rtx4090-qwen3")
+    draft = msgspec.structs.replace(profile.draft, round_ms=[(1, 4.0), (512, 5.0)])
+    save_profile(msgspec.structs.replace(profile, draft=draft, origin="estimated"), tmp_path / "profile.json")
+    return tmp_path / "profile.json"
+
+
+def test_a_limit_on_time_per_token_is_kept_and_can_rule_plain_decoding_out(capsys, fast_draft):
+    options = ["--profile", fast_draft, "--devices", 2, *SMALL, "--max-time-per-token", 15]
+    result = json.loads(plan(capsys, *options, "--json"))
+    assert result["plain"] is None
+    assert result["pooled"]["time_per_token_ms"] <= 15
+    text = plan(capsys, *options)
+    assert "Plain decoding: none keeps to 15 ms" in text
+    assert "ESTIMATED" in text
+    assert "ESTIMATED" in result["profile"]
+
+
+def test_a_limit_that_nothing_meets_is_reported_with_the_best_there_is(capsys):
+    assert plan(capsys, "--devices", 2, *SMALL, "--max-time-per-token", 1).startswith("No deployment keeps to 1 ms")
+
+
+def test_one_device_has_no_room_for_two_pools(capsys):
+    assert "Pooled speculation: none fits" in plan(capsys, "--devices", 1, *SMALL)
