@@ -111,7 +111,9 @@ def test_emulation_serves_the_simulated_workload_through_real_processes():
     assert emulated.method == "emulated"
     assert [life.tokens for life in records.lives] == [21] * 32
     assert sum(each.rounds for each in records.passes) == sum(each.rounds for each in expected.passes)
-    assert emulated.restored_bytes == simulated.restored_bytes > 0
+    # Timing decides whether a drafter has restored a request's 32 tokens by the time its last verification ends it.
+    spared, rest = divmod(simulated.restored_bytes - emulated.restored_bytes, 32 * PROFILE.draft.kv_bytes_per_token)
+    assert (rest, 0 <= spared <= 32) == (0, True)
     assert len({each.worker for each in records.passes}) == 4
 
 

@@ -36,7 +36,8 @@ def emulate(scenario: Scenario) -> tuple[Summary, Records]:
             listen(None)
         hub.stop_listening()
         host.clients = Clients(scenario.workload, host.records, start=time.monotonic())
-        while host.clients.unfinished:
+        # A batch reports what it moved after its results, so wait for the last ones too.
+        while host.clients.unfinished or any(worker.batches for worker in host.core.workers.values()):
             now = time.monotonic()
             hub.send_all(host.commands(now))
             listen(host.wake_at(now))
