@@ -1,6 +1,7 @@
 """Parses the command line, and prints what a subcommand returns."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 
@@ -32,4 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"sglang-nebula: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    print(msgspec.json.encode(result).decode() if args.json else text)
+    if args.json:
+        text = json.dumps(msgspec.to_builtins(result))
+    # A profile's names may be outside the terminal's encoding.
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
