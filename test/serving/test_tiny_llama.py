@@ -79,7 +79,8 @@ def cases(ids):
 def essence(reply):
     """What a client could notice, with floats made comparable."""
     if reply.status_code != 200:
-        return reply.status_code, reply.json()
+        # xgrammar puts the time of day in its errors.
+        return reply.status_code, json.loads(re.sub(r"\[\d\d:\d\d:\d\d\]", "", reply.text))
     bodies = reply.json() if isinstance(reply.json(), list) else [reply.json()]
     kept = re.compile("finish_reason|prompt_tokens|completion_tokens|.*logprobs")
     return [
