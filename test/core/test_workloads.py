@@ -9,13 +9,8 @@ import pytest
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.policy import Policy
-from support.frontend import Frontend, ready
+from support.frontend import Frontend, layout, ready
 from support.virtual import VirtualCluster, plain_decode
-
-
-def layout(drafters, targets, **spec):
-    counts = {Stage.DRAFT: drafters, Stage.TARGET: targets}
-    return {f"{stage}-{i}": ready(stage, **spec) for stage in Stage for i in range(counts[stage])}
 
 
 def run_random_workload(seed):
@@ -25,6 +20,8 @@ def run_random_workload(seed):
         prefill_chunk=rng.choice([1, 7, 64]),
         restore_full=rng.random() < 0.25,
         draft_context=rng.choice([20, 1000]),
+        adaptive=rng.random() < 0.5,
+        selective=rng.random() < 0.5,
     )
     frontend = Frontend(policy, share_prompts=rng.random() < 0.6)
     specs = layout(
@@ -34,6 +31,10 @@ def run_random_workload(seed):
         num_slots=rng.choice([72, 160, 4096]),
         num_rows=rng.choice([2, 64]),
         page_size=rng.choice([1, 4]),
+        devices=rng.choice([None, 1, 2]),
+        free_tokens=rng.choice([2, 4096]),
+        link=rng.choice([1e5, 1e9]),
+        token_limit=rng.choice([6, 1000]),
     )
     cluster = VirtualCluster(frontend, specs, rng, latency_s=rng.choice([0, 0.005]), copy_s=rng.choice([0.001, 0.05]))
     prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 30))] for _ in range(5)]
@@ -46,7 +47,7 @@ def run_random_workload(seed):
 
     def arrive():
         prompt, new_tokens = rng.choice(prompts), rng.randint(1, 30)
-        request = frontend.admit(prompt, new_tokens, cluster.now, speculate=rng.random() < 0.8)
+        request = frontend.admit(prompt, new_tokens, cluster.now, speculate=rng.random() < 0.8, rank=rng.randrange(2))
         expected[request.epoch] = plain_decode(prompt, new_tokens)
         if rng.random() < 0.3:
             cluster.at(cluster.now + rng.random() * 0.2, lambda: abort(request))

@@ -53,6 +53,7 @@ def result(models, from_wheel, tmp_path_factory):
         "model_path": models.llama,
         "speculative_draft_model_path": models.llama_always_wrong,
         "speculative_num_steps": 2,
+        "nebula_depth": "fixed",
         "nebula_kv_restore": "full",
         "disable_radix_cache": True,
         "grammar_backend": "llguidance",

@@ -28,7 +28,7 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 26)]
     with launch(*flags) as server:
         assert server.log().count("Capture target verify CUDA graph end") == 2
-        assert server.log().count("Capture target decode CUDA graph end") == 2  # SGLang's name for any plain model
+        assert server.log().count("Capture target decode CUDA graph end") == 4  # in drafters and targets alike
         replies = serve_load(server, prompts, 128, stagger_s=0.02)
     assert sum(reply["meta_info"]["spec_accept_rate"] for reply in replies) / len(replies) > 0.9
     for prompt, ids in zip(prompts, (reply["output_ids"] for reply in replies), strict=True):
@@ -46,7 +46,7 @@ from support.toy import job
 
 sizes = {"max_total_tokens": 1024, "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.9}
 runner = load_runner({"model_path": sys.argv[1], "attention_backend": sys.argv[2], "device": "cuda", **sizes})
-drafter = ModelDrafter(SrtModel(runner, 4, fixed_width=True), 4, runner.model_config.vocab_size)
+drafter = ModelDrafter(SrtModel(runner, 4), 4, runner.model_config.vocab_size)
 jobs = [job([5, 6], Sampling(temperature=1.0, top_p=0.9, frequency_penalty=1.0), index=i, depth=4) for i in (1, 2)]
 with torch.no_grad():
     drafter(jobs)

@@ -8,8 +8,8 @@ import pytest
 from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cli.main import main
-from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.policy import round_load
 from sglang_nebula.profiles.format import ProfileError, load_profile, save_profile
 from sglang_nebula.profiles.scaling import stage_costs
 from sglang_nebula.srt.errors import LaunchError
@@ -63,10 +63,13 @@ def test_a_damaged_or_newer_profile_names_the_cause(tmp_path, content, cause):
 
 def test_costs_scale_with_depth_and_context():
     profile = load_profile("rtx4090-qwen3")
-    assert stage_costs(profile, Stage.DRAFT, 2).round(32) == pytest.approx(0.0432)
-    assert stage_costs(profile, Stage.TARGET, 9).round(16) == pytest.approx(0.0289)
-    assert stage_costs(profile, Stage.TARGET, 0).round(160) == pytest.approx(0.0289)
-    assert stage_costs(profile, Stage.TARGET, 4).compute_s(Load(32, 32 * 512)) == pytest.approx(0.0367, rel=1e-3)
+
+    def round_s(stage, *load):
+        return stage_costs(profile, stage).compute_s(round_load(stage, *load))
+
+    assert round_s(Stage.DRAFT, 32, 2) == pytest.approx(0.0432)
+    assert round_s(Stage.TARGET, 16, 9) == round_s(Stage.TARGET, 160, 0) == pytest.approx(0.0289)
+    assert round_s(Stage.TARGET, 32, 4, 32 * 512) == pytest.approx(0.0367, rel=1e-3)
 
 
 def estimate(request, tmp_path, *options):
@@ -118,7 +121,7 @@ def test_a_measured_profile_serves_its_own_models_and_no_others(models, tmp_path
         return server_args._deployment
 
     load_plugins()
-    assert resolve().stages[Stage.TARGET].costs == stage_costs(profile, Stage.TARGET, 4)
+    assert resolve().stages[Stage.TARGET].costs == stage_costs(profile, Stage.TARGET)
     with pytest.raises(LaunchError, match=r"does not match: its draft.*the model or its dtype differs"):
         resolve(nebula_draft_dtype="bfloat16" if profile.device == "cpu" else "float32")
     with pytest.raises(LaunchError, match="does not match"):

@@ -16,7 +16,7 @@ from sglang_nebula.srt.algorithm import NAME, algorithm_flags
 from sglang_nebula.srt.launcher.supported import MAX_DEPTH
 from sglang_nebula.srt.runner.main import load_runner
 from sglang_nebula.srt.runner.model import SrtModel
-from sglang_nebula.worker.model import Segment
+from sglang_nebula.worker.model import Segment, decode_segments
 from sglang_nebula.worker.sequences import Sequence
 from support import gpu_stand_ins
 from support.models import teacher_forced
@@ -45,7 +45,7 @@ def gpu_model(runner, monkeypatch):
     """Prefills three requests into shuffled slots, then switches to a GPU backend."""
     gpu_stand_ins.install(monkeypatch)
 
-    def build(backend, depth, *, graphs, is_target):
+    def build(backend, depth, *, graphs, is_target, with_decode=False):
         rng, rows = random.Random(depth), count(1)
         slots = iter(rng.sample(range(1, 513), 192))
         sequences = [
@@ -53,19 +53,22 @@ def gpu_model(runner, monkeypatch):
             for _ in PREFIXES
         ]
         prefills = [Segment(each, 0, each.tokens[:end]) for each, end in zip(sequences, PREFIXES, strict=True)]
-        SrtModel(runner, depth, fixed_width=True).extend(prefills, score=False)
+        SrtModel(runner, depth).extend(prefills, score=False)
 
         width = depth + 1 if is_target else None
         get_context().override("test", speculative_num_draft_tokens=width, speculative_num_steps=width and depth)
         algorithm = spec_info.SpeculativeAlgorithm.from_string(NAME if is_target else None)
         monkeypatch.setattr(runner, "spec_algorithm", algorithm)
-        monkeypatch.setattr(
-            runner, "attn_backend", pkgutil.resolve_name(f"sglang.srt.layers.attention.{BACKENDS[backend]}")(runner)
-        )
+        backend_class = pkgutil.resolve_name(f"sglang.srt.layers.attention.{BACKENDS[backend]}")
+        monkeypatch.setattr(runner, "_get_attention_backend", lambda: backend_class(runner))
+        monkeypatch.setattr(runner, "attn_backend", backend_class(runner))
         if graphs:
             monkeypatch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
             monkeypatch.setattr(runner, "decode_cuda_graph_runner", DecodeCudaGraphRunner(runner))
-        return SrtModel(runner, depth, fixed_width=True), sequences
+        if graphs and with_decode:
+            capture = lambda: setattr(runner, "decode_cuda_graph_runner", DecodeCudaGraphRunner(runner))  # noqa: E731
+            monkeypatch.setattr(runner, "init_decode_cuda_graph", capture)
+        return SrtModel(runner, depth), sequences
 
     with torch.no_grad():
         yield build
@@ -99,13 +102,25 @@ def test_verify_gives_the_models_logits_at_every_width(models, runner, gpu_model
         assert wrapper.host_bounds.tolist()[:4] == wrapper.bounds[:4]
 
 
-@pytest.mark.parametrize("backend", ["fa3", "flashinfer"])
-def test_padding_may_pass_the_end_of_the_context(models, runner, gpu_model, backend):
-    model, (sequence, *_) = gpu_model(backend, 4, graphs=True, is_target=True)
-    sequence.slots.append(sequence.slots[-1])
-    for start in (*range(7, 57, 5), 55, 60):
-        logits = model.verify([Segment(sequence, start, sequence.tokens[start : min(start + 5, 62)])])
-    assert_logits(models, logits[0, :2], sequence, 60)
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_target_decodes_unequal_chains_between_verifications(models, runner, gpu_model, backend, graphs):
+    model, sequences = gpu_model(backend, 2, graphs=graphs, is_target=True, with_decode=True)
+    starts = PREFIXES
+    for lengths in ([3, 3, 3], [1, 2, 1], [3, 3, 3], [1, 1, 1]):
+        segments = [
+            Segment(each, start, each.tokens[start : start + length])
+            for each, start, length in zip(sequences, starts, lengths, strict=True)
+        ]
+        logits = model.verify(segments) if lengths[0] == 3 else decode_segments(model, segments).split(lengths)
+        for rows, segment in zip(logits, segments, strict=True):
+            assert_logits(models, rows, segment.sequence, segment.start)
+        starts = [start + length for start, length in zip(starts, lengths, strict=True)]
+    if graphs:
+        assert runner.decode_cuda_graph_runner.backend.replays == 2
+        with model._decoding():
+            plain = runner.decode_cuda_graph_runner
+        assert (plain.capture_forward_mode, plain.backend.replays) == (ForwardMode.DECODE, 2)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

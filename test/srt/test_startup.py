@@ -12,6 +12,7 @@ from sglang.srt import platforms
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
 
+from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.srt import hooks
 from sglang_nebula.srt.coordinator import main as coordinator_main
@@ -19,7 +20,7 @@ from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
 from sglang_nebula.srt.launcher import planning, supported
-from sglang_nebula.srt.launcher.devices import place_workers, worker_environment
+from sglang_nebula.srt.launcher.devices import place_workers, plan_workers
 from sglang_nebula.srt.launcher.models import footprint, load_config
 from support.models import smol
 from support.server import LAUNCH_SERVER, user_environment
@@ -56,7 +57,7 @@ def resolve(models):
         ({"nebula_target_workers": 5000}, "too little memory on the host"),
         ({"max_total_tokens": 8}, "--max-total-tokens must be at least"),
         ({"nebula_draft_kv_tokens": 8}, "--nebula-draft-kv-tokens must be at least"),
-        ({"nebula_target_kv_tokens": 100, "nebula_target_batch": 90}, "--nebula-target-batch can be 50 at most"),
+        ({"nebula_target_kv_tokens": 100, "nebula_target_batch": 90}, "--nebula-target-batch can be 10 at most"),
         ({"speculative_num_steps": 0}, "--speculative-num-steps must be from 1"),
         ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 9}, "plus 1"),
         ({"speculative_eagle_topk": 4}, "--speculative-eagle-topk must be 1"),
@@ -144,7 +145,7 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
     for stage, rows in [(Stage.DRAFT, 2 * 256), (Stage.TARGET, 24)]:
         flags = deployment.stages[stage].server_args
         assert (flags["attention_backend"], flags["cuda_graph_max_bs_decode"]) == ("flashinfer", rows)
-        assert flags["max_running_requests"] >= rows
+        assert flags["max_running_requests"] >= max(rows, 5 * 24)
 
 
 def test_the_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, monkeypatch):
@@ -200,10 +201,16 @@ def test_more_devices_than_exist_are_refused(flags, message):
         place(2, **flags)
 
 
-def test_workers_share_the_cores_and_do_not_spin(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(9))
+@pytest.mark.parametrize(
+    ("cores", "targets", "devices", "threads"), [(9, 1, "000", "9"), (9, 2, "0101", "4"), (2, 3, "01010", "1")]
+)
+def test_drafters_take_turns_on_the_targets_cores(monkeypatch, cores, targets, devices, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert worker_environment(SimpleNamespace(gpu=None), 4) == {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
+    workers = plan_workers([Placement(Stage.DRAFT, None)] * 2 + [Placement(Stage.TARGET, None)] * targets)
+    assert [worker.device for worker in workers] == [f"cpu:{share}" for share in devices]
+    assert {worker.environment["OMP_NUM_THREADS"] for worker in workers} == {threads}
 
 
 def test_the_cpu_platform_stands_back_for_anything_else_unless_named(monkeypatch):

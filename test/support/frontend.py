@@ -3,16 +3,32 @@
 from itertools import count
 
 from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import Ready, Sampling
+from sglang_nebula.core.messages import Ready, Sampling, Stage
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
 
 
-def ready(stage, *, batch_limit=8, num_slots=4096, num_rows=256, page_size=1, round_s=0.01, link=1e9):
-    """A worker whose round takes `round_s` at any batch size, and whose tokens have 1,000 bytes of KV."""
-    profile = Profile(Curve((1, 1024), (round_s, round_s)), Curve((100,), (round_s,)), 0.0, 1000, link, link)
-    return Ready(stage, batch_limit, num_slots, num_rows, page_size, profile)
+def ready(
+    stage, *, batch_limit=8, num_slots=4096, num_rows=256, page_size=1, round_s=0.01, free_tokens=4096, link=1e9, **more
+):
+    """A worker whose round of depth 4 takes `round_s`, and longer in proportion for passes past `free_tokens`.
+
+    Its tokens have 1,000 bytes of KV.
+    """
+    step_s = round_s / 4 if stage is Stage.DRAFT else round_s
+    profile = Profile(Curve((free_tokens,), (step_s,)), Curve((100,), (round_s,)), 0.0, 1000, link, link)
+    return Ready(stage, batch_limit, num_slots, num_rows, page_size, profile, **more)
+
+
+def layout(drafters, targets, devices=None, **spec):
+    """Each worker has a device of its own, unless there are only so many `devices`."""
+    counts = {Stage.DRAFT: drafters, Stage.TARGET: targets}
+    return {
+        f"{stage}-{index}": ready(stage, device=devices and str(index % devices), **spec)
+        for stage in Stage
+        for index in range(counts[stage])
+    }
 
 
 class Frontend:
@@ -25,7 +41,7 @@ class Frontend:
         self.proposed = self.accepted = 0
         self._epochs = count(1)
 
-    def admit(self, prompt, new_tokens, now=0.0, speculate=True, **sampling):
+    def admit(self, prompt, new_tokens, now=0.0, speculate=True, rank=0, **sampling):
         shared = (self.cache or {}).get(tuple(prompt), [])[:-1]
         request = Request(
             next(self._epochs),
@@ -34,6 +50,7 @@ class Frontend:
             len(prompt) + new_tokens,
             Sampling(prompt_length=len(prompt), **sampling),
             speculate,
+            rank,
         )
         self.core.admit(request, now)
         return request
@@ -59,6 +76,10 @@ class Frontend:
     def assert_idle(self):
         assert not self.core.has_batches
         assert (self.core.pages.num_lingering, self.core._prefill_backlog) == (0, 0)
+        working_set = self.core._working_set
+        assert (working_set.size, working_set.num_parked, working_set.target_tokens, working_set.draft_tokens) == (
+            0,
+        ) * 4
         assert sorted([*self.free_pages, *self._cached_pages()]) == list(range(1, self.num_pages + 1))
         for worker in self.core.workers.values():
             assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (0,) * 4

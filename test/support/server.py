@@ -23,10 +23,10 @@ def user_environment(**extra):
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | extra
 
 
-def nebula_flags(target, draft, drafters, targets):
+def nebula_flags(target, draft, drafters, targets, depth="fixed"):
     return [
         *("--spec-mode", "nebula", "--model-path", target, "--speculative-draft-model-path", draft),
-        *("--nebula-draft-workers", drafters, "--nebula-target-workers", targets),
+        *("--nebula-draft-workers", drafters, "--nebula-target-workers", targets, "--nebula-depth", depth),
     ]
 
 

@@ -24,7 +24,8 @@ def logits_after(table, tokens):
 class ToyModel:
     device = torch.device("cpu")
 
-    def __init__(self, table, num_slots=1024, decode_rows=1 << 20):
+    def __init__(self, table, num_slots=1024, decode_rows=1 << 20, depth=4):
+        self.context_length, self.verify_width = 1 << 20, depth + 1
         self.table, self.vocab_size, self.decode_rows = table, table.shape[1], decode_rows
         self._buffers = [torch.zeros(num_slots, 2, dtype=torch.int64) for _ in range(2)]
         self._k, self._v = (buffer.numpy() for buffer in self._buffers)
@@ -54,7 +55,7 @@ class ToyModel:
     def verify(self, segments):
         self.passes.append("verify")
         rows = [self._states(each) for each in segments]
-        width = max(map(len, rows))
+        width = self.verify_width
         return self.table[torch.tensor([row + [0] * (width - len(row)) for row in rows])]
 
 

@@ -35,7 +35,7 @@ def plain_decode(prompt, new_tokens):
 
 
 class VirtualCluster:
-    def __init__(self, frontend, specs, rng, *, acceptance=0.7, latency_s=0.0, copy_s=0.001):
+    def __init__(self, frontend, specs, rng, *, acceptance=lambda epoch: 0.7, latency_s=0.0, copy_s=0.001):
         self.frontend, self.rng, self.acceptance = frontend, rng, acceptance
         self.latency_s, self.copy_s = latency_s, copy_s
         self.now = 0.0
@@ -83,6 +83,7 @@ class VirtualWorker:
         self.busy = False
         self.history = []  # (start time, epochs) of each batch
         self.recomputed = 0
+        self.depths = []  # (time, epoch, proposals) of each verification
 
     def handle(self, command):
         batch = self.prepared if self.prepared and self.prepared.id == getattr(command, "batch", None) else None
@@ -132,12 +133,17 @@ class VirtualWorker:
         batch, cluster = self.prepared, self.cluster
         if batch is None or batch.awaited or batch.restores or self.busy:
             return
+        if batch.work and self.spec.device:
+            users = [each for each in cluster.workers.values() if each.spec.device == self.spec.device]
+            assert not any(each.busy and each.history[-1][1] for each in users), "two batches on one device"
         self.prepared, self.busy = None, True
         self.history.append((cluster.now, list(batch.work)))
         cluster.report(self.name, Started(batch.id))
         outcomes = [self._compute(work) for work in batch.work.values()]
-        lags = [work.end - work.trusted for work in batch.work.values()]
-        seconds = max(self.spec.profile.round(len(outcomes)), self.spec.profile.prefill(sum(lags)))
+        lags = [lag for work in batch.work.values() if (lag := work.end - work.trusted) > 5]
+        steps = max([work.depth for work in batch.work.values()] + [1])
+        tokens = sum(1 + len(work.proposals) for work in batch.work.values())
+        seconds = max(steps * self.spec.profile.step(tokens), self.spec.profile.prefill(sum(lags)))
         cluster.at(cluster.now + seconds, lambda: self._finish(batch, Done(batch.id, outcomes, seconds)))
 
     def _compute(self, work):
@@ -149,13 +155,15 @@ class VirtualWorker:
         outcome = Outcome(work.epoch, [])
         if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT:
             for _ in range(work.depth):
-                wrong = self.cluster.rng.random() >= self.cluster.acceptance
+                wrong = self.cluster.rng.random() >= self.cluster.acceptance(work.epoch)
                 outcome.tokens.append(next_token(tokens + outcome.tokens) + wrong)
+                outcome.confidences.append(self.cluster.rng.random() ** (4 if wrong else 0.25))
             tokens += outcome.tokens[:-1]
         elif work.end == len(held.tokens):
             outcome.tokens.append(next_token(tokens))
             while outcome.tokens == work.proposals[: len(outcome.tokens)]:
                 outcome.tokens.append(next_token(tokens + outcome.tokens))
+            self.depths.append((self.cluster.now, work.epoch, len(work.proposals)))
             outcome.accepted = len(outcome.tokens) - 1
             tokens += work.proposals
         assert len(tokens) <= held.slots

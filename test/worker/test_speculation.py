@@ -1,7 +1,7 @@
 """A drafter and a verifier taking turns, with no loop or scheduler between them."""
 
 from collections import Counter
-from itertools import product
+from itertools import product, takewhile
 
 import msgspec
 import pytest
@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from torch.overrides import TorchFunctionMode
 
-from sglang_nebula.core.costs import Curve, choose_batch_limit
+from sglang_nebula.core.costs import Curve, Profile, choose_batch_limit
 from sglang_nebula.core.messages import LogprobQuery, Sampling
 from sglang_nebula.worker import sampling as sampling_module
 from sglang_nebula.worker.drafter import ModelDrafter
@@ -25,17 +25,18 @@ def drafts(table):
     return {"good": table + logit_table(vocab, seed=1, scale=0.4), "bad": -table, "none": None}
 
 
-def generate(table, draft_table, params, new_tokens, depth=3):
+def generate(table, draft_table, params, new_tokens, depth=3, least_confidence=0.0):
     """Returns each request's tokens, and the share of proposals that were accepted."""
     slots, vocab = 32 * len(params), table.shape[1]
     verifier, texts = Verifier(ToyModel(table, slots)), [list(PROMPT) for _ in params]
-    drafter = draft_table is not None and ModelDrafter(ToyModel(draft_table, slots), depth, vocab)
+    drafter = draft_table is not None and ModelDrafter(ToyModel(draft_table, slots), depth, vocab, confidences=True)
     accepted = proposed = 0
     while live := [i for i, text in enumerate(texts) if len(text) < len(PROMPT) + new_tokens]:
         proposals = [[] for _ in live]
         if drafter:
             proposals = [
-                each.tokens for each in drafter([job(texts[i], params[i], index=i, depth=depth) for i in live])
+                each.tokens[: len(list(takewhile(least_confidence.__le__, each.confidences)))]
+                for each in drafter([job(texts[i], params[i], index=i, depth=depth) for i in live])
             ]
         jobs = [job(texts[i], params[i], index=i, proposals=each) for i, each in zip(live, proposals, strict=True)]
         for outcome in verifier(jobs):
@@ -128,6 +129,14 @@ def test_the_fit_catches_a_biased_acceptance_rule(draft, forgives, monkeypatch):
     assert fit_to_target(draft, temperature=1.0) < 1e-5
 
 
+def test_dropping_unconfident_proposals_changes_no_text():
+    table = logit_table(12)
+    whole, acceptance = generate(table, drafts(table)["good"], MIXED, 20)
+    trimmed, lower_acceptance = generate(table, drafts(table)["good"], MIXED, 20, least_confidence=0.4)
+    assert trimmed == whole
+    assert 0 < lower_acceptance < acceptance
+
+
 def test_masks_bind_at_their_own_positions_and_logprobs_follow_them():
     table = logit_table(12)
     params = Sampling(temperature=0.5, logprobs=LogprobQuery(top=2, token_ids=(3,)))
@@ -176,12 +185,44 @@ def test_a_draft_waits_for_the_device_once_after_its_last_step():
 
     jobs = [job(PROMPT, params, index=i, depth=4, masks=[b"\xff\x0f"]) for i, params in enumerate(MIXED)]
     with RecordWaits():
-        ModelDrafter(model, 4, 12)(jobs)
+        ModelDrafter(model, 4, 12, confidences=True)(jobs)
     assert model.passes == [*["decode"] * 4, "wait"]
 
 
 def test_the_batch_limit_is_where_throughput_stops_growing():
     sizes = (1, 16, 32, 64, 128)
-    assert choose_batch_limit(Curve(sizes, (22.8, 23.5, 28.9, 46.3, 82.8)), 128) == 64
-    assert choose_batch_limit(Curve(sizes, (86.0, 86.2, 86.4, 86.8, 87.2)), 128) == 128
-    assert choose_batch_limit(Curve((1,), (500.0,)), 4) == 4
+    assert choose_batch_limit(Curve(sizes, (22.8, 23.5, 28.9, 46.3, 82.8)), 1, 128) == 64
+    assert choose_batch_limit(Curve(sizes, (86.0, 86.2, 86.4, 86.8, 87.2)), 1, 128) == 128
+    assert choose_batch_limit(Curve((1,), (500.0,)), 1, 4) == 4
+    assert choose_batch_limit(Curve(tuple(5 * size for size in sizes), (22.8, 23.5, 28.9, 46.3, 82.8)), 5, 128) == 64
+
+
+@pytest.mark.parametrize(
+    ("depths", "context_s", "context_length", "kind"),
+    [
+        ([4, 4], 0.0, 99, "verify"),
+        ([0, 0], 1.0, 99, "decode"),
+        ([4, 1], 0.0, 99, "decode"),
+        ([4, 1], 1.0, 99, "verify"),
+        ([4, 1], 1.0, 6, "decode"),
+    ],
+    ids=["full", "plain", "padding costs more", "rereading costs more", "padding would pass the context"],
+)
+def test_unequal_chains_take_the_cheaper_pass_and_get_the_same_verdicts(depths, context_s, context_length, kind):
+    table = logit_table(12)
+    text = [*PROMPT, *generate(table, None, [Sampling()], 5)[0][0]]
+    model = ToyModel(table)
+    model.context_length = context_length
+    verifier = Verifier(model, Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), context_s, 1, 1.0, 1.0))
+    outcomes = verifier([job(PROMPT, index=i, proposals=text[3 : 3 + depth]) for i, depth in enumerate(depths)])
+    if depths == [0, 0]:  # that was their prefill, and this is a plain step
+        outcomes = verifier([job(PROMPT, index=i, trusted=2) for i in range(2)])
+    assert [outcome.tokens for outcome in outcomes] == [text[3 : 4 + depth] for depth in depths]
+    assert model.passes[-1] == kind
+
+
+def test_a_drafter_reports_its_probability_for_each_proposal():
+    table = logit_table(12)
+    (outcome,) = ModelDrafter(ToyModel(table), 4, 12, confidences=True)([job(PROMPT, depth=3)])
+    expected = [logits_after(table, PROMPT + outcome.tokens[:at]).softmax(0).max().item() for at in range(3)]
+    assert outcome.confidences == pytest.approx(expected)

@@ -105,6 +105,7 @@ def launch_command(scenario: Scenario) -> str:
     if layout.policy == "pooled":
         flags |= {
             "spec-mode": "nebula",
+            "nebula-depth": "fixed",
             "nebula-draft-workers": layout.draft_workers,
             "nebula-target-workers": layout.target_workers,
             "nebula-draft-batch": layout.draft_batch,

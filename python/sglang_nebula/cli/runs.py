@@ -33,6 +33,8 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{stage}-batch", type=count, help="default: from the profile")
         parser.add_argument(f"--{stage}-speeds", type=speeds, default=(1.0,), help="of unequal workers, as in 1,2")
     parser.add_argument("--depth", type=count, default=defaults.depth, help="default: %(default)s")
+    parser.add_argument("--adaptive-depth", action="store_true", help="choose each round's depth, up to --depth")
+    parser.add_argument("--selective", action="store_true", help="drop proposals that are not worth verifying")
     parser.add_argument("--kv-restore", choices=["missing", "full"], default="missing")
     parser.add_argument("--max-running", type=count, help="the most requests admitted at once")
     parser.add_argument("--prefill-chunk", type=count, default=defaults.prefill_chunk, help="default: %(default)s")

@@ -39,14 +39,16 @@ class Load(Struct, frozen=True):
     rounds: int
     context_tokens: int = 0
     prefill_tokens: int = 0
+    proposals: int = 0  # that a target judges
+    steps: int = 1  # that a drafter takes
 
 
 class Profile(Struct, frozen=True):
     """One worker's costs."""
 
-    round: Curve  # a draft or a verification, by requests
+    step: Curve  # one decode or verify pass, by its tokens
     prefill: Curve  # by tokens
-    seconds_per_context_token: float  # what a round costs for each token past `base_context` a request
+    seconds_per_context_token: float  # what a step costs for each token past `base_context` a request
     token_bytes: int  # KV of one token
     restore_bytes_per_s: float
     write_back_bytes_per_s: float
@@ -54,17 +56,17 @@ class Profile(Struct, frozen=True):
 
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
-        rounds_s = self.round(load.rounds) + self.seconds_per_context_token * further_context
-        return rounds_s + self.prefill(load.prefill_tokens)
+        step_s = self.step(load.rounds + load.proposals) + self.seconds_per_context_token * further_context
+        return load.steps * step_s + self.prefill(load.prefill_tokens)
 
 
-def choose_batch_limit(rounds: Curve, max_batch: int) -> int:
-    """The size past which a larger batch would add latency and little throughput."""
-    for smaller, larger in pairwise(rounds.sizes):
-        gain = (larger / rounds(larger)) / (smaller / rounds(smaller))
-        if smaller >= _SMALLEST_LIMIT and gain < _GAIN_PER_DOUBLING ** math.log2(larger / smaller):
-            return min(int(smaller), max_batch)
-    return min(max(int(rounds.sizes[-1]), _SMALLEST_LIMIT), max_batch)
+def choose_batch_limit(step: Curve, width: int, max_batch: int) -> int:
+    """The number of requests, of `width` tokens each, past which a batch would add latency and little throughput."""
+    for smaller, larger in pairwise(step.sizes):
+        gain = (larger / step(larger)) / (smaller / step(smaller))
+        if smaller >= _SMALLEST_LIMIT * width and gain < _GAIN_PER_DOUBLING ** math.log2(larger / smaller):
+            return min(int(smaller // width), max_batch)
+    return min(max(int(step.sizes[-1] // width), _SMALLEST_LIMIT), max_batch)
 
 
 class CostModel:
@@ -72,12 +74,17 @@ class CostModel:
         self.profile = profile
         # Observed over profiled time, for loads of about the same size.
         self._corrections: dict[tuple[int, int], float] = {}
+        self._overall_correction = 1.0
         self._restore_s_per_byte = 1 / profile.restore_bytes_per_s
         self._write_back_s_per_byte = 1 / profile.write_back_bytes_per_s
 
     def compute_s(self, load: Load) -> float:
         """The duration in Eq. 4."""
         return self.profile.compute_s(load) * self._corrections.get(_bucket(load), 1.0)
+
+    def typical_s(self, load: Load) -> float:
+        """For comparing loads. A correction by size would go stale, for good, on a size that it makes us avoid."""
+        return self.profile.compute_s(load) * self._overall_correction
 
     def restore_s(self, tokens: int) -> float:
         """Eq. 9, host to device."""
@@ -91,6 +98,8 @@ class CostModel:
         if predicted := self.compute_s(load):
             bucket = _bucket(load)
             self._corrections[bucket] = self._corrections.get(bucket, 1.0) * _step(seconds / predicted)
+            if not load.prefill_tokens:
+                self._overall_correction *= _step(seconds / self.typical_s(load))
 
     def observe_restore(self, num_bytes: int, seconds: float) -> None:
         if num_bytes >= _MIN_TRANSFER_BYTES and seconds > 0:
@@ -102,7 +111,7 @@ class CostModel:
 
 
 def _bucket(load: Load) -> tuple[int, int]:
-    return load.rounds.bit_length(), load.prefill_tokens.bit_length()
+    return (load.rounds + load.proposals).bit_length(), load.prefill_tokens.bit_length()
 
 
 def _step(observed_over_predicted: float) -> float:

@@ -10,3 +10,6 @@ class Counters:
     migrations: int = 0  # steps on another worker than the request's previous step of that stage
     regrouped_batches: int = 0  # batches that merged requests from different earlier batches of the stage
     stale_reports: int = 0
+    plain_steps: int = 0  # of requests that went to a target with no proposals
+    probes: int = 0  # rounds that speculated only to measure acceptance
+    dropped_proposals: int = 0  # drafted, but not worth verifying

@@ -131,6 +131,8 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     num_rows: int  # requests that it can hold at once
     page_size: int
     profile: Profile
+    token_limit: int = 1 << 31  # in one pass of rounds, so that a batch of shallow ones can be larger
+    device: str | None = None  # workers that name the same one take turns on it
 
 
 class Started(Struct, array_like=True, tag=True):
@@ -155,6 +157,7 @@ class Outcome(Struct, array_like=True):
     accepted: int = 0  # proposals that a target accepted, whose KV it writes back too
     logprobs: list[Logprobs] = []
     prompt_logprobs: dict[int, Logprobs] = {}  # by the position of the token scored
+    confidences: list[float] = []  # a drafter's probability for each of its proposals
 
 
 class Done(Struct, array_like=True, tag=True):
@@ -166,6 +169,9 @@ class Done(Struct, array_like=True, tag=True):
 class Transfer(Struct, frozen=True, array_like=True):
     num_bytes: int = 0
     seconds: float = 0.0
+
+    def plus(self, num_bytes: int, seconds: float) -> "Transfer":
+        return Transfer(self.num_bytes + num_bytes, self.seconds + seconds)
 
 
 class Written(Struct, array_like=True, tag=True):

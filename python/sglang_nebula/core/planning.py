@@ -21,7 +21,7 @@ class StagePlanner:
         self.pool = Pool()
         self.changed = False  # whether the pool or some worker's capacity has, since the last plan
         self.wake_at = math.inf
-        self.num_workers = 0
+        self.workers: list[WorkerView] = []
         self._stage = stage
         self._pages = pages
         self._policy = policy
@@ -41,7 +41,7 @@ class StagePlanner:
         if not self.pool or not self._open:
             return []
         # Under light load, one large batch would leave the stage's other workers idle.
-        fair_share = -(-num_requests // self.num_workers)
+        fair_share = -(-num_requests // len(self.workers))
         batches: list[Batch] = []
         # In the first pass, workers leave requests to the peers that hold their KV. The second takes the rest.
         for leave_to_peers in (True, False):
@@ -50,16 +50,25 @@ class StagePlanner:
             for worker in workers:
                 if not self.pool:
                     return batches
-                # A batch frozen early would miss the requests that are still to come, and keep those in it from
-                # a worker that is free sooner. So unless it can be filled, it waits for as long as is safe.
-                if worker.running and now < worker.running.plan_by and len(self.pool) < worker.spec.batch_limit:
-                    self.wake_at = min(self.wake_at, worker.running.plan_by)
+                if self._must_wait(worker, now):
                     continue
                 peers.discard(worker)
                 limit = min(worker.spec.batch_limit, fair_share)
                 if steps := Reconstruction(worker, self._pages, self._policy, now).select(self.pool, limit, peers):
                     batches.append(self._prepare(worker, steps))
         return batches
+
+    def _must_wait(self, worker: WorkerView, now: float) -> bool:
+        # A device has one prepared batch, so workers that share it take turns.
+        if any(each.prepared for each in worker.neighbours):
+            return True
+        # A batch frozen early would miss the requests that are still to come, and keep those in it from a worker
+        # that is free sooner. So it waits for as long as is safe, unless it can be filled and takes no one's turn.
+        ahead = worker.occupant()
+        if ahead and now < ahead.plan_by and (worker.neighbours or len(self.pool) < worker.spec.batch_limit):
+            self.wake_at = min(self.wake_at, ahead.plan_by)
+            return True
+        return False
 
     def _prepare(self, worker: WorkerView, steps: list[Step]) -> Batch:
         batch = worker.prepared = Batch(next(self._batch_ids), worker)

@@ -2,19 +2,37 @@
 
 from dataclasses import dataclass
 
+from sglang_nebula.core.costs import Curve, Load, choose_batch_limit
+from sglang_nebula.core.messages import DRAFT, Stage
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    depth: int = 4
+    depth: int = 4  # the most proposals in a round
+    adaptive: bool = False  # choose each round's depth, from 0 up
+    selective: bool = False  # drop the proposals that are not worth verifying
     draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
     prefill_chunk: int = 2048  # the most prefill tokens in one batch
-    restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds
+    restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds, and admit everything
     # The g and delta of Eq. 7, in units of the worker's time for a round of one request. Waiting any longer
     # for batch-mates would cost a request more than being served alone costs the others.
     service_interval: float = 1.0
     slack: float = 0.1
     # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
     lead: float = 0.25
+
+    def batch_limits(self, stage: Stage, step: Curve, given: int | None, max_batch: int) -> tuple[int, int]:
+        """A worker's most requests in a batch, and most tokens in its rounds. `max_batch` is at the full depth."""
+        width = self.depth + 1
+        full = given or choose_batch_limit(step, 1 if stage is DRAFT else width, max_batch)
+        takes_more_if_shallow = self.adaptive and stage is not DRAFT and not given
+        return full * width if takes_more_if_shallow else full, full * width
+
+
+def round_load(stage: Stage, requests: int, depth: int, context_tokens: int = 0) -> Load:
+    if stage is DRAFT:
+        return Load(requests, context_tokens, steps=depth)
+    return Load(requests, context_tokens, proposals=requests * depth)
 
 
 def headroom(depth: int) -> int:

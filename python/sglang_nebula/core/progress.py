@@ -73,8 +73,10 @@ class Progress:
         return True
 
     def _has_input(self, ticket: Ticket) -> bool:
-        request = ticket.step.request
-        is_its_turn = request.turn is ticket.batch.worker.stage and request.turn_in_flight() is None
+        request, worker = ticket.step.request, ticket.batch.worker
+        if worker.neighbours and any(each.running for each in worker.neighbours):
+            return False  # INPUT would start it on a busy device
+        is_its_turn = request.turn is worker.stage and request.turn_in_flight() is None
         return is_its_turn or not ticket.ends_turn
 
     def _send_input(self, ticket: Ticket) -> None:
@@ -83,6 +85,7 @@ class Progress:
         ticket.end = ticket.step.chunk_end or len(request.tokens)
         proposals = request.proposals if ticket.ends_turn and stage is TARGET else []
         depth = request.depth_at(ticket.end, self._policy) if ticket.ends_turn and stage is DRAFT else 0
+        ticket.depth = depth + len(proposals)
 
         write_end = ticket.end + len(proposals)
         if len(request.pages) < write_end:

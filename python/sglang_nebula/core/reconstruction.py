@@ -9,7 +9,7 @@ from collections.abc import Container
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.policy import Policy, round_load
 from sglang_nebula.core.pool import Candidate, Pool
 from sglang_nebula.core.request import Request, Step
 from sglang_nebula.core.residency import WorkerView
@@ -27,7 +27,7 @@ class Reconstruction:
         self._policy = policy
         self._now = now
         self._free_at = worker.free_at(now)
-        round_s = worker.costs.compute_s(Load(rounds=1))
+        round_s = worker.costs.compute_s(round_load(worker.stage, 1, policy.depth))
         self._interval_s = policy.service_interval * round_s
         self._restore_token_s = worker.costs.restore_s(1)
         self._slack_s = policy.slack * round_s
@@ -38,12 +38,12 @@ class Reconstruction:
         ranked = sorted((each for each in window if self._is_eligible(each, peers)), key=self._rank)
         steps: list[Step] = []
         considered = slots = rows = restore_tokens = 0
-        prefill_budget = self._policy.prefill_chunk
+        prefill_budget, token_budget = self._policy.prefill_chunk, self._worker.spec.token_limit
         inputs_at = host_at = self._now
         deadline = math.inf
         for candidate in ranked:
             request, ready_at = candidate.request, candidate.ready_at
-            if considered == limit:
+            if considered == limit or token_budget <= request.depth:
                 break
             step = self._step(request, prefill_budget)
             if step is None:
@@ -70,6 +70,7 @@ class Reconstruction:
             inputs_at, host_at = max(inputs_at, ready_at), max(host_at, written_at)
             restore_tokens += missing
             prefill_budget -= step.load.prefill_tokens
+            token_budget -= 1 + request.depth if step.chunk_end is None else 0
             deadline = min(deadline, bound)
         return steps
 

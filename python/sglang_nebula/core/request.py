@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from sglang_nebula.core.costs import Load
+from sglang_nebula.core.evidence import Evidence
 from sglang_nebula.core.messages import DRAFT, TARGET, Sampling, Span, Stage
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.policy import Policy, round_load
 
 if TYPE_CHECKING:
     from sglang_nebula.core.residency import Resident, WorkerView
@@ -42,13 +43,19 @@ class Request:
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
     speculate: bool = True
+    rank: int = 0  # when memory is short, a lower one runs first
 
+    depth: int = 0  # of its next round; chosen as a target starts on the round before
+    acceptance: Evidence = field(default_factory=Evidence)
+    parked: bool = False  # outside the working set, and so in no pool
+    counted: tuple[int, int] = (0, 0)  # the tokens that it adds to the working set, on targets and on drafters
     turn: Stage = TARGET
     prefilled: bool = False
     removed: bool = False
     prefill_backlog: int = 0  # tokens that it adds to the scheduler's count
     pinned_pages: int = 0  # by its copies in flight
     proposals: list[int] = field(default_factory=list)
+    confidences: Sequence[float] = ()  # of the whole draft, which `proposals` may stop short of
     proposer: Resident | None = None  # holds the KV of `proposals`
     lanes: dict[Stage, Lane] = field(default_factory=lambda: {stage: Lane() for stage in Stage})
     residents: dict[WorkerView, Resident] = field(default_factory=dict)
@@ -60,7 +67,7 @@ class Request:
     def commit(self, tokens: list[int], policy: Policy) -> None:
         """End the target's turn."""
         self.tokens += tokens
-        self.proposals, self.proposer, self.prefilled = [], None, True
+        self.proposals, self.confidences, self.proposer, self.prefilled = [], (), None, True
         self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else TARGET
 
     def remap(self, pages: Sequence[int]) -> None:
@@ -71,9 +78,10 @@ class Request:
 
     def depth_at(self, length: int, policy: Policy) -> int:
         """How many tokens to propose after `length` committed ones. At 0 the target takes a plain step."""
-        if not self.speculate or length + policy.depth > policy.draft_context:
+        room = self.max_length - length - 1
+        if room <= 0 or length + policy.depth > policy.draft_context:
             return 0
-        return max(min(policy.depth, self.max_length - length - 1), 0)
+        return self.depth if self.depth < room else room
 
     def turn_in_flight(self) -> Ticket | None:
         """The running step that will end the current turn."""
@@ -119,6 +127,7 @@ class Ticket(Struct, eq=False):
     restore: Span | None = None  # None until the host has the pages
     write_back: Span | None = None  # None until INPUT is sent
     end: int = 0
+    depth: int = 0  # proposals that it makes or judges
     written: Sequence[int] = ()  # the part of `write_back` that the worker keeps to
     dropped: bool = False
 
@@ -138,14 +147,22 @@ class Batch:
     plan_by: float = 0.0  # the latest time to prepare the worker's next batch
 
     def start(self, now: float, policy: Policy) -> None:
-        costs = self.worker.costs
-        steps = [ticket.step for ticket in self.tickets if not ticket.dropped]
-        self.load = Load(
-            sum(step.load.rounds for step in steps),
-            sum(step.load.context_tokens for step in steps),
-            sum(step.load.prefill_tokens for step in steps),
-        )
+        costs, stage = self.worker.costs, self.worker.stage
+        rounds = context_tokens = prefill_tokens = restored_tokens = 0
+        depths = [0]
+        for ticket in self.tickets:
+            if not ticket.dropped:
+                step = ticket.step
+                rounds += step.load.rounds
+                context_tokens += step.load.context_tokens
+                prefill_tokens += step.load.prefill_tokens
+                restored_tokens += step.start - step.restore_from
+                depths.append(ticket.depth)
+        if stage is DRAFT:
+            self.load = Load(rounds, context_tokens, prefill_tokens, steps=max(depths))
+        else:
+            self.load = Load(rounds, context_tokens, prefill_tokens, proposals=sum(depths))
         self.ends_at = now + costs.compute_s(self.load)
         # The next batch is taken to need as much restored as this one.
-        restore_s = costs.restore_s(sum(step.start - step.restore_from for step in steps))
-        self.plan_by = self.ends_at - restore_s - policy.lead * costs.compute_s(Load(rounds=1))
+        lead_s = costs.restore_s(restored_tokens) + policy.lead * costs.compute_s(round_load(stage, 1, policy.depth))
+        self.plan_by = self.ends_at - lead_s

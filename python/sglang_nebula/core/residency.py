@@ -26,6 +26,7 @@ class WorkerView:
         self.spec = spec
         self.stage = spec.stage
         self.costs = CostModel(spec.profile)
+        self.neighbours: list[WorkerView] = []  # on the same device
         self.prepared: Batch | None = None
         self.running: Batch | None = None
         self.batches: dict[int, Batch] = {}  # from PREPARE to WRITTEN
@@ -34,13 +35,17 @@ class WorkerView:
         self.rows_in_use = 0
         self.slots_pinned = 0
         self.rows_pinned = 0
-        # Unpinned residents, oldest first, by whether another worker has served the request since.
+        # Unpinned residents, oldest first, by whether the request is due to come back here.
         self._current: dict[Request, None] = {}
         self._outdated: dict[Request, None] = {}
 
+    def occupant(self) -> Batch | None:
+        """The batch that is running on this worker's device."""
+        return self.running or next((each.running for each in self.neighbours if each.running), None)
+
     def free_at(self, now: float) -> float:
         """The predicted availability in Eq. 6."""
-        return max(now, self.running.ends_at) if self.running else now
+        return max(now, batch.ends_at) if (batch := self.occupant()) else now
 
     def demand(self, request: Request, num_slots: int) -> tuple[int, int]:
         """How many more slots and rows would be pinned if the request joined a batch."""
@@ -75,11 +80,11 @@ class WorkerView:
         if resident.pins == 0:
             self.slots_pinned -= resident.num_slots
             self.rows_pinned -= 1
-            is_home = request.lanes[self.stage].home is self
-            (self._current if is_home else self._outdated)[request] = None
+            is_due = request.lanes[self.stage].home is self and not request.parked
+            (self._current if is_due else self._outdated)[request] = None
 
     def outdate(self, request: Request) -> None:
-        """The request has moved to another worker."""
+        """The request has moved to another worker, or been parked."""
         if request in self._current:
             del self._current[request]
             self._outdated[request] = None

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.governor import Governor
 from sglang_nebula.core.messages import DRAFT, TARGET, Done, Outcome, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import VALID, PageLedger
@@ -36,6 +37,8 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.counters = Counters()
         self._prefill_backlog = 0
+        self._governor = Governor(policy, self.counters)
+        self._working_set = self._governor.working_set
         self._outbox = Outbox()
         self._progress = Progress(pages, policy, self._outbox)
         self._planners = {stage: StagePlanner(stage, pages, policy, self._outbox, self.counters) for stage in Stage}
@@ -47,7 +50,12 @@ class Scheduler:
     @property
     def wants_prefill(self) -> bool:
         """Whether the targets could run short of prompts. Further requests are better off in the caller's queue."""
-        return self._prefill_backlog < self.policy.prefill_chunk * self._planners[TARGET].num_workers
+        return self._prefill_backlog < self.policy.prefill_chunk * len(self._planners[TARGET].workers)
+
+    @property
+    def num_parked(self) -> int:
+        """Requests that wait for device memory. While any does, only a request of a lower rank gains by admission."""
+        return self._working_set.num_parked
 
     @property
     def wake_at(self) -> float | None:
@@ -56,17 +64,24 @@ class Scheduler:
         return None if time == math.inf else time
 
     def admit(self, request: Request, now: float) -> None:
-        """Start a request. The KV of a cached prefix is whatever its pages hold."""
+        """Start a request, before its prefill or after. The KV of a cached prefix is whatever its pages hold."""
         self.requests[request.epoch] = request
         for stage, lane in request.lanes.items():
             lane.computed = lane.on_host = self.pages.reach(stage, request.pages, 0, len(request.tokens) - 1, VALID)
+        self._working_set.add(request)
+        self._governor.choose_depths([request], now)
+        if request.prefilled:
+            request.commit([], self.policy)
+        self._working_set.recount(request)
         self._count_prefill(request)
         self._update_pools(request, now)
+        self._balance(now)
 
     def remove(self, epoch: int) -> None:
         """End a request at any point. Its pages may be given to `PageLedger.free` at once."""
         request = self.requests.pop(epoch)
         request.removed = True
+        self._working_set.remove(request)
         self._count_prefill(request)
         self.pages.num_lingering += request.pinned_pages
         for stage, lane in request.lanes.items():
@@ -99,18 +114,31 @@ class Scheduler:
 
     def plan(self, now: float) -> Commands:
         """The planning path: give a batch to each worker that has none prepared, if anything has changed."""
+        self._balance(now)
         for planner in self._planners.values():
-            for batch in planner.plan(now, len(self.requests)):
+            for batch in planner.plan(now, self._working_set.size):
                 self._progress.revisit(*batch.tickets)
         return self.progress()
 
     def _add_worker(self, worker: WorkerView) -> None:
+        for other in self.workers.values():
+            if worker.spec.device is not None and other.spec.device == worker.spec.device:
+                worker.neighbours.append(other)
+                other.neighbours.append(worker)
         self.workers[worker.id] = worker
-        self._planners[worker.stage].num_workers += 1
+        self._planners[worker.stage].workers.append(worker)
         self._planners[worker.stage].open(worker)
+        self._governor.set_pools({stage: planner.workers for stage, planner in self._planners.items()})
+
+    def _balance(self, now: float) -> None:
+        for request in self._governor.balance(now):
+            for worker in request.residents if request.parked else ():
+                worker.outdate(request)
+            self._count_prefill(request)
+            self._update_pools(request, now)
 
     def _count_prefill(self, request: Request) -> None:
-        is_over = request.prefilled or request.removed
+        is_over = request.prefilled or request.removed or request.parked
         remaining = 0 if is_over else len(request.tokens) - request.lanes[TARGET].computed
         self._prefill_backlog += remaining - request.prefill_backlog
         request.prefill_backlog = remaining
@@ -120,20 +148,28 @@ class Scheduler:
         worker.prepared, worker.running = None, batch
         batch.start(now, self.policy)
         self._planners[worker.stage].open(worker)
-        for ticket in batch.tickets:
-            if not ticket.dropped:
-                lane = ticket.step.request.lanes[worker.stage]
-                lane.prepared, lane.running = None, ticket
-                self._update_pools(ticket.step.request, now)
+        for neighbour in worker.neighbours:
+            self._planners[neighbour.stage].changed = True
+        tickets = [ticket for ticket in batch.tickets if not ticket.dropped]
+        if worker.stage is TARGET:
+            # Now, because the depth decides which pool plans the request's next step.
+            self._governor.choose_depths([ticket.step.request for ticket in tickets if ticket.ends_turn], now)
+        for ticket in tickets:
+            lane = ticket.step.request.lanes[worker.stage]
+            lane.prepared, lane.running = None, ticket
+            self._update_pools(ticket.step.request, now)
 
     def _done(self, batch: Batch, report: Done, now: float) -> list[Verdict]:
         worker = batch.worker
         worker.running = None
         self._planners[worker.stage].changed = True
+        for neighbour in worker.neighbours:
+            self._planners[neighbour.stage].changed = True
+            self._progress.revisit(*neighbour.prepared.tickets if neighbour.prepared else ())
         worker.batches_run += bool(report.outcomes)
         worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
-        verdicts = []
+        verdicts, drafted = [], []
         for ticket in batch.tickets:
             request, outcome = ticket.step.request, outcomes.get(ticket.step.request.epoch)
             self._progress.computed(ticket, ticket.end + outcome.accepted if outcome else 0)
@@ -143,11 +179,14 @@ class Scheduler:
             if worker.stage is TARGET:
                 ends_prefill = ticket.ends_turn and not request.prefilled
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
+            elif outcome.confidences:
+                drafted.append(request)
             if ticket.ends_turn:
                 self._end_turn(ticket, outcome)
             if request.prefill_backlog:
                 self._count_prefill(request)
             self._update_pools(request, now)
+        self._governor.drafted(drafted)
         written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in batch.tickets))
         for ticket in batch.tickets:
             if ticket.written:
@@ -158,13 +197,16 @@ class Scheduler:
         request, tokens, accepted = ticket.step.request, outcome.tokens, outcome.accepted
         if request.turn is DRAFT:
             request.proposals, request.proposer, request.turn = tokens, ticket.resident, TARGET
+            request.confidences = outcome.confidences
         else:
+            self._governor.judged(request, accepted)
             if not self.policy.restore_full:
                 ticket.resident.valid = ticket.end + accepted
                 if request.proposer:
                     # A drafter does not compute KV for its last proposal.
-                    request.proposer.valid = ticket.end + min(accepted, len(request.proposals) - 1)
+                    request.proposer.valid = ticket.end + min(accepted, max(len(request.proposals) - 1, 0))
             request.commit(tokens, self.policy)
+            self._working_set.recount(request)
         for stage, lane in request.lanes.items():
             if lane.prepared and stage is request.turn:
                 self._progress.revisit(lane.prepared)
@@ -200,7 +242,7 @@ class Scheduler:
         upcoming = request.upcoming(self.policy)
         for stage, lane in request.lanes.items():
             planner = self._planners[stage]
-            if lane.prepared or not (stage is upcoming or self._prefills_draft(request, stage)):
+            if lane.prepared or request.parked or not (stage is upcoming or self._prefills_draft(request, stage)):
                 planner.pool.discard(request)
                 continue
             awaited = (lane.running, request.turn_in_flight() if stage is upcoming else None)

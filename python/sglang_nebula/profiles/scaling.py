@@ -1,4 +1,6 @@
-"""From a stored profile to the core's costs, at any depth."""
+"""From timings of whole rounds, as a profile stores them, to the core's costs of single passes."""
+
+from itertools import accumulate
 
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Stage
@@ -9,25 +11,30 @@ def model_of(pair: PairProfile, stage: Stage) -> ModelProfile:
     return pair.draft if stage is Stage.DRAFT else pair.target
 
 
-def stage_costs(pair: PairProfile, stage: Stage, depth: int, speed: float = 1.0) -> Profile:
-    """A draft's time grows with its steps, and a target's with the tokens in the pass. Depth 0 is plain decoding."""
+def stage_costs(pair: PairProfile, stage: Stage, speed: float = 1.0) -> Profile:
     model = model_of(pair, stage)
-    steps = depth / pair.depth if stage is Stage.DRAFT else 1.0
-    if stage is Stage.DRAFT:
-        rounds = _curve(model.round_ms, steps / speed)
-    elif depth == 0 and model.plain_ms:
-        rounds = _curve(model.plain_ms, 1 / speed)
-    else:
-        rounds = _curve(model.round_ms, 1 / speed, size_factor=(pair.depth + 1) / (depth + 1))
+    rounds, plain, prefill = (
+        _curve(each, 1 / speed) for each in (model.round_ms, model.plain_ms or [], model.prefill_ms)
+    )
+    step, steps = step_curve(stage, pair.depth, rounds, plain)
     return Profile(
-        rounds,
-        _curve(model.prefill_ms, 1 / speed),
-        model.context_us_per_token * 1e-6 * steps / speed,
+        step,
+        prefill,
+        model.context_us_per_token * 1e-6 / steps / speed,
         model.kv_bytes_per_token,
         model.restore_gb_per_s * 1e9,
         model.write_back_gb_per_s * 1e9,
         pair.context,
     )
+
+
+def step_curve(stage: Stage, depth: int, rounds: Curve, plain: Curve) -> tuple[Curve, int]:
+    """One pass by its tokens, and the passes in a round. A draft is `depth` narrow ones, a verification a wide one."""
+    steps, width = (depth, 1) if stage is Stage.DRAFT else (1, depth + 1)
+    points = [(size, seconds) for size, seconds in zip(plain.sizes, plain.seconds, strict=True) if size < width]
+    points += [(size * width, seconds / steps) for size, seconds in zip(rounds.sizes, rounds.seconds, strict=True)]
+    # Noise must not make a larger pass look cheaper.
+    return Curve(tuple(size for size, _ in points), tuple(accumulate((seconds for _, seconds in points), max))), steps
 
 
 def sm_active(pair: PairProfile, stage: Stage, depth: int) -> Curve | None:

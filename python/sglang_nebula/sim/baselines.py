@@ -12,6 +12,7 @@ from random import Random
 
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.policy import round_load
 from sglang_nebula.sim.clock import Clock
 from sglang_nebula.sim.records import Clients, Life, Pass, Records
 from sglang_nebula.sim.scenario import UNLIMITED, Scenario, ScenarioError
@@ -64,10 +65,10 @@ class _Replica:
                 life.tokens, life.first_token_at = 1, now
         else:
             if Stage.DRAFT in self._stages:
-                now = self._run(Stage.DRAFT, now, len(self.lives), self._load(self.lives))
+                now = self._run(Stage.DRAFT, now, len(self.lives), self._load(Stage.DRAFT, self.lives))
             for first in range(0, len(self.lives), self._verify_batch):
                 piece = self.lives[first : first + self._verify_batch]
-                now = self._run(Stage.TARGET, now, len(piece), self._load(piece))
+                now = self._run(Stage.TARGET, now, len(piece), self._load(Stage.TARGET, piece))
             for life in self.lives:
                 proposed = min(self._scenario.depth, workload.new_tokens - life.tokens - 1)
                 life.tokens += 1 + workload.accepted(proposed, self._rng)
@@ -81,8 +82,9 @@ class _Replica:
                 self._clients.finish(life, self._clock.now)
         self.lives = [life for life in self.lives if life.tokens < new_tokens]
 
-    def _load(self, lives: list[Life]) -> Load:
-        return Load(len(lives), sum(self._scenario.workload.prompt_tokens + life.tokens for life in lives))
+    def _load(self, stage: Stage, lives: list[Life]) -> Load:
+        context_tokens = sum(self._scenario.workload.prompt_tokens + life.tokens for life in lives)
+        return round_load(stage, len(lives), self._scenario.depth, context_tokens)
 
     def _run(self, stage: Stage, start: float, size: int, load: Load) -> float:
         end = start + self._costs[stage].compute_s(load) * self._slowdown
@@ -98,8 +100,9 @@ def simulate_baseline(scenario: Scenario) -> Records:
         clock.at(time, lambda: None)
     while clock.advance():
         # As a router would: each waiting request goes to the least loaded replica that has room.
-        while (replica := min(replicas, key=lambda each: len(each.lives))) and len(replica.lives) < replica.capacity:
-            if (life := clients.take(clock.now)) is None:
+        while True:
+            replica = min(replicas, key=lambda each: len(each.lives))
+            if len(replica.lives) == replica.capacity or (life := clients.take(clock.now)) is None:
                 break
             replica.lives.append(life)
         for replica in replicas:

@@ -5,21 +5,27 @@ from random import Random
 
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import Outcome, Ready, Stage, Work
+from sglang_nebula.core.policy import Policy
 from sglang_nebula.sim.scenario import Workload
+
+# For selective speculation, each proposal has a chance of its own. It is drawn from a beta distribution around
+# the workload's acceptance, whose two parameters add up to this. The draft knows it exactly, and it is the token.
+_CONCENTRATION, _CERTAIN = 2.0, 1000
 
 
 class Device:
-    def __init__(self, worker_id: str, spec: Ready, workload: Workload, depth: int) -> None:
+    def __init__(self, worker_id: str, spec: Ready, workload: Workload, policy: Policy) -> None:
         self._profile = spec.profile
         self._is_drafter = spec.stage is Stage.DRAFT
-        self._round_lag = depth + 1 if self._is_drafter else 1
+        self._round_lag = policy.depth + 1 if self._is_drafter else 1
+        self._selective = policy.selective
         self._workload = workload
         self._rng = Random(f"{workload.seed} {worker_id}")
 
     def run(self, jobs: Iterable[tuple[Work, bool]]) -> tuple[list[Outcome], float]:
         """Each job is its work and whether that ends a turn. Returns the outcomes, and the seconds."""
         outcomes = []
-        rounds = context_tokens = prefill_tokens = 0
+        rounds = context_tokens = prefill_tokens = proposals = steps = 0
         for work, ends_turn in jobs:
             lag = work.end - work.trusted
             if not ends_turn or lag > self._round_lag:
@@ -28,8 +34,28 @@ class Device:
                 rounds += 1
                 context_tokens += work.end
             if self._is_drafter or not ends_turn:
-                outcomes.append(Outcome(work.epoch, [0] * work.depth))
+                steps = work.depth if work.depth > steps else steps
+                outcomes.append(self._draft(work))
             else:
-                accepted = self._workload.accepted(len(work.proposals), self._rng)
-                outcomes.append(Outcome(work.epoch, [0] * (accepted + 1), accepted))
-        return outcomes, self._profile.compute_s(Load(rounds, context_tokens, prefill_tokens))
+                proposals += len(work.proposals)
+                outcomes.append(self._verify(work))
+        load = Load(rounds, context_tokens, prefill_tokens, proposals, steps if self._is_drafter else 1)
+        return outcomes, self._profile.compute_s(load)
+
+    def _draft(self, work: Work) -> Outcome:
+        if not self._selective:
+            return Outcome(work.epoch, [0] * work.depth)
+        mean = self._workload.acceptance
+        chances = [
+            self._rng.betavariate(mean * _CONCENTRATION, (1 - mean) * _CONCENTRATION) if 0 < mean < 1 else mean
+            for _ in range(work.depth)
+        ]
+        return Outcome(work.epoch, [round(chance * _CERTAIN) for chance in chances], confidences=chances)
+
+    def _verify(self, work: Work) -> Outcome:
+        if self._selective:
+            passed = [self._rng.random() * _CERTAIN < token for token in work.proposals]
+            accepted = [*passed, False].index(False)
+        else:
+            accepted = self._workload.accepted(len(work.proposals), self._rng)
+        return Outcome(work.epoch, [0] * (accepted + 1), accepted)

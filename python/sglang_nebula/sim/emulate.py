@@ -19,7 +19,7 @@ def emulate(scenario: Scenario) -> tuple[Summary, Records]:
     with contextlib.ExitStack() as stack:
         hub = stack.enter_context(contextlib.closing(Hub()))
         for worker_id, spec in scenario.pooled_workers().items():
-            argument = (hub.invite(worker_id), spec, scenario.workload, scenario.depth)
+            argument = (hub.invite(worker_id), spec, scenario.workload, scenario.core_policy())
             processes[worker_id] = WorkerProcess(f"{__package__}.emulated_worker:run", argument, os.environ)
             stack.callback(processes[worker_id].stop)
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from sglang_nebula.cluster.sockets import Address, Link
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Outcome, Ready
+from sglang_nebula.core.policy import Policy
 from sglang_nebula.kv.dma import Moved
 from sglang_nebula.kv.streams import Event, InlineStream
 from sglang_nebula.sim.device import Device
@@ -36,9 +37,9 @@ class _WaitingLink:
         return Moved(num_bytes, num_bytes / bytes_per_s)
 
 
-def run(argument: tuple[Address, Ready, Workload, int]) -> None:
-    address, spec, workload, depth = argument
-    device = Device(address.worker_id, spec, workload, depth)
+def run(argument: tuple[Address, Ready, Workload, Policy]) -> None:
+    address, spec, workload, policy = argument
+    device = Device(address.worker_id, spec, workload, policy)
 
     def compute(jobs: list[Job]) -> list[Outcome]:
         began = time.perf_counter()

@@ -51,7 +51,10 @@ class Host:
 
     def commands(self, now: float) -> Commands:
         limit = self._scenario.layout.max_running or UNLIMITED
-        while len(self._lives) < limit and self.core.wants_prefill and (life := self.clients.take(now)):
+        core = self.core
+        while len(self._lives) < limit and core.wants_prefill and not core.num_parked:
+            if (life := self.clients.take(now)) is None:
+                break
             self._admit(life, now)
         return self.core.plan(now)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from sglang_nebula.core.costs import Load
+from sglang_nebula.core.depth import tokens_per_round
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.policy import round_load
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity
 from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario, ScenarioError, Workload
@@ -114,19 +115,20 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
     """Tokens a second in the steady state, if batches were always full and KV always in place."""
     workload = scenario.workload
     context = workload.prompt_tokens + workload.new_tokens // 2
-    tokens_per_round = workload.tokens_per_round(scenario.depth)
+    gain = tokens_per_round(workload.acceptance, scenario.depth)
     chunk = scenario.layout.prefill_chunk
 
     def round_s(stage: Stage, batch: int) -> float:
         """With the prefill that keeps the batch full."""
         costs = scenario.costs(stage)
-        prefill_tokens = batch * workload.prompt_tokens * tokens_per_round / workload.new_tokens
-        return costs.compute_s(Load(batch, batch * context)) + prefill_tokens * costs.prefill(chunk) / chunk
+        prefill_tokens = batch * workload.prompt_tokens * gain / workload.new_tokens
+        load = round_load(stage, batch, scenario.depth, batch * context)
+        return costs.compute_s(load) + prefill_tokens * costs.prefill(chunk) / chunk
 
     if scenario.layout.policy != "pooled":
         batch = replica_capacity(scenario)
         seconds = round_s(Stage.TARGET, batch) + (round_s(Stage.DRAFT, batch) if scenario.depth else 0.0)
-        return tokens_per_round * min(running, batch * num_replicas(scenario)) / seconds
+        return gain * min(running, batch * num_replicas(scenario)) / seconds
 
     # A device holds the running batch and the prepared one.
     batches = {
@@ -135,4 +137,4 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
     }
     seconds_by_stage = {stage: round_s(stage, batches[stage]) for stage in Stage}
     capacities = [scenario.num_workers(stage) * batches[stage] / seconds_by_stage[stage] for stage in Stage]
-    return tokens_per_round * min(*capacities, running / sum(seconds_by_stage.values()))
+    return gain * min(*capacities, running / sum(seconds_by_stage.values()))

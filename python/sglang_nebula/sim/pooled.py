@@ -30,11 +30,6 @@ class _Machine:
         self.scenario = scenario
         self.clock = Clock()
         self.host = Host(scenario)
-        self.computing = 0
-
-    def slowdown(self) -> float:
-        """CPU workers beyond the cores take turns. A batch keeps the share that it starts with."""
-        return max(self.computing / (self.scenario.profile.parallel_workers or self.computing), 1.0)
 
 
 @dataclass(eq=False)
@@ -42,7 +37,6 @@ class _Batch:
     id: int
     num_awaited: int
     work: list[Work] = field(default_factory=list)
-    input_at: float = 0.0
     restored_at: float = 0.0
     restored: Transfer = field(default_factory=Transfer)
 
@@ -68,7 +62,7 @@ class _Worker:
     def __init__(self, machine: _Machine, worker_id: str, spec: Ready) -> None:
         self._machine, self._clock, self._id = machine, machine.clock, worker_id
         self._token_bytes = spec.profile.token_bytes
-        self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.depth)
+        self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.core_policy())
         self._in = _Link(machine, worker_id, "restore", spec.profile.restore_bytes_per_s)
         self._out = _Link(machine, worker_id, "write-back", spec.profile.write_back_bytes_per_s)
         self._known_tokens: dict[int, int] = {}
@@ -85,9 +79,7 @@ class _Worker:
                 self._prepared = _Batch(command.batch, len(command.members))
             case Restore():
                 moved = self._in.carry(sum(len(span.pages) for span in command.spans) * self._token_bytes)
-                batch.restored = Transfer(
-                    batch.restored.num_bytes + moved.num_bytes, batch.restored.seconds + moved.seconds
-                )
+                batch.restored = batch.restored.plus(moved.num_bytes, moved.seconds)
                 batch.restored_at = self._in.free_at
             case Input():
                 batch.work += command.work
@@ -107,15 +99,12 @@ class _Worker:
         for work in batch.work:
             length = known[work.epoch] = known.get(work.epoch, 0) + len(work.new_tokens)
             jobs.append((work, work.end == length))
-        outcomes, seconds = self._device.run(jobs)
-        self._machine.computing += 1
-        done = Done(batch.id, outcomes, seconds * self._machine.slowdown())
+        done = Done(batch.id, *self._device.run(jobs))
         self._free_at = self._clock.now + done.seconds
         self._clock.at(self._free_at, partial(self._finish, batch, done))
         self._machine.host.receive(self._id, Started(batch.id, kv_wait_s), self._clock.now)
 
     def _finish(self, batch: _Batch, done: Done) -> None:
-        self._machine.computing -= 1
         self._machine.host.receive(self._id, done, self._clock.now)
         pairs = zip(batch.work, done.outcomes, strict=True)
         tokens = sum(max(work.end + outcome.accepted - work.write_back.start, 0) for work, outcome in pairs)

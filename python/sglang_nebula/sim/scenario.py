@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sglang_nebula.core.costs import Profile, choose_batch_limit
+from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Ready, Stage
 from sglang_nebula.core.policy import Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
@@ -44,9 +44,6 @@ class Workload:
             count += 1
         return count
 
-    def tokens_per_round(self, depth: int) -> float:
-        return sum(self.acceptance**index for index in range(depth + 1))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -58,6 +55,8 @@ class Layout:
     draft_batch: int | None = None  # None: from the profile
     target_batch: int | None = None
     depth: int = 4
+    adaptive_depth: bool = False  # `depth` is then the limit
+    selective: bool = False
     restore_full: bool = False
     max_running: int | None = None
     prefill_chunk: int = 2048
@@ -85,14 +84,15 @@ class Scenario:
 
     def costs(self, stage: Stage, index: int = 0) -> Profile:
         speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
-        costs = stage_costs(self.profile, stage, self.depth, speeds[index % len(speeds)])
+        costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
         return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
 
     def batch_limit(self, stage: Stage) -> int:
-        """Unless it is given, as a worker would choose it."""
+        return self._limits(stage)[0]
+
+    def _limits(self, stage: Stage) -> tuple[int, int]:
         given = self.layout.draft_batch if stage is Stage.DRAFT else self.layout.target_batch
-        rounds = self.costs(stage).round
-        return given or choose_batch_limit(rounds, max(int(rounds.sizes[-1]), 1))
+        return self.core_policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
 
     def kv_tokens(self, stage: Stage) -> int:
         return UNLIMITED if self.ideal else model_of(self.profile, stage).kv_tokens
@@ -107,6 +107,8 @@ class Scenario:
     def core_policy(self) -> Policy:
         return Policy(
             depth=self.depth,
+            adaptive=self.layout.adaptive_depth,
+            selective=self.layout.selective,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
             prefill_chunk=self.layout.prefill_chunk,
             # When moving is free, there is no reason to keep a request where its KV is.
@@ -115,15 +117,12 @@ class Scenario:
 
     def pooled_workers(self) -> dict[str, Ready]:
         self.requests_that_fit(self.kv_tokens(Stage.TARGET))
-        return {
-            f"{stage}-{index}": Ready(
-                stage,
-                self.batch_limit(stage),
-                self.kv_tokens(stage),
-                self.workload.requests,
-                1,
-                self.costs(stage, index),
-            )
-            for stage in Stage
-            for index in range(self.num_workers(stage))
-        }
+        workers, cores = {}, self.profile.parallel_workers
+        for stage in Stage:
+            (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
+            for index in range(self.num_workers(stage)):
+                device = str(index % min(cores, self.layout.target_workers)) if cores else None
+                workers[f"{stage}-{index}"] = Ready(
+                    stage, batch_limit, slots, self.workload.requests, 1, self.costs(stage, index), token_limit, device
+                )
+        return workers

@@ -15,7 +15,7 @@ class StagePlan:
     token_bytes: int
     pool_tokens: int
     max_length: int  # of one request
-    max_batch: int
+    max_batch: int  # at the full depth
     batch_limit: int | None  # None: from the profile, up to `max_batch`
     costs: Profile | None  # None: each worker measures its own
 
@@ -24,6 +24,7 @@ class StagePlan:
 class WorkerPlan:
     id: str
     stage: Stage
+    device: str  # a GPU, or a share of the CPU's cores; workers with the same one take turns
     environment: dict[str, str]
 
 
@@ -42,6 +43,7 @@ class Assignment:
     """A worker process's argument."""
 
     deployment: Deployment
-    stage: Stage
+    worker: WorkerPlan
     address: Address
     arena_descriptor: int
+    turn_descriptor: int

@@ -32,6 +32,14 @@ class NebulaServerArgs(ServerArgs):
         Literal["auto", "float16", "bfloat16", "float32"] | None,
         Arg(help="The draft model's dtype. Default: as --dtype."),
     ] = None
+    nebula_depth: Annotated[
+        Literal["adaptive", "fixed"],
+        Arg(help="Choose each round's depth, from 0 to --speculative-num-steps, or always use that."),
+    ] = "adaptive"
+    nebula_selective: Annotated[
+        Literal["auto", "on", "off"],
+        Arg(help="Drop proposals that are not worth verifying. With auto, only if the depth is adaptive."),
+    ] = "auto"
     nebula_profile: Annotated[
         str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
     ] = None

@@ -12,6 +12,7 @@ from sglang_nebula.core.messages import Sampling, Span, Stage, Work
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.kv.dma import CHUNK_BYTES, DmaWorker
 from sglang_nebula.kv.streams import Stream
+from sglang_nebula.profiles.scaling import step_curve
 from sglang_nebula.worker.loop import Compute
 from sglang_nebula.worker.sequences import Job, Sequence
 
@@ -24,13 +25,15 @@ class Effort(NamedTuple):
     repeats: int  # timed runs of each point, after one that is thrown away
 
 
-AT_START_UP = Effort(0.3, 1)  # serving refines it
+AT_START_UP = Effort(0.4, 1)  # serving refines it
 THOROUGH = Effort(10.0, 5)
 
 
 class Measurement(NamedTuple):
     costs: Profile
-    plain: Curve | None  # a target's step without proposals
+    # What `costs.step` was made from, by requests.
+    rounds: Curve
+    plain: Curve  # a target's step without proposals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +55,11 @@ class Calibration:
         for sampling in (Sampling(), Sampling(temperature=1.0)):
             self._run(self._round(1, sampling=sampling))
 
-    def num_points(self, *, with_plain: bool) -> int:
+    def num_points(self) -> int:
         """The most times that `on_point` will be called."""
-        return 3 + len(self._batch_sizes()) * (1 + with_plain) + len(self._chunk_sizes())
+        return 3 + len(self._batch_sizes()) + len(self._plain_sizes()) + len(self._chunk_sizes())
 
-    def measure(self) -> Profile:
+    def measure(self) -> Measurement:
         # The link comes first, while the pool is all zeros: other workers are using the same host pages.
         count = min(max(CHUNK_BYTES // self.dma.token_bytes, 1), self.num_slots, self.arena_pages)
         places, num_bytes = range(1, count + 1), count * self.dma.token_bytes
@@ -69,12 +72,15 @@ class Calibration:
         long_s = self._time(partial(self._run, self._round(1, context=long)))
         context_s = max(long_s - rounds(1), 0.0) / max(long - SHORT_CONTEXT, 1)
         prefill = self._curve(self._chunk_sizes(), self._prefill)
-        return Profile(
-            rounds, prefill, context_s, self.dma.token_bytes, num_bytes / restore_s, num_bytes / write_s, SHORT_CONTEXT
-        )
+        plain = self._curve(self._plain_sizes(), partial(self._round, depth=0))
+        step, steps = step_curve(self.stage, self.policy.depth, rounds, plain)
+        links = num_bytes / restore_s, num_bytes / write_s
+        costs = Profile(step, prefill, context_s / steps, self.dma.token_bytes, *links, SHORT_CONTEXT)
+        return Measurement(costs, rounds, plain)
 
-    def measure_plain(self) -> Curve:
-        return self._curve(self._batch_sizes(), partial(self._round, depth=0))
+    def _plain_sizes(self) -> list[int]:
+        """Passes of fewer tokens than one verification."""
+        return [] if self.stage is Stage.DRAFT else _doublings(1, self.policy.depth)
 
     def _batch_sizes(self) -> list[int]:
         return _doublings(1, self.max_batch)

@@ -1,10 +1,12 @@
 """Drafting with a small model."""
 
+from itertools import accumulate
+
 import torch
 
 from sglang_nebula.core.messages import Outcome
 from sglang_nebula.kv.streams import upload
-from sglang_nebula.worker.model import Model, Segment
+from sglang_nebula.worker.model import Model, Segment, decode_segments
 from sglang_nebula.worker.sampling import Sampler
 from sglang_nebula.worker.sequences import Job
 
@@ -15,7 +17,8 @@ USUAL_LAG = 2
 class ModelDrafter:
     """Catches up with the committed tokens, then proposes. It waits for the device once, at the end."""
 
-    def __init__(self, model: Model, max_depth: int, target_vocab_size: int) -> None:
+    def __init__(self, model: Model, max_depth: int, target_vocab_size: int, *, confidences: bool = False) -> None:
+        self._confidences = confidences
         self._model = model
         self._max_depth = max_depth
         # The two vocabularies may differ by padding, and a token that the target lacks must not be proposed.
@@ -38,31 +41,36 @@ class ModelDrafter:
         if prefills:
             self._model.extend(prefills, score=False)
 
-        drafts = iter(self._propose(drafting, starts).tolist() if drafting else [])
-        return [Outcome(job.work.epoch, next(drafts)[: job.work.depth] if job.ends_turn else []) for job in jobs]
+        outcomes = {job.work.epoch: Outcome(job.work.epoch, []) for job in jobs}
+        drafts = self._propose(drafting, starts).tolist() if drafting else []
+        for job, (tokens, confidences) in zip(drafting, drafts, strict=True):
+            outcome, depth = outcomes[job.work.epoch], job.work.depth
+            outcome.tokens = [int(token) for token in tokens[:depth]]
+            outcome.confidences = confidences[:depth] if self._confidences else []
+        return list(outcomes.values())
 
     def _propose(self, jobs: list[Job], starts: list[int]) -> torch.Tensor:
+        """`[jobs, 2, depth]`: proposals, then their probabilities. One tensor needs only one wait."""
         model, device = self._model, self._model.device
         depth = max(job.work.depth for job in jobs)
         sampler = Sampler(jobs, depth, self._vocab_size, device)
 
         segments = [self._segment(job, start, job.work.end) for job, start in zip(jobs, starts, strict=True)]
-        rows = [(each, index) for each in segments for index in range(len(each.tokens))]
-        last_rows = [row for row, (each, index) in enumerate(rows) if index == len(each.tokens) - 1]
-        logits = model.decode(
-            [each.sequence for each, _ in rows],
-            [each.start + index for each, index in rows],
-            upload([each.tokens[index] for each, index in rows], device),
-        )[upload(last_rows, device)]
+        last_rows = [end - 1 for end in accumulate(len(each.tokens) for each in segments)]
+        logits = decode_segments(model, segments)[upload(last_rows, device)]
 
         sequences = [job.sequence for job in jobs]
         proposals = torch.empty((len(jobs), depth), dtype=torch.int64, device=device)
+        confidences = torch.zeros((len(jobs), depth), dtype=torch.float64, device=device)
         for step in range(depth):
             if step:
                 positions = [job.work.end + step - 1 for job in jobs]
                 logits = model.decode(sequences, positions, proposals[:, step - 1].contiguous())
-            proposals[:, step] = sampler.sample(logits[:, None, : self._vocab_size], proposals[:, :step])[:, 0]
-        return proposals
+            logits = logits[:, : self._vocab_size]
+            proposals[:, step] = sampler.sample(logits[:, None], proposals[:, :step])[:, 0]
+            if self._confidences:
+                confidences[:, step] = logits.softmax(-1).gather(1, proposals[:, step, None])[:, 0].nan_to_num()
+        return torch.stack((proposals.double(), confidences), dim=1)
 
     def _segment(self, job: Job, start: int, end: int) -> Segment:
         # A padding token that only the target has is read as token 0. That can only cost acceptance.

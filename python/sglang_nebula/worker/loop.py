@@ -171,7 +171,7 @@ class Worker:
     def _on_restored(self, batch: _Batch, moved: Moved) -> None:
         batch.restores_in_flight -= 1
         batch.restored_at = time.perf_counter()
-        batch.restored = Transfer(batch.restored.num_bytes + moved.num_bytes, batch.restored.seconds + moved.seconds)
+        batch.restored = batch.restored.plus(*moved)
         self._queue_if_ready(batch)
 
     def _queue_if_ready(self, batch: _Batch) -> None:

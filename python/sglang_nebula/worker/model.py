@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from sglang_nebula.core.messages import Logprobs
+from sglang_nebula.kv.streams import upload
 from sglang_nebula.worker.sequences import Sequence
 
 
@@ -21,7 +22,9 @@ class Model(Protocol):
 
     device: torch.device
     vocab_size: int
+    context_length: int
     decode_rows: int  # the most rows that `decode` takes
+    verify_width: int  # SGLang's GPU backends and graphs know only one
 
     def extend(self, segments: list[Segment], *, score: bool) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
         """`[segments, vocab]` after each last token. With `score`, also the prompt logprobs that are asked for."""
@@ -30,4 +33,13 @@ class Model(Protocol):
         """`[rows, vocab]` for one token a row. A sequence may have several rows, at consecutive positions."""
 
     def verify(self, segments: list[Segment]) -> torch.Tensor:
-        """`[segments, width, vocab]` after every token, where `width` is at least the longest segment's."""
+        """`[segments, verify_width, vocab]` after every token. A shorter segment is padded, within the context."""
+
+
+def decode_segments(model: Model, segments: list[Segment]) -> torch.Tensor:
+    """`[tokens, vocab]` from one decode pass. It has no padding, but each row reads its whole context."""
+    return model.decode(
+        [each.sequence for each in segments for _ in each.tokens],
+        [each.start + offset for each in segments for offset in range(len(each.tokens))],
+        upload([token for each in segments for token in each.tokens], model.device),
+    )

@@ -1,18 +1,23 @@
 """The target's work: prefill, and the verification of proposals."""
 
+from itertools import accumulate, pairwise
+
 import torch
 
 from sgl_kernel_nebula.sampling import NO_PROPOSAL
+from sglang_nebula.core.costs import Load, Profile
 from sglang_nebula.core.messages import LogprobQuery, Logprobs, Outcome
 from sglang_nebula.kv.streams import upload
-from sglang_nebula.worker.model import Model, Segment
+from sglang_nebula.worker.model import Model, Segment, decode_segments
 from sglang_nebula.worker.sampling import Sampler
 from sglang_nebula.worker.sequences import Job
 
 
 class Verifier:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, costs: Profile | None = None) -> None:
+        """Without `costs`, no verification is ever padded."""
         self._model = model
+        self._costs = costs
 
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
         outcomes = {job.work.epoch: Outcome(job.work.epoch, []) for job in jobs}
@@ -23,8 +28,31 @@ class Verifier:
                 Segment(job.sequence, job.work.end - 1, [job.sequence.tokens[job.work.end - 1], *job.work.proposals])
                 for job in rounds
             ]
-            self._judge(rounds, self._model.verify(segments), outcomes)
+            self._judge(rounds, self._logits(segments), outcomes)
         return list(outcomes.values())
+
+    def _logits(self, segments: list[Segment]) -> torch.Tensor:
+        """`[segments, width, vocab]`, where `width` is at least the longest segment's."""
+        if self._suits_verify_pass(segments):
+            return self._model.verify(segments)
+        logits = decode_segments(self._model, segments)
+        width = max(len(each.tokens) for each in segments)
+        if len(logits) < width * len(segments):
+            bounds = pairwise(accumulate((len(each.tokens) for each in segments), initial=0))
+            rows = [min(first + offset, end - 1) for first, end in bounds for offset in range(width)]
+            logits = logits[upload(rows, logits.device)]
+        return logits.view(len(segments), width, -1)
+
+    def _suits_verify_pass(self, segments: list[Segment]) -> bool:
+        """A verify pass pays for padding, and a decode pass for reading a context once a row."""
+        width, rows = self._model.verify_width, sum(len(each.tokens) for each in segments)
+        if rows == width * len(segments):
+            return True
+        if self._costs is None or any(each.start + width > self._model.context_length for each in segments):
+            return False
+        padded = Load(len(segments), sum(each.start for each in segments), proposals=(width - 1) * len(segments))
+        by_rows = Load(rows, sum(each.start * len(each.tokens) for each in segments))
+        return self._costs.compute_s(padded) < self._costs.compute_s(by_rows)
 
     def _prefill(self, jobs: list[Job], outcomes: dict[int, Outcome]) -> None:
         segments = [

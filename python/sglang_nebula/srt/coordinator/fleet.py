@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from sglang_nebula.cluster.processes import WorkerProcess
 from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.cluster.turns import Turns
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.srt.deployment import Assignment, Deployment
 
@@ -19,14 +20,23 @@ class Fleet:
             stage: create_arena(stage, deployment.arena_tokens, plan.token_bytes)
             for stage, plan in deployment.stages.items()
         }
+        self._turns = {device: Turns() for device in {worker.device for worker in deployment.workers}}
         for worker in deployment.workers:
-            arena = self._arenas[worker.stage]
+            arena, turn = self._arenas[worker.stage], self._turns[worker.device].join()
             assignment = Assignment(
-                deployment=deployment, stage=worker.stage, address=self.hub.invite(worker.id), arena_descriptor=arena
+                deployment=deployment,
+                worker=worker,
+                address=self.hub.invite(worker.id),
+                arena_descriptor=arena,
+                turn_descriptor=turn,
             )
             self.processes[worker.id] = WorkerProcess(
-                "sglang_nebula.srt.runner.main:run_worker", assignment, {**environment, **worker.environment}, [arena]
+                "sglang_nebula.srt.runner.main:run_worker",
+                assignment,
+                {**environment, **worker.environment},
+                [arena, turn],
             )
+            os.close(turn)
 
     def check_alive(self) -> None:
         for worker_id, process in self.processes.items():
@@ -37,4 +47,6 @@ class Fleet:
             process.stop()
         for descriptor in self._arenas.values():
             os.close(descriptor)
+        for turns in self._turns.values():
+            turns.close()
         self.hub.close()

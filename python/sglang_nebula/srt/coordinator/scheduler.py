@@ -167,7 +167,8 @@ class Coordinator(SrtScheduler):
     # A request's life.
 
     def _admit(self) -> None:
-        while self.core.wants_prefill:
+        # While requests are parked, a new one would only be parked too, unless it may outrank them.
+        while self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked):
             batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
             if batch is None:
                 return
@@ -183,6 +184,8 @@ class Coordinator(SrtScheduler):
         epoch = self._epoch_of[req] = next(self._epochs)
         pages = self._row(req).tolist()
         live = LiveRequest(req, to_request(req, epoch, pages, self._seeds), pages)
+        if self.enable_priority_scheduling:
+            live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
         self._live[epoch] = live
         self.core.admit(live.core, time.monotonic())
         return live

@@ -14,6 +14,7 @@ def describe(core: Scheduler, fleet: Fleet, *, queued: int, host_tokens_in_use: 
             "role": str(core.workers[worker_id].stage),
             "pid": process.pid,
             "state": "ready",
+            "device": core.workers[worker_id].spec.device,
             "batches": core.workers[worker_id].batches_run,
             "batch_limit": core.workers[worker_id].spec.batch_limit,
             "kv_tokens": core.workers[worker_id].spec.num_slots,
@@ -32,6 +33,10 @@ def describe(core: Scheduler, fleet: Fleet, *, queued: int, host_tokens_in_use: 
             "migrations": counters.migrations,
         },
         "scheduler": {
+            "parked_requests": core.num_parked,
+            "plain_steps": counters.plain_steps,
+            "probes": counters.probes,
+            "dropped_proposals": counters.dropped_proposals,
             "regrouped_batches": counters.regrouped_batches,
             "dropped_messages": counters.stale_reports + fleet.hub.dropped_frames,
         },

@@ -4,7 +4,8 @@ SGLang's torch backend cannot verify, loops over requests, and pads queries to t
 """
 
 from collections import defaultdict
-from itertools import accumulate
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch.nn.functional import scaled_dot_product_attention
+
+# A group's keys are gathered into a copy, which should still be in the cache when it is read.
+_GROUP_BYTES = 2 << 20
 
 
 class _Group(NamedTuple):
@@ -27,6 +31,9 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         super().__init__(model_runner)
         self._dtype = model_runner.dtype
         self._groups: list[_Group] = []
+        config = model_runner.model_config
+        token_bytes = config.get_total_num_kv_heads() * config.head_dim * self._dtype.itemsize
+        self._group_tokens = _GROUP_BYTES // token_bytes
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
@@ -37,16 +44,20 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         else:
             widths = forward_batch.extend_seq_lens_cpu if mode.is_extend() else [1] * len(lengths)
 
-        members = defaultdict(list)
-        for index, (width, length) in enumerate(zip(widths, lengths, strict=True)):
-            members[width, max(length, 64).bit_length()].append(index)
-        firsts, ends = torch.tensor([0, *accumulate(widths)]), torch.tensor(lengths)
-        self._groups = [
-            self._group(forward_batch.req_pool_indices[indices], firsts[indices], ends[indices], width)
-            for (width, _), indices in members.items()
-        ]
+        # A decode pass may give a request several rows. Together, they read its context once.
+        members, first = defaultdict(list), 0
+        entries = zip(forward_batch.req_pool_indices.tolist(), widths, lengths, strict=True)
+        for row, own in groupby(entries, key=itemgetter(0)):
+            _, own_widths, own_lengths = zip(*own, strict=True)
+            width, end = sum(own_widths), own_lengths[-1]
+            members[width, max(end, 64).bit_length()].append((row, first, end))
+            first += width
+        self._groups = []
+        for (width, _), alike in members.items():
+            size = max(self._group_tokens // max(end for _, _, end in alike), 1)
+            self._groups += [self._group(*each.T, width=width) for each in torch.tensor(alike).split(size)]
 
-    def _group(self, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, width: int) -> _Group:
+    def _group(self, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, *, width: int) -> _Group:
         context = torch.arange(int(ends.max()))
         offsets = torch.arange(width)
         slots = self.req_to_token_pool.req_to_token[rows, : len(context)].long()

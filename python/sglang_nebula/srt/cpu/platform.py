@@ -1,5 +1,6 @@
 """An SGLang platform that needs nothing but torch."""
 
+import os
 from typing import Any
 
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -7,6 +8,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 ATTENTION_BACKEND = "nebula_cpu"
+STOCK_LAYERS = "SGLANG_NEBULA_STOCK_CPU_LAYERS"
 # SGLang would otherwise fill all free memory with one KV pool.
 POOL_TOKENS = 16384
 # A larger chunk is no faster on a CPU, and holds up every other request for longer.
@@ -32,6 +34,14 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # There is no device to overlap with, and a spinning scheduler takes a core from the model.
         server_args.disable_overlap_schedule = True
         server_args.sleep_on_idle = True
+        # For the processes that hold models: huge pages make loading and reading their weights faster.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+    def post_load_model(self, model: Any) -> None:
+        if os.environ.get(STOCK_LAYERS) != "1":
+            from sglang_nebula.srt.cpu.linear import pack_weights
+
+            pack_weights(model)
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND

@@ -1,13 +1,18 @@
 """How many workers there are, and where each runs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.srt.deployment import WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
+
+# How long an idle OpenMP thread spins before it sleeps: enough to bridge the gaps within a pass.
+_CPU_SPINS = 10_000
 
 
 def place_workers(args: Any, num_gpus: int) -> list[Placement]:
@@ -61,14 +66,30 @@ def gpu_room(gpu: int, mem_fraction_static: float) -> int:
     return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
 
 
-def worker_environment(placement: Placement, num_workers: int) -> dict[str, str]:
-    """What to add to the launcher's environment."""
-    # More busy threads than cores is catastrophic, and so are threads that spin while a peer computes.
-    threads = max(len(os.sched_getaffinity(0)) // num_workers, 1)
-    defaults = {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
-    environment = {name: value for name, value in defaults.items() if name not in os.environ}
-    if placement.gpu is not None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        name = visible.split(",")[placement.gpu].strip() if visible else str(placement.gpu)
-        environment["CUDA_VISIBLE_DEVICES"] = name
-    return environment
+def plan_workers(placements: Sequence[Placement]) -> list[WorkerPlan]:
+    """On a CPU each target gets a share of the cores, on which drafters take turns with it.
+
+    Splitting the cores between the stages would leave some idle whenever the stages are out of balance, and a
+    single request always leaves them so.
+    """
+    cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
+    shares = min(sum(each.stage is Stage.TARGET for each in placements), cores)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    workers: list[WorkerPlan] = []
+    for placement in placements:
+        number = sum(each.stage is placement.stage for each in workers)
+        if placement.gpu is None:
+            device, environment = f"cpu:{number % shares}", _threads(cores // shares, _CPU_SPINS)
+        else:
+            name = visible.split(",")[placement.gpu].strip() if visible else str(placement.gpu)
+            device, environment = f"cuda:{name}", _threads(cores // len(placements), 0) | {"CUDA_VISIBLE_DEVICES": name}
+        workers.append(
+            WorkerPlan(id=f"{placement.stage}-{number}", stage=placement.stage, device=device, environment=environment)
+        )
+    return workers
+
+
+def _threads(count: int, spins: int) -> dict[str, str]:
+    """More busy threads than cores is catastrophic, and so are threads that spin on while a peer computes."""
+    settings = {"OMP_NUM_THREADS": str(max(count, 1)), "OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": str(spins)}
+    return {name: value for name, value in settings.items() if name not in os.environ}

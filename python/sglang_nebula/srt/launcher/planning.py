@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profil
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
-from sglang_nebula.srt.deployment import Deployment, StagePlan, WorkerPlan
+from sglang_nebula.srt.deployment import Deployment, StagePlan
 from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, worker_environment
+from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
 from sglang_nebula.worker.drafter import USUAL_LAG
@@ -80,25 +79,22 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             token_bytes=footprints[stage].token_bytes,
             pool_tokens=budget.pool_tokens[stage],
             max_running=max_running,
-            costs=stage_costs(profile, stage, depth) if profile else None,
+            costs=stage_costs(profile, stage) if profile else None,
         )
         for stage in Stage
     }
-    numbers: Counter[Stage] = Counter()
-    workers = []
-    for placement in placements:
-        stage, environment = placement.stage, worker_environment(placement, len(placements))
-        workers.append(WorkerPlan(id=f"{stage}-{numbers[stage]}", stage=stage, environment=environment))
-        numbers[stage] += 1
+    adaptive = args.nebula_depth == "adaptive"
     return Deployment(
         policy=Policy(
             depth=depth,
+            adaptive=adaptive,
+            selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             draft_context=stages[Stage.DRAFT].max_length,
             prefill_chunk=_prefill_chunk(args),
             restore_full=args.nebula_kv_restore == "full",
         ),
         stages=stages,
-        workers=workers,
+        workers=plan_workers(placements),
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,
@@ -182,14 +178,15 @@ def _plan_stage(
     if pool_tokens < least:
         raise LaunchError(f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}")
     # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
-    rows_per_request = USUAL_LAG if stage is Stage.DRAFT else 1
+    width = args.speculative_num_steps + 1
+    rows_per_request = USUAL_LAG if stage is Stage.DRAFT else width
     fitting = pool_tokens // 2 // rows_per_request
     batch_limit = getattr(args, f"nebula_{stage}_batch")
     if (batch_limit or 0) > fitting:
         raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
     max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
-    if stage is Stage.DRAFT and args.nebula_kv_restore == "full":
-        rows_per_request = args.speculative_num_steps + 1  # a restored draft lacks its whole last verdict
+    if args.nebula_kv_restore == "full":
+        rows_per_request = width  # a restored draft lacks its whole last verdict
     pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
     sizes = {
         "max_total_tokens": pool_tokens,
@@ -199,7 +196,7 @@ def _plan_stage(
         "mem_fraction_static": 0.99,
     }
     return StagePlan(
-        server_args={"cuda_graph_max_bs_decode": pass_rows} | flags | sizes,
+        server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
         token_bytes=token_bytes,
         pool_tokens=pool_tokens,
         max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),

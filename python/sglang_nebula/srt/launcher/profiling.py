@@ -47,7 +47,8 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
     for worker in deployment.workers:
         plan = deployment.stages[worker.stage]
         shape = read_shape(plan.server_args)
-        costs, plain = _measure(deployment, worker)
+        costs, rounds, plain = _measure(deployment, worker)
+        steps = deployment.policy.depth if worker.stage is Stage.DRAFT else 1
         # Two workers may have shared the one GPU, but a profile describes a worker with a device to itself.
         room = 0 if on_cpu else gpu_room(0, args.mem_fraction_static) - shape.weight_bytes
         models[worker.stage] = ModelProfile(
@@ -55,12 +56,12 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
             weight_bytes=shape.weight_bytes,
             kv_bytes_per_token=shape.kv_bytes_per_token,
             kv_tokens=max(room // shape.kv_bytes_per_token, plan.pool_tokens),
-            round_ms=timings(costs.round),
+            round_ms=timings(rounds),
             prefill_ms=timings(costs.prefill),
-            context_us_per_token=round(costs.seconds_per_context_token * 1e6, 4),
+            context_us_per_token=round(costs.seconds_per_context_token * steps * 1e6, 4),
             restore_gb_per_s=round(costs.restore_bytes_per_s / 1e9, 4),
             write_back_gb_per_s=round(costs.write_back_bytes_per_s / 1e9, 4),
-            plain_ms=timings(plain) if plain else None,
+            plain_ms=timings(plain) or None,
         )
 
     threads = int((os.environ | deployment.workers[0].environment)["OMP_NUM_THREADS"])
@@ -69,7 +70,7 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
         version=VERSION,
         origin="measured",
         device=args.device,
-        hardware=f"{_cpu_name()} ({threads} of its cores a worker)" if on_cpu else torch.cuda.get_device_name(0),
+        hardware=f"{_cpu_name()} ({threads} cores)" if on_cpu else torch.cuda.get_device_name(0),
         sources=[f"sglang-nebula profile, with dtype {args.dtype} and torch {torch.__version__}"],
         depth=deployment.policy.depth,
         context=SHORT_CONTEXT,

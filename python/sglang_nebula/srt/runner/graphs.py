@@ -1,11 +1,15 @@
-"""CUDA graphs: what SGLang needs in order to capture our verify pass and to replay draft steps back to back."""
+"""CUDA graphs: what SGLang needs in order to capture our passes and to replay draft steps back to back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_nebula.srt.algorithm import NebulaAlgorithm
 
@@ -40,6 +44,40 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": _capture_input,
     "speculative.spec_info.create_dummy_verify_input": _warm_up_input,
 }
+
+
+class PlainDecoding:
+    """An attention backend and graphs for a target's decode passes. Those that SGLang gave it can only verify."""
+
+    def __init__(self, runner: Any, width: int) -> None:
+        self._runner = runner
+        self._parts: dict[str, Any] = dict.fromkeys(("attn_backend", "decode_cuda_graph_runner"))
+        self._parts["spec_algorithm"] = SpeculativeAlgorithm.NONE
+        # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
+        config = get_exec().graph.cuda_graph_config
+        sizes = sorted({size * factor for size in config.decode.bs or () for factor in (1, width)})
+        settings = ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
+        with (
+            self.selected(),
+            get_spec().override(**{f"speculative_{name}": None for name in settings}),
+            get_exec().graph.override(cuda_graph_config=replace(config, decode=replace(config.decode, bs=sizes))),
+        ):
+            runner.attn_backend = runner._get_attention_backend()
+            runner.kv_index_translator.bind_and_verify_backends([runner.attn_backend])
+            runner.init_decode_cuda_graph()
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, part in self._parts.items():
+            self._parts[name] = getattr(self._runner, name)
+            setattr(self._runner, name, part)
 
 
 class PlanBuffers:

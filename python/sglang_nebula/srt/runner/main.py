@@ -23,7 +23,7 @@ from sglang.srt.utils.network import get_free_port_below_ephemeral
 from tqdm import tqdm
 
 from sglang_nebula.cluster.sockets import Link
-from sglang_nebula.core.costs import choose_batch_limit
+from sglang_nebula.cluster.turns import take_turn
 from sglang_nebula.core.messages import Ready, Stage
 from sglang_nebula.kv.arena import HostArena
 from sglang_nebula.kv.dma import DmaWorker
@@ -34,7 +34,7 @@ from sglang_nebula.srt.flags import NebulaServerArgs
 from sglang_nebula.srt.hooks import install_hooks
 from sglang_nebula.srt.runner import graphs
 from sglang_nebula.srt.runner.model import SrtModel
-from sglang_nebula.worker.calibration import THOROUGH, Calibration, Measurement
+from sglang_nebula.worker.calibration import THOROUGH, Calibration
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.loop import Compute, Worker
 from sglang_nebula.worker.verifier import Verifier
@@ -81,7 +81,7 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     return runner
 
 
-def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int) -> tuple[Any, Calibration]:
+def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int) -> tuple[Any, SrtModel, Calibration]:
     """The runner, and all that a worker computes and copies with."""
     plan, policy = deployment.stages[stage], deployment.policy
     setproctitle.setproctitle(f"sglang::nebula_{name}")
@@ -91,37 +91,47 @@ def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int
             f"too little memory: {name} has room for {runner.max_total_num_tokens} tokens of KV, not "
             f"{plan.pool_tokens}; lower --nebula-{stage}-kv-tokens"
         )
-    model = SrtModel(runner, policy.depth, fixed_width=runner.device != "cpu")
+    model = SrtModel(runner, policy.depth)
     planes = model.kv_planes()
     arena = HostArena(arena_descriptor, deployment.arena_tokens, planes.token_shape, model.device)
     compute: Compute = (
-        ModelDrafter(model, policy.depth, deployment.target_vocab_size) if stage is Stage.DRAFT else Verifier(model)
+        ModelDrafter(model, policy.depth, deployment.target_vocab_size, confidences=policy.selective)
+        if stage is Stage.DRAFT
+        else Verifier(model)
     )
-    return runner, Calibration(
-        stage=stage,
-        policy=policy,
-        compute=compute,
-        stream=current_stream(model.device),
-        dma=DmaWorker(planes, arena),
-        max_length=plan.max_length - policy.depth,
-        max_batch=plan.max_batch,
-        num_slots=plan.pool_tokens,
-        page_size=runner.page_size,
-        arena_pages=deployment.arena_tokens,
+    return (
+        runner,
+        model,
+        Calibration(
+            stage=stage,
+            policy=policy,
+            compute=compute,
+            stream=current_stream(model.device),
+            dma=DmaWorker(planes, arena),
+            max_length=plan.max_length - policy.depth,
+            max_batch=plan.max_batch,
+            num_slots=plan.pool_tokens,
+            page_size=runner.page_size,
+            arena_pages=deployment.arena_tokens,
+        ),
     )
 
 
 @torch.no_grad()
 def run_worker(assignment: Assignment) -> None:
-    stage, plan = assignment.stage, assignment.deployment.stages[assignment.stage]
-    runner, parts = _load(assignment.deployment, stage, assignment.address.worker_id, assignment.arena_descriptor)
-    if plan.costs:
-        parts.warm_up()
-    costs = plan.costs or parts.measure()
-    batch_limit = plan.batch_limit or choose_batch_limit(costs.round, plan.max_batch)
-    logger.info("Ready: a round of one request takes %.1f ms; batch limit %d", costs.round(1) * 1e3, batch_limit)
-    spec = Ready(stage, batch_limit, plan.pool_tokens, runner.max_running_requests, runner.page_size, costs)
-    Worker(Link(assignment.address), spec, parts.compute, parts.dma, parts.stream).run()
+    deployment, worker = assignment.deployment, assignment.worker
+    stage, plan = worker.stage, deployment.stages[worker.stage]
+    runner, model, parts = _load(deployment, stage, worker.id, assignment.arena_descriptor)
+    with take_turn(assignment.turn_descriptor):
+        if plan.costs:
+            parts.warm_up()
+        costs = plan.costs or parts.measure().costs
+    batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
+    logger.info("Ready: a step of one token takes %.1f ms; batch limit %d", costs.step(1) * 1e3, batch_limit)
+    rows = runner.max_running_requests
+    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, worker.device)
+    compute = Verifier(model, costs) if stage is Stage.TARGET else parts.compute
+    Worker(Link(assignment.address), spec, compute, parts.dma, parts.stream).run()
 
 
 @torch.no_grad()
@@ -129,11 +139,8 @@ def measure_worker(argument: tuple[Deployment, Stage, int, int]) -> None:
     """Write a Measurement to the last descriptor, in place of serving."""
     deployment, stage, arena_descriptor, result_descriptor = argument
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the parent's output may be JSON
-    runner, parts = _load(deployment, stage, stage, arena_descriptor)
-    # A GPU pads a plain step to a full verification, which says nothing about plain SGLang.
-    with_plain = stage is Stage.TARGET and runner.device == "cpu"
-    with tqdm(total=parts.num_points(with_plain=with_plain), desc=f"Timing the {stage}", unit="point") as bar:
-        parts = replace(parts, effort=THOROUGH, on_point=bar.update)
-        measurement = Measurement(parts.measure(), parts.measure_plain() if with_plain else None)
+    *_, parts = _load(deployment, stage, stage, arena_descriptor)
+    with tqdm(total=parts.num_points(), desc=f"Timing the {stage}", unit="point") as bar:
+        measurement = replace(parts, effort=THOROUGH, on_point=bar.update).measure()
         bar.update(bar.total - bar.n)
     os.write(result_descriptor, msgspec.json.encode(measurement))

@@ -1,5 +1,6 @@
 """The worker's Model, on SGLang's ModelRunner. CPU and CUDA take the same path."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,22 +12,24 @@ from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.core.messages import Logprobs
 from sglang_nebula.kv.streams import upload
 from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.runner.graphs import PlanBuffers, verify_input
+from sglang_nebula.srt.runner.graphs import PlainDecoding, PlanBuffers, verify_input
 from sglang_nebula.srt.runner.prompt_logprobs import PromptScoring
 from sglang_nebula.worker.model import Segment
 from sglang_nebula.worker.sequences import Sequence
 
 
 class SrtModel:
-    def __init__(self, runner: Any, depth: int, *, fixed_width: bool) -> None:
-        """`fixed_width` pads every verify pass to the full depth: SGLang's GPU backends and graphs know one width."""
+    def __init__(self, runner: Any, depth: int) -> None:
         self._runner = runner
         self._table = runner.req_to_token_pool.req_to_token
-        self._least_width = depth + 1 if fixed_width else 1
+        is_target = runner.spec_algorithm.is_speculative()
+        self._decoding = PlainDecoding(runner, depth + 1).selected if is_target else nullcontext
         self._plan_buffers = PlanBuffers(runner.attn_backend, depth)
         self.device: torch.device = self._table.device
         self.vocab_size: int = runner.model_config.vocab_size
+        self.context_length: int = runner.model_config.context_len
         self.decode_rows: int = runner.max_running_requests
+        self.verify_width = depth + 1
 
     def kv_planes(self) -> KVPlanes:
         pool = self._runner.token_to_kv_pool
@@ -47,25 +50,14 @@ class SrtModel:
 
     def decode(self, sequences: list[Sequence], positions: list[int], tokens: torch.Tensor) -> torch.Tensor:
         # Every backend stores a layer's KV for all rows before it attends, so a row sees the rows before it.
-        batch = self._batch(ForwardMode.DECODE, sequences, positions, [1] * len(sequences), tokens)
         self._plan_buffers.rotate()
-        logits: torch.Tensor = self._forward(batch).next_token_logits
+        with self._decoding():
+            batch = self._batch(ForwardMode.DECODE, sequences, positions, [1] * len(sequences), tokens)
+            logits: torch.Tensor = self._forward(batch).next_token_logits
         return logits
 
     def verify(self, segments: list[Segment]) -> torch.Tensor:
-        batch, graphs = self._verify_batch(segments), self._runner.decode_cuda_graph_runner
-        # Padding can pass the end of the context, and FA3's graphs have a page table that stops there.
-        if int(batch.seq_lens_cpu.max()) > self._runner.model_config.context_len:
-            self._runner.decode_cuda_graph_runner = None
-        try:
-            logits: torch.Tensor = self._forward(batch).next_token_logits
-        finally:
-            self._runner.decode_cuda_graph_runner = graphs
-        return logits.view(len(segments), -1, logits.shape[-1])
-
-    def _verify_batch(self, segments: list[Segment]) -> Any:
-        width = max(self._least_width, *(len(each.tokens) for each in segments))
-        starts = [each.start for each in segments]
+        width, starts = self.verify_width, [each.start for each in segments]
         # Padding writes KV into the request's own spare slots, past anything that is trusted.
         padded = [token for each in segments for token in each.tokens + [0] * (width - len(each.tokens))]
         tokens = upload(padded, self.device)
@@ -73,10 +65,10 @@ class SrtModel:
         batch = self._batch(ForwardMode.TARGET_VERIFY, sequences, starts, [width] * len(segments), tokens)
         # On the device this counts the prefix alone, while the host's lengths include the new tokens.
         batch.seq_lens = upload(starts, self.device)
-        last = self._runner.model_config.context_len - 1
-        positions = [min(start + offset, last) for start in starts for offset in range(width)]
+        positions = [start + offset for start in starts for offset in range(width)]
         batch.spec_info = verify_input(width, tokens, upload(positions, self.device))
-        return batch
+        logits: torch.Tensor = self._forward(batch).next_token_logits
+        return logits.view(len(segments), width, -1)
 
     def _forward(self, batch: Any) -> Any:
         forward_batch = ForwardBatch.init_new(

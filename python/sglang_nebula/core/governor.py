@@ -1,0 +1,81 @@
+"""The choices that follow the load: who runs, how deep each request drafts, and which proposals are verified."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from sglang_nebula.core.admission import WorkingSet
+from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.depth import DepthControl
+from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.core.selection import Selection
+from sglang_nebula.core.throughput import Throughput
+
+# Rates are worked out again after this long, or when the number of running requests changes by this share.
+_REVIEW_S, _REVIEW_CHANGE = 0.1, 0.1
+# The share of a link that may go to requests that do not fit on the devices. Migrations need the rest.
+_LINK_SHARE = 0.25
+
+
+class Governor:
+    def __init__(self, policy: Policy, counters: Counters) -> None:
+        self.working_set = WorkingSet(policy)
+        self._policy = policy
+        self._counters = counters
+        self._depths = DepthControl(policy, counters)
+        self._selection = Selection()
+        self._throughput = Throughput({DRAFT: [], TARGET: []})
+        self._review_at, self._reviewed_size = -math.inf, 0
+        self._target_room = self._draft_room = math.inf
+
+    def set_pools(self, pools: Mapping[Stage, Sequence[WorkerView]]) -> None:
+        self._throughput, self._review_at = Throughput(pools), -math.inf
+
+    def choose_depths(self, requests: Sequence[Request], now: float) -> None:
+        if self._policy.adaptive:
+            self._review(now)
+        for request in requests:
+            if request.speculate:
+                request.depth = self._depths.choose(request) if self._policy.adaptive else self._policy.depth
+
+    def drafted(self, requests: Sequence[Request]) -> None:
+        """These requests have just got their proposals from one batch."""
+        if self._policy.selective and requests:
+            rounds_per_s = partial(self._throughput.rounds_per_s, *self._load())
+            self._counters.dropped_proposals += self._selection.trim(requests, rounds_per_s)
+
+    def judged(self, request: Request, accepted: int) -> None:
+        """Learn from a verdict, before it is committed."""
+        self._counters.plain_steps += request.prefilled and not request.proposals
+        successes, trials = self._selection.observe(request, accepted) if self._policy.selective else (0.0, 0.0)
+        trials += min(accepted + 1, len(request.proposals))
+        if trials and self._policy.adaptive:
+            self._depths.observe(request, successes + accepted, trials)
+
+    def balance(self, now: float) -> list[Request]:
+        """Returns the requests that have been parked or resumed."""
+        if self._policy.restore_full:
+            return []
+        self._review(now)
+        return self.working_set.balance(self._target_room, self._draft_room)
+
+    def _load(self) -> tuple[int, float]:
+        """The requests that are running, and their mean context."""
+        size = max(self.working_set.size, 1)
+        return size, self.working_set.target_tokens / size
+
+    def _review(self, now: float) -> None:
+        requests, context = self._load()
+        if now < self._review_at and abs(requests - self._reviewed_size) <= _REVIEW_CHANGE * self._reviewed_size:
+            return
+        self._review_at, self._reviewed_size = now + _REVIEW_S, requests
+        depth = (
+            self._depths.update(self._throughput, requests, context) if self._policy.adaptive else self._policy.depth
+        )
+        if rounds_per_s := self._throughput.rounds_per_s(requests, context, depth, depth):
+            # What does not fit on the devices crosses a link once in each cycle of all requests.
+            link_s = _LINK_SHARE * requests / rounds_per_s
+            self._target_room, self._draft_room = (self._throughput.room(stage, link_s) for stage in (TARGET, DRAFT))

@@ -1,0 +1,59 @@
+"""The steady rate of both pools, in closed form. Depth, selection and admission all choose by it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from sglang_nebula.core.costs import Load
+from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.core.residency import WorkerView
+
+# Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
+_SAMPLE = 4
+
+
+class Throughput:
+    def __init__(self, pools: Mapping[Stage, Sequence[WorkerView]]) -> None:
+        self.pools = pools
+        self.stages_share = any(each.stage is TARGET for worker in pools[DRAFT] for each in worker.neighbours)
+        self._samples = {stage: pool[:_SAMPLE] for stage, pool in pools.items()}
+        self._devices = {stage: {each.spec.device or each.id for each in pool} for stage, pool in pools.items()}
+        self._num_devices = max(len(self._devices[DRAFT] | self._devices[TARGET]), 1)
+        self._slots = {stage: sum(each.spec.num_slots for each in pool) for stage, pool in pools.items()}
+
+    def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float) -> float:
+        """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
+
+        The rate is that of the tightest bound: a request's trip through both stages, the devices of either
+        stage, or all devices together, which differs when the stages share them.
+        """
+        target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
+        draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
+        return 1 / max(
+            (target_s + draft_s) / requests,
+            target_share_s / max(len(self._devices[TARGET]), 1),
+            draft_share_s / max(len(self._devices[DRAFT]), 1),
+            (target_share_s + draft_share_s) / self._num_devices,
+        )
+
+    def room(self, stage: Stage, link_s: float) -> float:
+        """The tokens that a stage's devices hold, and those that its links restore in `link_s`."""
+        sample = self._samples[stage]
+        tokens_per_s = sum(1 / each.costs.restore_s(1) for each in sample) / max(len(sample), 1)
+        return self._slots[stage] + len(self.pools[stage]) * tokens_per_s * link_s
+
+    def draft_s(self, load: Load) -> float:
+        return self.pools[DRAFT][0].costs.typical_s(load)
+
+    def _stage_s(
+        self, stage: Stage, requests: int, context: float, steps: int, proposals: float
+    ) -> tuple[float, float]:
+        """A batch's time, and one request's share of it."""
+        if not self.pools[stage]:
+            return math.inf, math.inf
+        fair_share, sample = -(-requests // len(self.pools[stage])), self._samples[stage]
+        total_s = rate = 0.0
+        for worker in sample:
+            size = max(min(fair_share, worker.spec.batch_limit, int(worker.spec.token_limit / (1 + proposals))), 1)
+            seconds = worker.costs.typical_s(Load(size, round(size * context), 0, round(size * proposals), steps))
+            total_s, rate = total_s + seconds, rate + size / seconds
+        return total_s / len(sample), len(sample) / rate
