@@ -9,6 +9,8 @@ import resource
 import time
 from dataclasses import replace
 
+from tables import print_header, print_row
+
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.planner import Search, best
 from sglang_nebula.sim.scenario import Layout, Scenario, Workload
@@ -53,16 +55,6 @@ TRENDS = [
 
 def run(layout, *, ideal=False, depth=4, **workload):
     return simulate(Scenario(PROFILE, replace(layout, depth=depth), Workload(**workload), ideal))[0]
-
-
-def print_row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def print_header(*cells):
-    print()
-    print_row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def print_rates():

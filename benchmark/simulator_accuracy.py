@@ -9,25 +9,26 @@ the target accepted. It gets no timing from the server.
 
 import argparse
 import random
-import subprocess
-import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import requests
+from tables import print_header, print_row
 from transformers import AutoTokenizer
 
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.sweep.datasets import read_exchanges
+from sglang_nebula.sweep.servers import launched
 
 NEW_TOKENS, PREFILL_CHUNK, BATCH = 48, 512, 16
 CLIENTS_AND_REQUESTS = [(1, 3), (4, 8), (16, 32)]
-SUBJECTS = ["volcanoes", "chess", "bread", "tides", "bicycles", "bees", "glass", "rivers", "violins", "comets", "maps"]
-TASKS = ["Explain {} to a child.", "List five facts about {}.", "Write a short story about {}.", "Why do {} matter?"]
 
 
-def start_server(profile, path, port):
+def server_flags(profile, path):
     flags = {
         "spec-mode": "nebula",
         "model-path": profile.target.model,
@@ -39,22 +40,10 @@ def start_server(profile, path, port):
         "nebula-draft-batch": BATCH,
         "nebula-target-batch": BATCH,
         "chunked-prefill-size": PREFILL_CHUNK,
-        "port": port,
-        "log-level": "error",
+        "nebula-depth": "fixed",
     }
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return subprocess.Popen([sys.executable, "-m", "sglang.launch_server", *words, "--disable-radix-cache"])
-
-
-def wait_until_up(server, url):
-    while server.poll() is None:
-        try:
-            if requests.get(f"{url}/health", timeout=60).ok:
-                return
-        except requests.ConnectionError:
-            pass
-        time.sleep(1)
-    sys.exit("The server did not start.")
+    return [*words, "--disable-radix-cache"]
 
 
 def measure(url, prompts, clients):
@@ -93,30 +82,27 @@ def acceptance_for(rounds_a_request, depth):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("profile")
-    parser.add_argument("--port", type=int, default=30000)
     args = parser.parse_args()
-    profile, url = load_profile(args.profile), f"http://127.0.0.1:{args.port}"
+    profile = load_profile(args.profile)
     tokenizer = AutoTokenizer.from_pretrained(profile.target.model)
-    questions = [[{"role": "user", "content": task.format(subject)}] for task in TASKS for subject in SUBJECTS]
+    exchanges = read_exchanges(Path(__file__).with_name("prompts.jsonl"))
+    questions = [[{"role": "user", "content": each.prompt}] for each in exchanges]
     prompts = tokenizer.apply_chat_template(questions, tokenize=False, add_generation_prompt=True)
     layout = Layout(draft_batch=BATCH, target_batch=BATCH, depth=profile.depth, prefill_chunk=PREFILL_CHUNK)
 
-    server = start_server(profile, args.profile, args.port)
-    try:
-        wait_until_up(server, url)
-        print(f"With the {profile.describe()}.\n")
-        print("| Clients | Requests | Acceptance | Measured tokens/s | Simulated | Difference |\n" + "|---" * 6 + "|")
+    log = Path(tempfile.mkdtemp(prefix="nebula-benchmark-"), "server.log")
+    with launched(server_flags(profile, args.profile), log) as url:
+        print(f"With the {profile.describe()}.")
+        print_header("Clients", "Requests", "Acceptance", "Measured tokens/s", "Simulated", "Difference")
         for clients, count in CLIENTS_AND_REQUESTS:
             rate, prompt_tokens, rounds = measure(url, random.Random(clients).sample(prompts, count), clients)
             acceptance = acceptance_for(rounds / count, profile.depth)
             shape = {"prompt_tokens": round(prompt_tokens), "new_tokens": NEW_TOKENS, "acceptance": acceptance}
             workloads = [Workload(requests=count, clients=clients, seed=seed, **shape) for seed in range(10)]
             simulated = sum(simulate(Scenario(profile, layout, each))[0].tokens_per_s for each in workloads) / 10
-            figures = f"{acceptance:.2f} | {rate:.1f} | {simulated:.1f} | {simulated / rate - 1:+.0%}"
-            print(f"| {clients} | {count} | {figures} |", flush=True)
-    finally:
-        server.terminate()
-        server.wait()
+            print_row(
+                clients, count, f"{acceptance:.2f}", f"{rate:.1f}", f"{simulated:.1f}", f"{simulated / rate - 1:+.0%}"
+            )
 
 
 if __name__ == "__main__":

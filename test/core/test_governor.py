@@ -8,6 +8,7 @@ import pytest
 
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.throughput import Throughput
 from support.frontend import Frontend, layout, ready
 from support.virtual import VirtualCluster, plain_decode
 
@@ -79,13 +80,13 @@ def test_a_shared_device_serves_all_requests_in_one_batch_and_never_idles():
 
 @pytest.fixture
 def cramped():
-    """Room for about 8 of 24 requests, over a link that takes a round to restore one."""
-    return layout(1, 1, num_slots=1000, link=1e7, batch_limit=4)
+    """Room for about 8 of 24 requests, over a link that takes five rounds to restore one."""
+    return layout(1, 1, num_slots=1000, link=2e6, batch_limit=4)
 
 
 def test_requests_beyond_memory_and_link_are_parked_and_not_swapped(cramped, monkeypatch):
     bounded = serve(24, 0.7, specs=cramped)
-    monkeypatch.setattr("sglang_nebula.core.governor._LINK_SHARE", 1e9)
+    monkeypatch.setattr(Throughput, "room", lambda *args: float("inf"))
     unbounded = serve(24, 0.7, specs=cramped)
     assert bounded.frontend.core.counters.restored_bytes < unbounded.frontend.core.counters.restored_bytes / 3
 

@@ -47,13 +47,14 @@ def from_wheel(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(models, from_wheel, tmp_path_factory):
-    """Depth 2, the paper's restore rule, no prefix cache, and a draft that is always wrong."""
+    """Depth 2, selective speculation, the paper's restore rule, no prefix cache, and a draft that is always wrong."""
     flags = {
         "spec_mode": "nebula",
         "model_path": models.llama,
         "speculative_draft_model_path": models.llama_always_wrong,
         "speculative_num_steps": 2,
         "nebula_depth": "fixed",
+        "nebula_selective": "on",
         "nebula_kv_restore": "full",
         "disable_radix_cache": True,
         "grammar_backend": "llguidance",

@@ -12,7 +12,7 @@ import sglang as sgl
 from sglang.test.kits import json_constrained_kit
 
 from support.models import assert_target_chose, chat, smol
-from support.server import launch, nebula_flags, serve_load, user_environment
+from support.server import concurrently, launch, nebula_flags, user_environment
 
 POOLS = ("--nebula-draft-kv-tokens", 2048, "--nebula-target-kv-tokens", 2048)
 QUESTIONS = [
@@ -28,14 +28,21 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with launch(*nebula_flags(smol("360M"), smol("135M"), 2, 2), "--max-total-tokens", 4096, *POOLS) as server:
+    with launch(
+        *nebula_flags(smol("360M"), smol("135M"), 2, 2, depth="adaptive"), "--max-total-tokens", 4096, *POOLS
+    ) as server:
         yield server
 
 
-def test_concurrent_load_gets_the_targets_tokens(server):
+def test_concurrent_load_gets_the_targets_tokens_at_whatever_depths_are_chosen(server):
     prompts = [chat(question) for question in QUESTIONS]
-    for prompt, reply in zip(prompts, serve_load(server, prompts, 40, stagger_s=0.4), strict=True):
+    replies = concurrently(lambda prompt: server.generate(prompt, 32, ignore_eos=True), prompts, stagger_s=0.4)
+    for prompt, reply in zip(prompts, replies, strict=True):
         assert_target_chose(smol("360M"), prompt, reply["output_ids"])
+    metas = [reply["meta_info"] for reply in replies]
+    # A draft of over a third of the target's size never pays at the full depth.
+    assert sum(meta["spec_num_proposed_drafts"] for meta in metas) < 3 * sum(meta["spec_verify_ct"] for meta in metas)
+    server.wait_until_idle()
 
 
 def test_bench_serving_completes(server, tmp_path):

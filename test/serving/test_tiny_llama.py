@@ -2,7 +2,10 @@
 
 import json
 import re
+import subprocess
+import sys
 import unittest
+from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
@@ -10,7 +13,7 @@ import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
 from support.models import assert_target_chose, teacher_forced, tokenizer
-from support.server import concurrently, launch, nebula_flags, request, serve_load
+from support.server import concurrently, launch, nebula_flags, request, serve_load, user_environment
 
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
@@ -126,6 +129,20 @@ def test_replies_equal_plain_sglangs(server, plain, name):
     replies = concurrently(lambda body: essence(server.post("/generate", body)), bodies)
     for reply, plain_reply in zip(replies, expected, strict=True):
         assert reply == approximately(plain_reply)
+
+
+def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, tmp_path, pytestconfig):
+    servers = ["--server", f"ours={server.url}", "--server", "broken=PYTHONHOME=/nowhere --model-path none"]
+    options = ["--rates", "20", "--requests", "5", "--new-tokens", "6", "--output", str(tmp_path)]
+    command = [Path(sys.executable).with_name("sglang-nebula"), "sweep", *servers, *options]
+    prompts = pytestconfig.rootpath / "benchmark" / "prompts.jsonl"
+    result = subprocess.run([*command, "--dataset", prompts], capture_output=True, text=True, env=user_environment())
+    assert (result.returncode, "broken: the server exited" in result.stderr) == (1, True), result.stderr
+    (point,) = json.loads((tmp_path / "results.json").read_text())["points"]
+    assert (point["server"], point["rate"], point["requests"]) == ("ours", 20, 5)
+    assert point["tokens_per_s"] == pytest.approx(6 * point["requests_per_s"])
+    assert f"{point['tokens_per_s']:,.1f}" in (tmp_path / "table.txt").read_text()
+    assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_cases_reach_what_they_are_meant_to(plain):

@@ -16,8 +16,6 @@ from sglang_nebula.core.throughput import Throughput
 
 # Rates are worked out again after this long, or when the number of running requests changes by this share.
 _REVIEW_S, _REVIEW_CHANGE = 0.1, 0.1
-# The share of a link that may go to requests that do not fit on the devices. Migrations need the rest.
-_LINK_SHARE = 0.25
 
 
 class Governor:
@@ -77,5 +75,5 @@ class Governor:
         )
         if rounds_per_s := self._throughput.rounds_per_s(requests, context, depth, depth):
             # What does not fit on the devices crosses a link once in each cycle of all requests.
-            link_s = _LINK_SHARE * requests / rounds_per_s
-            self._target_room, self._draft_room = (self._throughput.room(stage, link_s) for stage in (TARGET, DRAFT))
+            cycle_s = requests / rounds_per_s
+            self._target_room, self._draft_room = (self._throughput.room(stage, cycle_s) for stage in (TARGET, DRAFT))

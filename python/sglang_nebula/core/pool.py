@@ -29,13 +29,13 @@ class Pool:
         self._pending.pop(request, None)
         self._finished.setdefault(request, Candidate(request, now, finished=True))
 
-    def add_pending(self, request: Request, ready_at: float, *, behind_prefill: bool = False) -> None:
+    def add_pending(self, request: Request, ready_at: float, behind_prefill: bool = False) -> None:
         self._finished.pop(request, None)
         self._pending[request] = Candidate(request, ready_at, False, behind_prefill)
 
     def discard(self, request: Request) -> None:
-        self._finished.pop(request, None)
-        self._pending.pop(request, None)
+        if self._finished.pop(request, None) is None:
+            self._pending.pop(request, None)
 
     def window(self, size: int) -> list[Candidate]:
         """The oldest candidates of each kind. Planning sees no others, so its cost does not grow with load."""

@@ -58,12 +58,12 @@ class Progress:
     def _send_restore(self, ticket: Ticket) -> bool:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
         start, planned = resident.valid, ticket.step.start
-        end = self._pages.reach(
-            stage, request.pages, max(start, min(request.lanes[stage].on_host, planned)), planned, VALID
-        )
-        # Wait only for a copy in flight, which is sure to end. Any other gap is recomputed.
-        if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
-            return False
+        end = planned if planned > start else start
+        if start < planned and request.lanes[stage].on_host < planned:
+            end = self._pages.reach(stage, request.pages, max(start, request.lanes[stage].on_host), planned, VALID)
+            # Wait only for a copy in flight, which is sure to end. Any other gap is recomputed.
+            if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
+                return False
         ticket.restore = Span(request.epoch, start, request.pages[start:end])
         if end > start:
             self._pages.pin(ticket.restore.pages)
@@ -81,10 +81,10 @@ class Progress:
 
     def _send_input(self, ticket: Ticket) -> None:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
-        lane = request.lanes[stage]
-        ticket.end = ticket.step.chunk_end or len(request.tokens)
-        proposals = request.proposals if ticket.ends_turn and stage is TARGET else []
-        depth = request.depth_at(ticket.end, self._policy) if ticket.ends_turn and stage is DRAFT else 0
+        lane, chunk_end = request.lanes[stage], ticket.step.chunk_end
+        ticket.end = chunk_end or len(request.tokens)
+        proposals = request.proposals if stage is TARGET and not chunk_end else []
+        depth = request.depth_at(ticket.end, self._policy) if stage is DRAFT and not chunk_end else 0
         ticket.depth = depth + len(proposals)
 
         write_end = ticket.end + len(proposals)

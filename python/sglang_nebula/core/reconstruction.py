@@ -10,7 +10,7 @@ from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy, round_load
-from sglang_nebula.core.pool import Candidate, Pool
+from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.request import Request, Step
 from sglang_nebula.core.residency import WorkerView
 
@@ -34,15 +34,13 @@ class Reconstruction:
 
     def select(self, pool: Pool, limit: int, peers: Container[WorkerView] = ()) -> list[Step]:
         """Build a batch of at most `limit`. `peers` are workers still to plan, which may want their residents."""
-        window = pool.window(_WINDOW * self._worker.spec.batch_limit)
-        ranked = sorted((each for each in window if self._is_eligible(each, peers)), key=self._rank)
+        worker = self._worker
         steps: list[Step] = []
-        considered = slots = rows = restore_tokens = 0
-        prefill_budget, token_budget = self._policy.prefill_chunk, self._worker.spec.token_limit
-        inputs_at = host_at = self._now
-        deadline = math.inf
-        for candidate in ranked:
-            request, ready_at = candidate.request, candidate.ready_at
+        considered = slots = rows = 0
+        prefill_budget, token_budget = self._policy.prefill_chunk, worker.spec.token_limit
+        # Eq. 5 and 6 for the members so far. Restores share one link, so the last of them ends after their sum.
+        inputs_at, host_at, restore_s, deadline = self._free_at, self._now, 0.0, math.inf
+        for _, _, ready_at, _, request in self._ranked(pool, peers):
             if considered == limit or token_budget <= request.depth:
                 break
             step = self._step(request, prefill_budget)
@@ -50,56 +48,56 @@ class Reconstruction:
                 continue
             considered += 1
 
-            more_slots, more_rows = self._worker.demand(request, step.num_slots)
-            if not self._worker.fits(slots + more_slots, rows + more_rows):
+            more_slots, more_rows = worker.demand(request, step.num_slots)
+            if not worker.fits(slots + more_slots, rows + more_rows):
                 if steps:
                     continue
                 # Memory drains for the most urgent request. Smaller ones could pass it for ever.
                 break
 
             missing = step.start - step.restore_from
-            written_at = max(request.lanes[self._worker.stage].written_at, self._now) if missing else self._now
-            alone = self._start_at(ready_at, written_at, missing)
-            bound = max(ready_at + self._interval_s, alone) + self._slack_s  # Eq. 7
-            together = self._start_at(max(inputs_at, ready_at), max(host_at, written_at), restore_tokens + missing)
-            if together > min(deadline, bound):  # Eq. 8
+            own_restore_s, written_at = missing * self._restore_token_s, request.lanes[worker.stage].written_at
+            if not missing or written_at < self._now:
+                written_at = self._now
+            bound = max(ready_at + self._interval_s, self._free_at, written_at + own_restore_s) + self._slack_s  # Eq. 7
+            if bound > deadline:
+                bound = deadline
+            all_written_at = written_at if written_at > host_at else host_at
+            if inputs_at > bound or ready_at > bound or all_written_at + restore_s + own_restore_s > bound:  # Eq. 8
                 continue
 
             steps.append(step)
             slots, rows = slots + more_slots, rows + more_rows
-            inputs_at, host_at = max(inputs_at, ready_at), max(host_at, written_at)
-            restore_tokens += missing
+            inputs_at = ready_at if ready_at > inputs_at else inputs_at
+            host_at, restore_s, deadline = all_written_at, restore_s + own_restore_s, bound
             prefill_budget -= step.load.prefill_tokens
             token_budget -= 1 + request.depth if step.chunk_end is None else 0
-            deadline = min(deadline, bound)
         return steps
 
-    def _start_at(self, inputs_at: float, host_at: float, restore_tokens: int) -> float:
-        """Eq. 5 and 6. Restores share one link, so the last of them ends after their sum."""
-        return max(self._free_at, inputs_at, host_at + restore_tokens * self._restore_token_s)
+    def _ranked(self, pool: Pool, peers: Container[WorkerView]) -> list[tuple[bool, bool, float, int, Request]]:
+        """Finished predecessors first, the longest wait first; then those that idle this worker least.
 
-    def _home_elsewhere(self, request: Request) -> WorkerView | None:
-        home = request.lanes[self._worker.stage].home
-        if self._policy.restore_full or home is self._worker or home not in request.residents:
-            return None
-        return home
-
-    def _is_eligible(self, candidate: Candidate, peers: Container[WorkerView]) -> bool:
-        if running := candidate.request.lanes[self._worker.stage].running:
-            # The KV that the next step needs is being computed, so only that device is sure to have it.
-            return running.batch.worker is self._worker and not self._policy.restore_full
-        if candidate.behind_prefill and candidate.ready_at > self._free_at + self._interval_s:
-            return False  # it would hold this worker's one prepared batch, and so idle it for many rounds
-        home = self._home_elsewhere(candidate.request)
-        if home is None or home not in peers:
-            return True
-        return home.free_at(self._now) > max(self._now, candidate.ready_at + self._interval_s)
-
-    def _rank(self, candidate: Candidate) -> tuple[bool, bool, float]:
-        """Finished predecessors first, the longest wait first; then those that idle this worker least."""
-        can_wait = self._now < candidate.ready_at + self._interval_s
-        yields = can_wait and self._home_elsewhere(candidate.request) is not None
-        return yields, not candidate.finished, candidate.ready_at
+        A request whose KV is on another worker comes last, until its service interval runs out.
+        """
+        worker, now, keeps_kv = self._worker, self._now, not self._policy.restore_full
+        ranked = []
+        for index, candidate in enumerate(pool.window(_WINDOW * worker.spec.batch_limit)):
+            request, ready_at = candidate.request, candidate.ready_at
+            lane, yields = request.lanes[worker.stage], False
+            if lane.running:
+                # The KV that the next step needs is being computed, so only that device is sure to have it.
+                if not (keeps_kv and lane.home is worker):
+                    continue
+            elif candidate.behind_prefill and ready_at > self._free_at + self._interval_s:
+                continue  # it would hold this worker's one prepared batch, and so idle it for many rounds
+            elif keeps_kv and (home := lane.home) is not worker and home in request.residents:
+                due_at = ready_at + self._interval_s
+                if home in peers and home.free_at(now) <= max(now, due_at):
+                    continue
+                yields = now < due_at
+            ranked.append((yields, not candidate.finished, ready_at, index, request))
+        ranked.sort()
+        return ranked
 
     def _step(self, request: Request, prefill_budget: int) -> Step | None:
         """The request's next step on this worker, or None if it must wait."""
@@ -108,12 +106,12 @@ class Reconstruction:
         resident = request.residents.get(self._worker)
         held = resident.valid if resident and not policy.restore_full else 0
         # The last token is always computed, for its logits.
-        last = shortest - 1
-        start = self._pages.reach(
-            stage, request.pages, max(held, min(request.lanes[stage].on_host, last)), last, WRITING
-        )
-        if start < last and self._pages.state(stage, request.pages[start]) == CLAIMED:
-            return None  # another batch is about to compute this very KV
+        last, on_host = shortest - 1, request.lanes[stage].on_host
+        start = max(held, on_host if on_host < last else last)
+        if start < last:
+            start = self._pages.reach(stage, request.pages, start, last, WRITING)
+            if start < last and self._pages.state(stage, request.pages[start]) == CLAIMED:
+                return None  # another batch is about to compute this very KV
 
         behind = shortest - start
         if request.upcoming(policy) is stage:

@@ -49,7 +49,8 @@ class WorkerView:
 
     def demand(self, request: Request, num_slots: int) -> tuple[int, int]:
         """How many more slots and rows would be pinned if the request joined a batch."""
-        resident, num_slots = request.residents.get(self), self._whole_pages(num_slots)
+        resident = request.residents.get(self)
+        num_slots += -num_slots % self.spec.page_size
         if resident is None:
             return num_slots, 1
         num_slots = max(num_slots, resident.num_slots)
@@ -63,15 +64,16 @@ class WorkerView:
         slots, rows = self.demand(request, num_slots)
         self.slots_pinned += slots
         self.rows_pinned += rows
-        if self not in request.residents:
-            request.residents[self] = Resident()
+        resident = request.residents.get(self)
+        if resident is None:
+            resident = request.residents[self] = Resident()
             self.rows_in_use += 1
-        resident = request.residents[self]
-        growth = max(self._whole_pages(num_slots) - resident.num_slots, 0)
-        resident.num_slots += growth
-        self.slots_in_use += growth
+        elif rows:
+            self._unlist(request)
+            slots -= resident.num_slots
+        resident.num_slots += slots
+        self.slots_in_use += slots
         resident.pins += 1
-        self._unlist(request)
         return resident
 
     def unpin(self, request: Request) -> None:
@@ -108,6 +110,3 @@ class WorkerView:
     def _unlist(self, request: Request) -> None:
         self._current.pop(request, None)
         self._outdated.pop(request, None)
-
-    def _whole_pages(self, num_slots: int) -> int:
-        return -(-num_slots // self.spec.page_size) * self.spec.page_size

@@ -241,20 +241,23 @@ class Scheduler:
         """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
         upcoming = request.upcoming(self.policy)
         for stage, lane in request.lanes.items():
+            if lane.prepared:
+                continue
             planner = self._planners[stage]
-            if lane.prepared or request.parked or not (stage is upcoming or self._prefills_draft(request, stage)):
+            if request.parked or (stage is not upcoming and (request.prefilled or not self._prefills(request, stage))):
                 planner.pool.discard(request)
                 continue
-            awaited = (lane.running, request.turn_in_flight() if stage is upcoming else None)
-            if batches := [ticket.batch for ticket in awaited if ticket]:
-                last = batches[0] if batches[0].ends_at >= batches[-1].ends_at else batches[-1]
-                planner.pool.add_pending(request, last.ends_at, behind_prefill=last.load.prefill_tokens > 0)
+            awaited = request.turn_in_flight() if stage is upcoming else None
+            if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
+                awaited = lane.running
+            if awaited:
+                planner.pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
             else:
                 planner.pool.add_finished(request, now)
             planner.changed = True
 
-    def _prefills_draft(self, request: Request, stage: Stage) -> bool:
-        if request.prefilled or stage is not DRAFT:
-            return False
+    def _prefills(self, request: Request, stage: Stage) -> bool:
+        """Whether a drafter has work to do beside the target's prefill."""
         length = len(request.tokens)
-        return request.lanes[stage].computed < length - 1 and request.depth_at(length + 1, self.policy) > 0
+        is_behind = stage is DRAFT and request.lanes[stage].computed < length - 1
+        return is_behind and request.depth_at(length + 1, self.policy) > 0

@@ -30,7 +30,7 @@ class PackedWeight:
         scaled = weight / self._unscale
         self._in_16_bits = all((rows.half() - rows).abs_().max() <= _HALF_STEP for rows in scaled.split(64))
         # Rows cannot be looked up in a packed matrix, so tied embeddings are held in both forms.
-        self._table = (scaled.half() if self._in_16_bits else scaled) if is_table else None
+        self._table: Any = (scaled.half() if self._in_16_bits else scaled) if is_table else None
         self._matrix: Any = None
         if is_head or not is_table:
             pack = (
@@ -47,12 +47,11 @@ class PackedWeight:
         return product if bias is None else product.add_(bias)
 
     def embedding(self, layer: Any, tokens: torch.Tensor) -> torch.Tensor:
-        assert self._table is not None
-        return self._table[tokens].float() * self._unscale
+        return torch.mul(self._table[tokens].float(), self._unscale)
 
     def unpack(self) -> torch.Tensor:
         if self._table is not None:
-            return self._table.float() * self._unscale
+            return torch.mul(self._table.float(), self._unscale)
         dense = torch.ops.quantized.linear_unpack_fp16(self._matrix)[0] if self._in_16_bits else self._matrix.to_dense()
         return torch.mul(dense, self._unscale)
 

@@ -1,0 +1,118 @@
+"""Print the tables of real CPU servers in docs/results.md. It runs one server at a time, and needs an idle machine.
+
+    python benchmark/serving.py speed [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
+    python benchmark/serving.py kv
+
+`speed` is SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, under SGLang's serving benchmark: greedy, 48 new
+tokens, after the model-written chat prompts of prompts.jsonl. `kv` is the 360M model on two targets.
+"""
+
+import argparse
+import shlex
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import psutil
+import requests
+from huggingface_hub import snapshot_download
+from tables import print_header, print_row
+
+from sglang_nebula.sweep.datasets import read_exchanges
+from sglang_nebula.sweep.points import Level, Traffic
+from sglang_nebula.sweep.servers import LAUNCH_SERVER, launched
+
+TRAFFIC = Traffic(exchanges=read_exchanges(Path(__file__).with_name("prompts.jsonl")), new_tokens=48)
+LEVELS = [Level(6, clients=1), Level(16, clients=8), Level(32, clients=32)]
+
+
+def smol(size):
+    return snapshot_download(
+        f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "*.safetensors", "*.txt"]
+    )
+
+
+def nebula(target):
+    return ["--model-path", smol(target), "--spec-mode", "nebula", "--speculative-draft-model-path", smol("135M")]
+
+
+def print_speed(logs, llama_cpp):
+    plain = ["--model-path", smol("1.7B")]
+    stock = ["SGLANG_NEBULA_STOCK_CPU_LAYERS=1", *plain, "--attention-backend", "torch_native"]
+    useless = [*nebula("1.7B"), "--speculative-draft-load-format", "dummy"]  # random weights
+    # Plain serving runs first and last, which shows how far the machine drifts.
+    servers = [
+        ("Plain", plain, LEVELS),
+        ("`--spec-mode nebula`", nebula("1.7B"), LEVELS),
+        ("The same, with a useless draft", useless, LEVELS[:2]),
+        ("Plain, again", plain, LEVELS),
+        ("Plain, on SGLang's stock CPU layers", stock, LEVELS[:2]),
+    ]
+    print_header("Tokens/s (ms/token)", "1 client", "8 clients", "32 clients", "Start-up, s")
+    for name, flags, levels in servers:
+        print_server(name, LAUNCH_SERVER, flags, levels, TRAFFIC, logs)
+    for number, command in enumerate(llama_cpp, 1):
+        through_openai = ["--backend", "vllm", "--model", smol("1.7B"), "--tokenizer", smol("1.7B")]
+        traffic = replace(TRAFFIC, flush_cache=False, more_flags=through_openai)
+        print_server(f"llama.cpp, command {number}", command, [], LEVELS[:2], traffic, logs)
+
+
+def print_server(name, command, flags, levels, traffic, logs):
+    began = time.perf_counter()
+    with launched(flags, logs / f"{name}.log", command=command) as url:
+        start_up_s = time.perf_counter() - began
+        points = [traffic.measure(name, url, level, logs / f"{name} {level}.log") for level in levels]
+    cells = [f"{each.tokens_per_s:.1f} ({each.mean_time_per_token_ms:,.0f})" for each in points]
+    print_row(name, *cells, *["-"] * (len(LEVELS) - len(levels)), f"{start_up_s:.0f}")
+
+
+def serve(url, count, prompt_tokens, new_tokens):
+    """`count` requests at once, of unequal lengths. Returns the seconds, the bytes restored, and the memory added."""
+
+    def generate(index):
+        rng = Random(f"{count} {prompt_tokens} {index}")
+        params = {"temperature": 0, "max_new_tokens": new_tokens - 3 * (index % 4), "ignore_eos": True}
+        body = {"input_ids": rng.choices(range(100, 40_000), k=prompt_tokens), "sampling_params": params}
+        requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
+
+    def read():
+        status = requests.get(f"{url}/nebula/status", timeout=60).json()
+        memory = sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True))
+        return time.perf_counter(), status["kv"]["restored_bytes"], memory
+
+    before = read()
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(generate, range(count)))
+    return [after - earlier for after, earlier in zip(read(), before, strict=True)]
+
+
+def print_kv(logs):
+    # At a fixed depth, both rules run the same rounds.
+    flags = [*nebula("360M"), "--nebula-target-workers", "2", "--nebula-depth", "fixed", "--nebula-kv-restore"]
+    print_header("`--nebula-kv-restore`", "Requests", "Prompt tokens", "Seconds", "Restored, MB", "Memory added, MB")
+    for rule, loads in [("missing", [(6, 100), (6, 1000), (60, 100)]), ("full", [(6, 1000)])]:
+        with launched([*flags, rule], logs / f"{rule}.log") as url:
+            for count, prompt_tokens in loads:
+                seconds, *sizes = serve(url, count, prompt_tokens, new_tokens=64)
+                print_row(
+                    rule, count, f"{prompt_tokens:,}", f"{seconds:.0f}", *(f"{each / 1e6:,.0f}" for each in sizes)
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", choices=["speed", "kv"])
+    parser.add_argument("--llama-cpp", type=shlex.split, action="append", default=[], metavar="COMMAND")
+    args, logs = parser.parse_args(), Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
+    print(f"Measured. The logs are in {logs}.")
+    if args.table == "speed":
+        print_speed(logs, args.llama_cpp)
+    else:
+        print_kv(logs)
+
+
+if __name__ == "__main__":
+    main()

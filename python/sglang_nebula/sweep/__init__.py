@@ -1,0 +1,1 @@
+"""Load sweeps of real servers, through SGLang's own serving benchmark."""

@@ -1,0 +1,2 @@
+class SweepError(ValueError):
+    pass
