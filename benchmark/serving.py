@@ -39,21 +39,19 @@ def nebula(target):
     return ["--model-path", smol(target), "--spec-mode", "nebula", "--speculative-draft-model-path", smol("135M")]
 
 
-def print_speed(logs, llama_cpp):
+def print_speed(logs, names, llama_cpp):
     plain = ["--model-path", smol("1.7B")]
     stock = ["SGLANG_NEBULA_STOCK_CPU_LAYERS=1", *plain, "--attention-backend", "torch_native"]
     useless = [*nebula("1.7B"), "--speculative-draft-load-format", "dummy"]  # random weights
-    # Plain serving runs first and last, which shows how far the machine drifts.
-    servers = [
-        ("Plain", plain, LEVELS),
-        ("`--spec-mode nebula`", nebula("1.7B"), LEVELS),
-        ("The same, with a useless draft", useless, LEVELS[:2]),
-        ("Plain, again", plain, LEVELS),
-        ("Plain, on SGLang's stock CPU layers", stock, LEVELS[:2]),
-    ]
+    servers = {
+        "nebula": (nebula("1.7B"), LEVELS),
+        "plain": (plain, LEVELS),
+        "useless": (useless, LEVELS[:2]),
+        "stock": (stock, LEVELS[:2]),
+    }
     print_header("Tokens/s (ms/token)", "1 client", "8 clients", "32 clients", "Start-up, s")
-    for name, flags, levels in servers:
-        print_server(name, LAUNCH_SERVER, flags, levels, TRAFFIC, logs)
+    for name in names:
+        print_server(name, LAUNCH_SERVER, *servers[name], TRAFFIC, logs)
     for number, command in enumerate(llama_cpp, 1):
         through_openai = ["--backend", "vllm", "--model", smol("1.7B"), "--tokenizer", smol("1.7B")]
         traffic = replace(TRAFFIC, flush_cache=False, more_flags=through_openai)
@@ -105,11 +103,14 @@ def print_kv(logs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["speed", "kv"])
+    # Two of them run twice, which shows how far the machine drifts.
+    order = ["nebula", "plain", "useless", "plain", "nebula", "stock"]
+    parser.add_argument("--servers", nargs="*", choices=sorted(set(order)), default=order)
     parser.add_argument("--llama-cpp", type=shlex.split, action="append", default=[], metavar="COMMAND")
     args, logs = parser.parse_args(), Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
     print(f"Measured. The logs are in {logs}.")
     if args.table == "speed":
-        print_speed(logs, args.llama_cpp)
+        print_speed(logs, args.servers, args.llama_cpp)
     else:
         print_kv(logs)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.pages import CLAIMED, VALID, WRITING, PageLedger
+from sglang_nebula.core.pages import CLAIMED, EMPTY, VALID, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
@@ -87,6 +87,14 @@ def test_restores_share_the_link():
     for name in "abcd":
         scene.add(name, -100, length=451)
     assert scene.select() == ["a", "b", "c"]
+
+
+def test_prefills_stay_together_when_their_cached_prefixes_are_cheap_beside_them():
+    scene = Scene()
+    for name in "abcd":
+        request = scene.add(name, -100, length=551)
+        scene.pages.mark(Stage.TARGET, request.pages[451:], EMPTY)
+    assert scene.select() == ["a", "b", "c", "d"]
 
 
 @pytest.mark.parametrize(("written_in_ms", "joins"), [(0.5, True), (5, False)])

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -13,7 +14,7 @@ import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
 from support.models import assert_target_chose, teacher_forced, tokenizer
-from support.server import concurrently, launch, nebula_flags, request, serve_load, user_environment
+from support.server import concurrently, launch, nebula_flags, request, serve_load, user_environment, wait_for
 
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
@@ -143,6 +144,15 @@ def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, 
     assert point["tokens_per_s"] == pytest.approx(6 * point["requests_per_s"])
     assert f"{point['tokens_per_s']:,.1f}" in (tmp_path / "table.txt").read_text()
     assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_requests_wait_for_a_shared_prefix_that_is_being_prefilled(server):
+    shared = filler(7000, seed=77)
+    with ThreadPoolExecutor() as threads:
+        leader = threads.submit(server.generate, [*shared, 1], 1)
+        wait_for(lambda: server.status()["requests"]["active"] or leader.done())
+        replies = concurrently(lambda token: server.generate([*shared, token], 1), [2, 3])
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [7000, 7000]
 
 
 def test_the_cases_reach_what_they_are_meant_to(plain):

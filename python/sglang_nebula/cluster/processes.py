@@ -3,6 +3,8 @@
 A child runs this module. Its standard input brings the function to call, and then stays open as a lifeline.
 """
 
+import functools
+import gc
 import os
 import pickle
 import pkgutil
@@ -52,7 +54,12 @@ def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     function, argument = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    pkgutil.resolve_name(function)(pickle.loads(argument))
+    # Importing SGLang makes millions of objects that stay. Collecting among them takes a fifth of the time.
+    gc.disable()
+    call = functools.partial(pkgutil.resolve_name(function), pickle.loads(argument))
+    gc.freeze()
+    gc.enable()
+    call()
 
 
 if __name__ == "__main__":

@@ -57,6 +57,10 @@ class Reconstruction:
 
             missing = step.start - step.restore_from
             own_restore_s, written_at = missing * self._restore_token_s, request.lanes[worker.stage].written_at
+            if missing and step.load.prefill_tokens:
+                # A batch is not worth splitting over a restore that is small beside the prefill that follows it.
+                prefill_s = worker.costs.compute_s(step.load)
+                own_restore_s = max(own_restore_s - self._policy.slack * prefill_s, 0.0)
             if not missing or written_at < self._now:
                 written_at = self._now
             bound = max(ready_at + self._interval_s, self._free_at, written_at + own_restore_s) + self._slack_s  # Eq. 7

@@ -56,13 +56,20 @@ def _find_runs(pages: Sequence[int]) -> list[_Run]:
     ]
 
 
+def _use_one_thread() -> None:
+    torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+    torch.set_num_threads(1)
+
+
 class _Channel:
     """What one direction owns."""
 
     def __init__(self, name: str, planes: KVPlanes, tokens: int, stream: Stream) -> None:
         shape = (tokens, *planes.token_shape)
         self.stream = stream
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        # On a CPU a second team of OpenMP threads would outnumber the cores, and stop the model's from spinning.
+        limit = _use_one_thread if planes.device.type == "cpu" else None
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix=name, initializer=limit)
         self.staging = torch.empty(shape, dtype=torch.uint8, device=planes.device)
         self.pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=planes.device.type == "cuda")
 

@@ -24,6 +24,7 @@ class ModelDrafter:
         # The two vocabularies may differ by padding, and a token that the target lacks must not be proposed.
         self._vocab_size = min(model.vocab_size, target_vocab_size)
 
+    @torch.inference_mode()
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
         drafting = [job for job in jobs if job.ends_turn]
         # A short lag goes through a decode pass, a row a token, because only that pass has a CUDA graph.

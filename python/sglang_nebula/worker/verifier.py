@@ -19,6 +19,7 @@ class Verifier:
         self._model = model
         self._costs = costs
 
+    @torch.inference_mode()
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
         outcomes = {job.work.epoch: Outcome(job.work.epoch, []) for job in jobs}
         if prefills := [job for job in jobs if _prefill_end(job) > job.work.trusted]:

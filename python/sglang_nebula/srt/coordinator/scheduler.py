@@ -8,7 +8,7 @@ import gc
 import logging
 import math
 import time
-from itertools import count
+from itertools import count, filterfalse
 from random import Random
 from typing import Any
 
@@ -23,6 +23,7 @@ from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.scheduler import Scheduler, Verdict
 from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
 from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.srt.coordinator.followers import find_followers
 from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
 from sglang_nebula.srt.coordinator.status import describe
@@ -36,11 +37,14 @@ _TICK_S = 0.2
 
 
 class Coordinator(SrtScheduler):
+    waiting_queue: list[Any]
+
     def __init__(self, server_args: Any, port_args: Any, *, fleet: Fleet) -> None:
         self.fleet = fleet
         self.core = Scheduler(fleet.deployment.policy, PageLedger(fleet.deployment.arena_tokens))
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
+        self._prefilling: set[Any] = set()
         self._epochs = count(1)
         super().__init__(server_args, port_args)
         self._seeds = Random(self.random_seed)
@@ -169,14 +173,23 @@ class Coordinator(SrtScheduler):
     def _admit(self) -> None:
         # While requests are parked, a new one would only be parked too, unless it may outrank them.
         while self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked):
-            batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
-            if batch is None:
+            if (batch := self._next_prompts()) is None:
                 return
             self.running_batch.reqs += batch.reqs
             self.processed_tokens_counter += batch.extend_num_tokens  # by which a scheduling policy ages requests
             self._end_marked([self._start(req) for req in batch.reqs])
             self.metrics_reporter.report_prefill_stats(batch, batch.prefill_stats, can_run_cuda_graph=False)
             self._publish_load(force=True)
+
+    def _next_prompts(self) -> Any:
+        """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache."""
+        queue = self.waiting_queue
+        followers = find_followers(queue, self._prefilling) if queue and not self.tree_cache.disable else []
+        if followers:
+            self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
+        batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
+        self.waiting_queue[:0] = followers
+        return batch
 
     def _start(self, req: Any) -> LiveRequest:
         # SGLang takes the whole prompt to be computed already, and would cache it as such after an abort.
@@ -187,6 +200,7 @@ class Coordinator(SrtScheduler):
         if self.enable_priority_scheduling:
             live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
         self._live[epoch] = live
+        self._prefilling.add(req)
         self.core.admit(live.core, time.monotonic())
         return live
 
@@ -211,6 +225,7 @@ class Coordinator(SrtScheduler):
         self.maybe_send_health_check_signal()
 
     def _share_prompt(self, live: LiveRequest) -> None:
+        self._prefilling.remove(live.req)
         if not live.req.finished():
             checkpoint_kv_cache(live.req, self.tree_cache)
             live.pages = self._row(live.req).tolist()
@@ -238,6 +253,7 @@ class Coordinator(SrtScheduler):
     def _forget(self, req: Any) -> None:
         epoch = self._epoch_of.pop(req)
         del self._live[epoch]
+        self._prefilling.discard(req)
         self.core.remove(epoch)
         self.running_batch.batch_is_full = False
 

@@ -21,8 +21,8 @@ _GROUP_BYTES = 2 << 20
 class _Group(NamedTuple):
     """Requests with equally many queries and contexts within a factor of two, so that padding stays small."""
 
-    queries: torch.Tensor  # [requests, width] rows of the batch's tokens
-    slots: torch.Tensor  # [requests, context]
+    queries: torch.Tensor  # [requests * width] rows of the batch's tokens
+    slots: torch.Tensor  # [requests * context]
     mask: torch.Tensor  # [requests, 1, width, context], added to the scores
 
 
@@ -64,7 +64,8 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         hidden = context > (ends[:, None] - width + offsets)[:, None, :, None]
         mask = torch.zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
         # Stale slots past a request's end may hold anything, and a masked NaN would still spread.
-        return _Group(firsts[:, None] + offsets, torch.where(context < ends[:, None], slots, slots[:, :1]), mask)
+        slots = torch.where(context < ends[:, None], slots, slots[:, :1])
+        return _Group((firsts[:, None] + offsets).flatten(), slots.flatten(), mask)
 
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
@@ -88,14 +89,24 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         pool = self.token_to_kv_pool
         if save_kv_cache and k is not None:
             pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, None), k, v)
-        q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        out = q.new_empty((len(q), layer.tp_q_head_num, layer.v_head_dim))
-        for queries, slots, mask in self._groups:
-            keys, values = (
-                buffer.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(q.dtype)
-                for buffer in (pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id))
-            )
-            out[queries] = scaled_dot_product_attention(
-                q[queries].transpose(1, 2), keys, values, mask, scale=layer.scaling, enable_gqa=True
-            ).transpose(1, 2)
-        return out.flatten(1)
+        buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        q = q.reshape(len(q), -1)
+        if len(self._groups) == 1:
+            return _attend_group(q, buffers, self._groups[0], layer)
+        out = q.new_empty((len(q), layer.tp_q_head_num * layer.v_head_dim))
+        for group in self._groups:
+            out.index_copy_(0, group.queries, _attend_group(q.index_select(0, group.queries), buffers, group, layer))
+        return out
+
+
+def _attend_group(q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: _Group, layer: Any) -> torch.Tensor:
+    requests, _, width, context = group.mask.shape
+    keys, values = [
+        buffer.index_select(0, group.slots).view(requests, context, *buffer.shape[1:]).transpose(1, 2)
+        for buffer in buffers
+    ]
+    if keys.dtype is not q.dtype:
+        keys, values = keys.to(q.dtype), values.to(q.dtype)
+    queries = q.view(requests, width, -1, layer.qk_head_dim).transpose(1, 2)
+    out = scaled_dot_product_attention(queries, keys, values, group.mask, scale=layer.scaling, enable_gqa=True)
+    return out.transpose(1, 2).reshape(len(q), -1)

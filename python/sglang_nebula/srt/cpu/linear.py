@@ -18,6 +18,8 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 # A power of two takes the largest weight just below 2**15. Then float16 holds every bfloat16 down to 2**-32 of
 # that one exactly, and is off by half of its smallest step below, which is far less than float32 rounds away.
 _TOP_EXPONENT, _HALF_STEP = 15, 2.0**-25
+# The bare operator. Its wrapper searches the arguments in Python on every call.
+_HALF_PRODUCT = torch.ops.quantized.linear_dynamic_fp16.default._op
 
 
 class PackedWeight:
@@ -26,7 +28,8 @@ class PackedWeight:
     def __init__(self, layer: Any, *, is_head: bool, is_table: bool) -> None:
         weight = layer.weight.data
         self.original_method = layer.quant_method
-        self._unscale = 2.0 ** (math.frexp(max(map(abs, map(float, weight.aminmax()))))[1] - _TOP_EXPONENT)
+        largest = max(abs(float(each)) for each in weight.aminmax())
+        self._unscale = torch.tensor(2.0 ** (math.frexp(largest)[1] - _TOP_EXPONENT))
         scaled = weight / self._unscale
         self._in_16_bits = all((rows.half() - rows).abs_().max() <= _HALF_STEP for rows in scaled.split(64))
         # Rows cannot be looked up in a packed matrix, so tied embeddings are held in both forms.
@@ -40,10 +43,10 @@ class PackedWeight:
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if self._in_16_bits:
-            product: torch.Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self._matrix)
+            product: torch.Tensor = _HALF_PRODUCT(x, self._matrix)
         else:
             product = torch.ops.mkldnn._linear_pointwise.default(x, self._matrix, None, "none", [], "")
-        product *= self._unscale
+        product.mul_(self._unscale)
         return product if bias is None else product.add_(bias)
 
     def embedding(self, layer: Any, tokens: torch.Tensor) -> torch.Tensor:

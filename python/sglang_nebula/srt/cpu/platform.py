@@ -39,8 +39,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: Any) -> None:
         if os.environ.get(STOCK_LAYERS) != "1":
+            from sglang_nebula.srt.cpu.elementwise import shorten_layers
             from sglang_nebula.srt.cpu.linear import pack_weights
 
+            shorten_layers(model)
             pack_weights(model)
 
     def get_default_attention_backend(self) -> str:

@@ -12,7 +12,7 @@ from sglang_nebula.srt.deployment import WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
 
 # How long an idle OpenMP thread spins before it sleeps: enough to bridge the gaps within a pass.
-_CPU_SPINS = 10_000
+_CPU_SPINS = 100_000
 
 
 def place_workers(args: Any, num_gpus: int) -> list[Placement]:
