@@ -2,7 +2,8 @@
 
     python benchmark/paper.py
 
-Every row uses the built-in profile and the default workload. A row sets only what the paper states for it.
+Every row uses the built-in profile and the default workload. A row sets only what the paper states for it, but
+that fixed pairs shrink their batch to fit our estimate of device memory.
 """
 
 import resource
@@ -12,7 +13,7 @@ from dataclasses import replace
 from tables import print_header, print_row
 
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.sim.planner import Search, best
+from sglang_nebula.sim.planner import Search
 from sglang_nebula.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.sim.simulate import simulate
 
@@ -92,8 +93,9 @@ def print_trends():
 
 def print_plan():
     print_header("Best on 4 GPUs at depth 4", "Workers", "Batch limits", "Rounds/s", "Tokens/s", "ms/token")
-    for policy, options in Search(PROFILE, 4, Workload(), [4]).run().items():
-        scenario, summary = best(options, None)
+    search = Search(PROFILE, 4, Workload(), [4])
+    for policy, options in search.run().items():
+        scenario, summary = search.best(options)
         layout = scenario.layout
         workers, batches = str(layout.target_workers), str(layout.target_batch)
         if policy == "pooled":

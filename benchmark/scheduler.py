@@ -72,15 +72,22 @@ class AllLive(Scenario):
 
 
 def planning_step_s(requests, batches=600):
-    """The mean time in `Scheduler.plan`, calls that prepare nothing included, for each batch that it prepares."""
-    plan, seconds, prepared = Scheduler.plan, 0.0, 0
+    """The mean time in `Scheduler.plan`, calls that prepare nothing included, for each batch that it prepares.
+
+    Timing starts once requests have had two rounds each, so that their KV is resident somewhere.
+    """
+    plan, seconds, prepared, untimed_steps = Scheduler.plan, 0.0, 0, 4 * requests
 
     def timed(core, now):
-        nonlocal seconds, prepared
+        nonlocal seconds, prepared, untimed_steps
         began = time.perf_counter()
         commands = plan(core, now)
-        seconds += time.perf_counter() - began
-        prepared += sum(isinstance(command, Prepare) for _, command in commands)
+        elapsed = time.perf_counter() - began
+        sizes = [len(command.members) for _, command in commands if isinstance(command, Prepare)]
+        if untimed_steps > 0:
+            untimed_steps -= sum(sizes)
+        else:
+            seconds, prepared = seconds + elapsed, prepared + len(sizes)
         if prepared >= batches:
             assert len(core.requests) == requests
             raise StopIteration
@@ -92,7 +99,7 @@ def planning_step_s(requests, batches=600):
 
 
 def print_planning():
-    runs = [(planning_step_s(512), planning_step_s(19_200)) for _ in range(7)]
+    runs = [(planning_step_s(512), planning_step_s(19_200)) for _ in range(5)]
     few, many = (1e6 * statistics.median(each) for each in zip(*runs, strict=True))
     print_header("Live requests", "One planning step, µs")
     print_row(512, f"{few:,.0f}")

@@ -11,7 +11,7 @@ import argparse
 import shlex
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -59,7 +59,7 @@ def print_speed(logs, names, llama_cpp):
 
 
 def print_server(name, command, flags, levels, traffic, logs):
-    began = time.perf_counter()
+    began, logs = time.perf_counter(), Path(tempfile.mkdtemp(dir=logs))
     with launched(flags, logs / f"{name}.log", command=command) as url:
         start_up_s = time.perf_counter() - began
         points = [traffic.measure(name, url, level, logs / f"{name} {level}.log") for level in levels]
@@ -68,7 +68,7 @@ def print_server(name, command, flags, levels, traffic, logs):
 
 
 def serve(url, count, prompt_tokens, new_tokens):
-    """`count` requests at once, of unequal lengths. Returns the seconds, the bytes restored, and the memory added."""
+    """`count` requests at once, of unequal lengths. Returns seconds, MB restored, migrations and MB of memory added."""
 
     def generate(index):
         rng = Random(f"{count} {prompt_tokens} {index}")
@@ -76,28 +76,36 @@ def serve(url, count, prompt_tokens, new_tokens):
         body = {"input_ids": rng.choices(range(100, 40_000), k=prompt_tokens), "sampling_params": params}
         requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
 
-    def read():
-        status = requests.get(f"{url}/nebula/status", timeout=60).json()
-        memory = sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True))
-        return time.perf_counter(), status["kv"]["restored_bytes"], memory
+    def memory():
+        return sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True))
 
-    before = read()
+    def counts():
+        kv = requests.get(f"{url}/nebula/status", timeout=60).json()["kv"]
+        return time.perf_counter(), kv["restored_bytes"] / 1e6, kv["migrations"]
+
+    sizes, before = [memory()], counts()
     with ThreadPoolExecutor(count) as threads:
-        list(threads.map(generate, range(count)))
-    return [after - earlier for after, earlier in zip(read(), before, strict=True)]
+        replies = [threads.submit(generate, index) for index in range(count)]
+        while wait(replies, timeout=3).not_done:
+            sizes.append(memory())
+        changes = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
+    for reply in replies:
+        reply.result()
+    return *changes, (max(*sizes, memory()) - sizes[0]) / 1e6
 
 
 def print_kv(logs):
     # At a fixed depth, both rules run the same rounds.
     flags = [*nebula("360M"), "--nebula-target-workers", "2", "--nebula-depth", "fixed", "--nebula-kv-restore"]
-    print_header("`--nebula-kv-restore`", "Requests", "Prompt tokens", "Seconds", "Restored, MB", "Memory added, MB")
-    for rule, loads in [("missing", [(6, 100), (6, 1000), (60, 100)]), ("full", [(6, 1000)])]:
-        with launched([*flags, rule], logs / f"{rule}.log") as url:
-            for count, prompt_tokens in loads:
-                seconds, *sizes = serve(url, count, prompt_tokens, new_tokens=64)
-                print_row(
-                    rule, count, f"{prompt_tokens:,}", f"{seconds:.0f}", *(f"{each / 1e6:,.0f}" for each in sizes)
-                )
+    print_header(
+        "Restore", "Requests", "Prompt tokens", "Seconds", "Restored, MB", "Migrations", "Peak memory added, MB"
+    )
+    loads = [("missing", 6, 100), ("missing", 60, 100), ("missing", 6, 1000), ("full", 6, 1000)]
+    for number, (rule, count, prompt_tokens) in enumerate(loads):
+        with launched([*flags, rule], logs / f"{number}.log") as url:
+            serve(url, 2, 20, new_tokens=8)  # to warm up
+            figures = serve(url, count, prompt_tokens, new_tokens=32)
+            print_row(rule, count, f"{prompt_tokens:,}", *(f"{each:,.0f}" for each in figures))
 
 
 def main():

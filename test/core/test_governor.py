@@ -78,6 +78,28 @@ def test_a_shared_device_serves_all_requests_in_one_batch_and_never_idles():
     assert cluster.now < 21 * 0.014 + 0.01
 
 
+def test_a_drafter_does_not_keep_the_target_on_its_device_idle():
+    cluster = serve(
+        32,
+        0.7,
+        new_tokens=60,
+        specs=layout(1, 2, devices=2, batch_limit=4)
+        | {"draft-0": ready(Stage.DRAFT, batch_limit=32, round_s=0.002, device="0")},
+    )
+    shared, alone = (len(cluster.workers[f"target-{index}"].history) for index in range(2))
+    assert shared > 0.6 * alone
+
+
+def test_adaptive_requests_that_a_drafter_has_no_room_for_take_plain_steps():
+    specs = {
+        "d": ready(Stage.DRAFT, batch_limit=16, round_s=0.004, num_slots=500, link=1e5),
+        "t": ready(Stage.TARGET, batch_limit=16, num_slots=50_000),
+    }
+    plain, adaptive = (serve(16, 0.9, specs=specs, **policy) for policy in ({"depth": 0}, {"adaptive": True}))
+    assert adaptive.frontend.core.counters.plain_steps > 1000
+    assert adaptive.now < 1.2 * plain.now
+
+
 @pytest.fixture
 def cramped():
     """Room for about 8 of 24 requests, over a link that takes five rounds to restore one."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_nebula.core.costs import CostModel, Curve, Load
+from sglang_nebula.core.costs import CostModel, Curve, Load, Profile
 from sglang_nebula.core.messages import Done, Drop, Input, Outcome, Prepare, Stage, Started, Transfer, Written
 from sglang_nebula.core.policy import Policy
 from support.frontend import Frontend, ready
@@ -57,6 +57,12 @@ def test_a_repeated_or_misplaced_report_commits_nothing(prefilling):
 def test_a_curve_interpolates_and_extends():
     curve = Curve((2, 4), (1.0, 3.0))
     assert [curve(size) for size in (0, 1, 2, 3, 4, 8)] == [0, 1, 1, 2, 3, 6]
+
+
+@pytest.mark.parametrize(("context_tokens", "seconds"), [(0, 4), (2, 8), (100, 110)])
+def test_a_short_chain_on_a_gpu_costs_its_rereading_or_its_padding(context_tokens, seconds):
+    profile = Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), 1.0, 1, 1.0, 1.0, verify_width=5)
+    assert profile.compute_s(Load(2, context_tokens, proposals=2)) == seconds
 
 
 def test_predictions_follow_lasting_changes_but_not_one_stall():

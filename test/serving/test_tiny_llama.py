@@ -13,6 +13,8 @@ import pytest
 import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
+from sglang_nebula.sweep.errors import SweepError
+from sglang_nebula.sweep.points import Level, Traffic
 from support.models import assert_target_chose, teacher_forced, tokenizer
 from support.server import concurrently, launch, nebula_flags, request, serve_load, user_environment, wait_for
 
@@ -112,10 +114,13 @@ def plain(models):
         assert server.get("/nebula/status").status_code == 404
         ids = server.generate(PROMPT, 128)["output_ids"]
         assert_target_chose(models.llama, PROMPT, ids)
-        return {
+        replies = {
             name: [(body, essence(server.post("/generate", body))) for body in bodies]
             for name, bodies in cases(ids).items()
         }
+        assert server.post("/update_weights_from_disk", {"model_path": models.llama_always_wrong}).json()["success"]
+        assert_target_chose(models.llama_always_wrong, PROMPT, server.generate(PROMPT, 8)["output_ids"])
+        return replies
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +158,11 @@ def test_requests_wait_for_a_shared_prefix_that_is_being_prefilled(server):
         wait_for(lambda: server.status()["requests"]["active"] or leader.done())
         replies = concurrently(lambda token: server.generate([*shared, token], 1), [2, 3])
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [7000, 7000]
+
+
+def test_a_sweep_does_not_count_refused_requests(server, tmp_path):
+    with pytest.raises(SweepError, match="2 of 2 requests failed"):
+        Traffic(prompt_tokens=CONTEXT + 1).measure("ours", server.url, Level(2, clients=1), tmp_path / "log")
 
 
 def test_the_cases_reach_what_they_are_meant_to(plain):

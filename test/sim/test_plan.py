@@ -60,5 +60,16 @@ def test_a_limit_that_nothing_meets_is_reported_with_the_best_there_is(capsys):
     assert plan(capsys, "--devices", 2, *SMALL, "--max-time-per-token", 1).startswith("No deployment keeps to 1 ms")
 
 
+@pytest.mark.parametrize("load", [["--rate", 2], ["--max-time-per-token", 12]])
+def test_printed_figures_are_those_of_the_whole_workload(capsys, fast_draft, load):
+    common = ["--profile", fast_draft, "--requests", 64, "--new-tokens", 24, "--depth", 4, "--json"]
+    pooled = json.loads(plan(capsys, *common, "--devices", 2, *load))["pooled"]
+    layout = [f"--{name.replace('_', '-')}={pooled[name]}" for name in ("draft_batch", "target_batch", "max_running")]
+    main(["simulate", *map(str, common + (load if "--rate" in load else [])), *layout])
+    alone = json.loads(capsys.readouterr().out)
+    assert (pooled["max_running"] == 64) == ("--rate" in load)
+    assert [pooled[name] - alone[name] for name in ("tokens_per_s", "time_to_first_token_ms")] == [0, 0]
+
+
 def test_one_device_has_no_room_for_two_pools(capsys):
     assert "Pooled speculation: none fits" in plan(capsys, "--devices", 1, *SMALL)

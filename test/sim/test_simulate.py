@@ -99,6 +99,17 @@ def test_cpu_workers_beyond_the_cores_slow_each_other():
     assert run(profile=one_core, **workload).tokens_per_s < 0.6 * run(**workload).tokens_per_s
 
 
+def test_adaptive_depth_gives_up_on_a_slow_draft_and_selection_trims_a_full_target():
+    workload = {"requests": 16, "new_tokens": 60}
+    adaptive, plain = (
+        run(Layout(adaptive_depth=True), **workload),
+        run(Layout(policy="plain", draft_workers=0), **workload),
+    )
+    assert adaptive.tokens_per_s == pytest.approx(plain.tokens_per_s, rel=0.05)
+    full = Layout(target_batch=128, draft_speeds=(20.0,))
+    assert run(replace(full, selective=True), new_tokens=30).tokens_per_s > 1.2 * run(full, new_tokens=30).tokens_per_s
+
+
 def test_a_seed_repeats_a_run():
     workload = {"requests": 20, "new_tokens": 30, "rate": 50.0}
     assert run(**workload) == run(**workload) != run(seed=1, **workload)
@@ -149,6 +160,7 @@ def test_a_single_token_needs_no_round(policy, tmp_path, capsys):
         ("--trace no/such/folder/t.json", "a folder that exists"),
         ("--prompt-tokens 40000", "a device has room for 36864"),
         ("--policy paired --target-workers 2", "as many draft workers"),
+        ("--policy colocated --adaptive-depth", "need --policy pooled"),
         ("--ideal --new-tokens 1", "2 or more"),
         ("--profile missing.json", "built in: rtx4090-qwen3"),
     ],

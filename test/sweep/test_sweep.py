@@ -18,6 +18,7 @@ SPEC_BENCH = '{"question_id": 1, "turns": ["Caf\u00e9?", "And?"]}\n\n{"turns": [
 SHAREGPT = [
     {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
     {"conversations": []},
+    {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a repeat"}]},
     {"conversations": [{"from": "gpt", "value": "cut off"}, {"from": "human", "value": "r"}]},
     {"conversation": [{"role": "user", "content": "s"}, {"role": "assistant", "content": "b"}]},
 ]

@@ -11,7 +11,7 @@ from sglang_nebula.cli.options import Output, add_workload, count, plot_file, po
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.baselines import replica_capacity
 from sglang_nebula.sim.pictures import plot_plan
-from sglang_nebula.sim.planner import DEPTHS, Option, Search, best
+from sglang_nebula.sim.planner import DEPTHS, Option, Search
 from sglang_nebula.sim.scenario import Scenario
 
 _NAMES = {"pooled": "Pooled speculation", "colocated": "Co-located speculation", "plain": "Plain decoding"}
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> Output:
     if args.plot:
         plot_plan(options, args.devices, limit_ms, args.plot)
 
-    found = {policy: option for policy in options if (option := best(options[policy], limit_ms))}
-    ranked = sorted(found, key=lambda policy: -found[policy].summary.tokens_per_s)
+    found = {policy: option for policy in options if (option := search.best(options[policy], limit_ms))}
+    ranked = [each.scenario.layout.policy for each in search.ranked([*found.values()])] if found else []
     result = {
         "method": "simulated",
         "profile": profile.describe(),
@@ -48,8 +48,11 @@ def run(args: argparse.Namespace) -> Output:
 
     rates = [found[policy].summary.tokens_per_s for policy in ranked]
     margins = [f"{rates[0] / rate:.2f}x {_NAMES[policy].lower()}" for policy, rate in zip(ranked, rates, strict=True)]
+    margin = f", with {' and '.join(margins[1:])}" if margins[1:] else ""
+    if args.rate:
+        margin = f": {rates[0]:,.0f} tokens/s over the run, of {args.rate * args.new_tokens:,.0f} asked for"
     lines = [
-        f"{_NAMES[ranked[0]]} wins" + (f", with {' and '.join(margins[1:])}." if margins[1:] else "."),
+        f"{_NAMES[ranked[0]]} wins{margin}.",
         f"Simulated on {args.devices} devices, from the {profile.describe()}.",
         "",
         table([_HEADER, *(_row(found[policy]) for policy in ranked)]),
@@ -65,7 +68,7 @@ def run(args: argparse.Namespace) -> Output:
     return result, "\n".join(lines)
 
 
-_HEADER = ["", "workers", "batch", "depth", "running", "tokens/s", "ms/token", "rounds/s"]
+_HEADER = ["", "workers", "batch", "depth", "running", "tokens/s", "ms/token", "first token, ms", "rounds/s"]
 
 
 def _row(option: Option) -> list[str]:
@@ -79,6 +82,7 @@ def _row(option: Option) -> list[str]:
         str(layout.max_running),
         f"{summary.tokens_per_s:,.0f}",
         f"{summary.time_per_token_ms:,.1f}",
+        f"{summary.time_to_first_token_ms:,.0f}",
         f"{summary.rounds_per_s:,.0f}",
     ]
 
@@ -86,7 +90,7 @@ def _row(option: Option) -> list[str]:
 def _describe(option: Option) -> dict[str, Any]:
     layout, summary = option.scenario.layout, option.summary
     settings = ("draft_workers", "target_workers", "draft_batch", "target_batch", "max_running")
-    figures = ("tokens_per_s", "rounds_per_s", "time_per_token_ms")
+    figures = ("tokens_per_s", "rounds_per_s", "time_per_token_ms", "time_to_first_token_ms")
     return {
         **{name: getattr(layout, name) for name in settings},
         "depth": option.scenario.depth,

@@ -4,9 +4,8 @@ import argparse
 import contextlib
 import re
 import shlex
-import signal
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -82,7 +81,6 @@ def run(args: argparse.Namespace) -> Output:
     if (args.output / _RESULTS).exists():
         raise SweepError(f"{args.output} already holds a sweep; name another --output")
     args.output.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a launched server is stopped
 
     points: list[Point] = []
     failures: list[str] = []
@@ -94,7 +92,9 @@ def run(args: argparse.Namespace) -> Output:
                 with contextlib.nullcontext(url) if url else launched(words, args.output / f"{name}.log") as address:
                     for index, level in enumerate(levels, 1):
                         bar.set_description(f"Measuring {name} at {level}")
-                        points.append(traffic.measure(name, address, level, args.output / f"{name}-{index}.bench.log"))
+                        # A cache that is not flushed should not have seen the prompts.
+                        fresh = replace(traffic, seed=args.seed + index * args.no_flush)
+                        points.append(fresh.measure(name, address, level, args.output / f"{name}-{index}.bench.log"))
                         _save(result, points, args.output)
                         bar.update()
             except SweepError as error:
@@ -120,7 +120,10 @@ def _levels(args: argparse.Namespace) -> list[Level]:
 
 
 def _traffic(args: argparse.Namespace, most_requests: int) -> Traffic:
-    exchanges = read_exchanges(args.dataset) if args.dataset else None
+    exchanges, new_tokens = read_exchanges(args.dataset) if args.dataset else None, args.new_tokens
+    if exchanges and new_tokens is None:
+        answered = [each for each in exchanges if each.reply]
+        exchanges, new_tokens = (answered, None) if answered else (exchanges, DEFAULT_NEW_TOKENS)
     if exchanges and len(exchanges) < most_requests:
         # A repeated prompt would hit the prefix cache, and flatter the server.
         raise SweepError(f"{args.dataset} has {len(exchanges)} prompts, too few for {most_requests}; lower --requests")
@@ -129,7 +132,7 @@ def _traffic(args: argparse.Namespace, most_requests: int) -> Traffic:
     return Traffic(
         exchanges=exchanges,
         prompt_tokens=args.prompt_tokens,
-        new_tokens=args.new_tokens,
+        new_tokens=new_tokens,
         chat_template=not args.no_chat_template,
         flush_cache=not args.no_flush,
         seed=args.seed,
@@ -139,6 +142,8 @@ def _traffic(args: argparse.Namespace, most_requests: int) -> Traffic:
 
 def _save(result: object, points: list[Point], folder: Path) -> None:
     """After every point, so that an interruption loses none."""
-    (folder / _RESULTS).write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    partial = folder / f".{_RESULTS}.partial"
+    partial.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    partial.replace(folder / _RESULTS)
     (folder / "table.txt").write_text(table(report.rows(points)) + "\n", encoding="utf-8")
     report.plot(points, folder / "latency.png")

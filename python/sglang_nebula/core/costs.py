@@ -53,10 +53,16 @@ class Profile(Struct, frozen=True):
     restore_bytes_per_s: float
     write_back_bytes_per_s: float
     base_context: int = 0
+    # On a GPU, a chain shorter than this is either padded to it, or has its context read once for each token.
+    verify_width: int = 0
 
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
-        step_s = self.step(load.rounds + load.proposals) + self.seconds_per_context_token * further_context
+        context_s, tokens = self.seconds_per_context_token * further_context, load.rounds + load.proposals
+        if load.rounds < tokens < (padded := load.rounds * self.verify_width):
+            step_s = min(self.step(padded) + context_s, self.step(tokens) + context_s * tokens / load.rounds)
+        else:
+            step_s = self.step(tokens) + context_s
         return load.steps * step_s + self.prefill(load.prefill_tokens)
 
 

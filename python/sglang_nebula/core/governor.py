@@ -37,7 +37,9 @@ class Governor:
             self._review(now)
         for request in requests:
             if request.speculate:
-                request.depth = self._depths.choose(request) if self._policy.adaptive else self._policy.depth
+                request.depth = self._adaptive_depth(request) if self._policy.adaptive else self._policy.depth
+                if self._policy.adaptive:
+                    self.working_set.recount(request)
 
     def drafted(self, requests: Sequence[Request]) -> None:
         """These requests have just got their proposals from one batch."""
@@ -58,7 +60,12 @@ class Governor:
         if self._policy.restore_full:
             return []
         self._review(now)
-        return self.working_set.balance(self._target_room, self._draft_room)
+        return self.working_set.balance(self._target_room, math.inf if self._policy.adaptive else self._draft_room)
+
+    def _adaptive_depth(self, request: Request) -> int:
+        """A request for which the drafters have no room takes plain steps, and need not be parked."""
+        others = self.working_set.draft_tokens - request.counted[1]
+        return self._depths.choose(request) if others + len(request.tokens) <= self._draft_room else 0
 
     def _load(self) -> tuple[int, float]:
         """The requests that are running, and their mean context."""

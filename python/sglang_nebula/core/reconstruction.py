@@ -88,6 +88,8 @@ class Reconstruction:
         for index, candidate in enumerate(pool.window(_WINDOW * worker.spec.batch_limit)):
             request, ready_at = candidate.request, candidate.ready_at
             lane, yields = request.lanes[worker.stage], False
+            if worker.neighbours and ready_at > self._free_at + self._slack_s:
+                continue  # waiting for another device would keep this one from its other workers
             if lane.running:
                 # The KV that the next step needs is being computed, so only that device is sure to have it.
                 if not (keeps_kv and lane.home is worker):

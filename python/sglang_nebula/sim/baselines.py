@@ -93,6 +93,8 @@ class _Replica:
 
 
 def simulate_baseline(scenario: Scenario) -> Records:
+    if scenario.layout.adaptive_depth or scenario.layout.selective or scenario.layout.restore_full:
+        raise ScenarioError("--adaptive-depth, --selective and --kv-restore full need --policy pooled")
     clock, records = Clock(), Records()
     clients = Clients(scenario.workload, records)
     replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]

@@ -4,6 +4,7 @@ A closed-form rate ranks thousands of layouts, and the simulator judges the few 
 reported comes from the simulator. Time per token is traded against throughput by limiting running requests.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -24,6 +25,7 @@ DEPTHS = range(1, 9)
 _FINALISTS, _FINALISTS_WHEN_LIMITED = 6, 2
 # A limit on running requests is judged on this many times as many requests, which keeps low limits quick.
 _GENERATIONS = 2
+_KEEPS_UP = 0.95
 
 
 class Option(NamedTuple):
@@ -50,6 +52,26 @@ class Search:
             options[scenario.layout.policy].append(Option(scenario, simulate(scenario)[0]))
         return options
 
+    def best(self, options: list[Option], max_time_per_token_ms: float | None = None) -> Option | None:
+        """Of the options within the limit. Its figures are always those of the whole workload."""
+        options = list(options)
+        while allowed := [
+            each for each in options if each.summary.time_per_token_ms <= (max_time_per_token_ms or math.inf)
+        ]:
+            winner = self.ranked(allowed)[0]
+            if winner.scenario.workload == self.workload:
+                return winner
+            whole = replace(winner.scenario, workload=self.workload)
+            options[options.index(winner)] = Option(whole, simulate(whole)[0])
+        return None
+
+    def ranked(self, options: list[Option]) -> list[Option]:
+        """By tokens a second. At a given rate all that keep up deliver the same, so those go by time per token."""
+        enough = _KEEPS_UP * max(each.summary.tokens_per_s for each in options) if self.workload.rate else math.inf
+        return sorted(
+            options, key=lambda each: (-min(each.summary.tokens_per_s, enough), each.summary.time_per_token_ms)
+        )
+
     def _limits(self) -> list[int]:
         most = min(self.workload.clients or self.workload.requests, self.workload.requests)
         return [most >> halvings for halvings in range(most.bit_length())]
@@ -57,7 +79,7 @@ class Search:
     def _finalists(self, policy: Arrangement, limit: int) -> list[Scenario]:
         is_limited = limit != self._limits()[0]
         workload = self.workload
-        if is_limited:
+        if is_limited and not workload.rate:
             workload = replace(workload, requests=min(workload.requests, _GENERATIONS * max(limit, self.devices)))
         rated = []
         for layout in self._layouts(policy, limit):
@@ -67,7 +89,11 @@ class Search:
             except ScenarioError:
                 continue  # it does not fit in memory
         rated.sort(key=lambda each: -each[0])
-        return [scenario for _, scenario in rated[: _FINALISTS_WHEN_LIMITED if is_limited else _FINALISTS]]
+        chosen = [scenario for _, scenario in rated[: _FINALISTS_WHEN_LIMITED if is_limited else _FINALISTS]]
+        if workload.rate:
+            # The arrivals decide how many run. A limit would only move waiting to before the first token.
+            return [_limited(each, self._limits()[0]) for each in chosen[: 1 if is_limited else None]]
+        return [_limited(each, limit) for each in chosen]
 
     def _layouts(self, policy: Arrangement, limit: int) -> Iterator[Layout]:
         draft_devices, target_devices = self.profile.draft.devices, self.profile.target.devices
@@ -91,9 +117,12 @@ class Search:
                         )
 
 
-def best(options: list[Option], max_time_per_token_ms: float | None) -> Option | None:
-    allowed = [each for each in options if each.summary.time_per_token_ms <= (max_time_per_token_ms or float("inf"))]
-    return max(allowed, key=lambda each: each.summary.tokens_per_s, default=None)
+def _limited(scenario: Scenario, limit: int) -> Scenario:
+    """Replicas have equal limits, so a baseline may run a few more requests than asked for, or fewer."""
+    scenario = replace(scenario, layout=replace(scenario.layout, max_running=limit))
+    if scenario.layout.policy != "pooled":
+        limit = replica_capacity(scenario) * num_replicas(scenario)
+    return replace(scenario, layout=replace(scenario.layout, max_running=limit))
 
 
 def frontier(options: list[Option]) -> list[Option]:

@@ -85,6 +85,8 @@ class Scenario:
     def costs(self, stage: Stage, index: int = 0) -> Profile:
         speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
         costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
+        if stage is Stage.TARGET and self.profile.device == "cuda":
+            costs = replace(costs, verify_width=self.depth + 1)
         return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
 
     def batch_limit(self, stage: Stage) -> int:

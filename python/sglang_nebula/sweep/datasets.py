@@ -18,7 +18,7 @@ class Exchange(NamedTuple):
 
 
 def read_exchanges(path: Path) -> list[Exchange]:
-    """The first thing that the user says in each record. ShareGPT has records with none, which are left out."""
+    """The first thing that the user says in each record, without repeats. Some ShareGPT records have none."""
     try:
         data = path.read_bytes()
         records = list(_records(data.decode(json.detect_encoding(data))))
@@ -26,7 +26,7 @@ def read_exchanges(path: Path) -> list[Exchange]:
         raise SweepError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise SweepError(f"{path} is neither JSON nor JSON Lines: {error}") from error
-    exchanges = []
+    replies_by_prompt: dict[str, str | None] = {}
     for number, record in enumerate(records, 1):
         try:
             turns = _turns(record)
@@ -38,10 +38,10 @@ def read_exchanges(path: Path) -> list[Exchange]:
             first := next((at for at, (is_user, text) in enumerate(turns) if is_user and text.strip()), None)
         ) is not None:
             replies = [text for is_user, text in turns[first + 1 : first + 2] if not is_user]
-            exchanges.append(Exchange(turns[first][1], replies[0] if replies else None))
-    if not exchanges:
+            replies_by_prompt.setdefault(turns[first][1], replies[0] if replies else None)
+    if not replies_by_prompt:
         raise SweepError(f"{path} has no prompts")
-    return exchanges
+    return [Exchange(*each) for each in replies_by_prompt.items()]
 
 
 def write_sharegpt(exchanges: list[Exchange], path: Path) -> None:

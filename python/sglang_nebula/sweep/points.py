@@ -18,7 +18,7 @@ from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.servers import last_line
 
 DEFAULT_NEW_TOKENS = 128
-# SGLang passes over prompts and replies that are too short or too long, so it gets more than it needs.
+# SGLang passes over prompts and replies that are too short, or too long if it is given a limit, so it gets more than it needs.
 _SPARE_PROMPTS = 4
 
 
@@ -56,7 +56,7 @@ class Point(Struct, frozen=True, kw_only=True):
 class Traffic:
     exchanges: list[Exchange] | None = None  # None: random tokens
     prompt_tokens: int = 128  # of random prompts
-    new_tokens: int | None = None  # None: as many as each reply has, if the file has replies
+    new_tokens: int | None = None  # None: as many as each reply has
     chat_template: bool = True
     flush_cache: bool = True
     seed: int = 0
@@ -72,8 +72,12 @@ class Traffic:
                 if subprocess.run(command, stdout=stream, stderr=stream, check=False).returncode or not output.exists():
                     raise SweepError(f"the benchmark failed with: {last_line(log)} (see {log})")
             result = json.loads(output.read_text())
-        if result["completed"] != level.requests:
-            raise SweepError(f"only {result['completed']} of {level.requests} requests completed (see {log})")
+        # SGLang counts a refused stream as completed, with all of its tokens. It has no first token, though.
+        if failed := level.requests - min(result["completed"], sum(map(bool, result["ttfts"]))):
+            raise SweepError(
+                f"{failed} of {level.requests} requests failed or were not sent (see {log}); to leave out a file's "
+                "longest records, add --bench-args='--sharegpt-context-len TOKENS'"
+            )
         return Point(
             server=server,
             **level._asdict(),
@@ -89,15 +93,19 @@ class Traffic:
     def _flags(self, level: Level, prompts: Path) -> list[object]:
         flags: list[object] = ["--backend", "sglang", "--num-prompts", level.requests, "--seed", self.seed]
         flags += ["--max-concurrency", level.clients] if level.clients else ["--request-rate", level.rate]
-        flags += ["--ready-check-timeout-sec", 10, "--disable-tqdm", *["--flush-cache"] * self.flush_cache]
+        flags += [
+            "--ready-check-timeout-sec",
+            10,
+            "--disable-tqdm",
+            "--output-details",
+            *["--flush-cache"] * self.flush_cache,
+        ]
         new_tokens = self.new_tokens or DEFAULT_NEW_TOKENS
         if self.exchanges is None:
             lengths = ["--random-input-len", self.prompt_tokens, "--random-output-len", new_tokens]
-            return [*flags, "--dataset-name", "random-ids", *lengths, "--random-range-ratio", 1]
-        answered = [each for each in self.exchanges if each.reply]
-        follows_replies = self.new_tokens is None and len(answered) >= level.requests
-        usable = answered if follows_replies else self.exchanges
-        write_sharegpt(Random(self.seed).sample(usable, min(_SPARE_PROMPTS * level.requests, len(usable))), prompts)
+            return [*flags, "--dataset-name", "random-ids", *lengths, "--random-range-ratio", 1, "--tokenize-prompt"]
+        count = min(_SPARE_PROMPTS * level.requests, len(self.exchanges))
+        write_sharegpt(Random(self.seed).sample(self.exchanges, count), prompts)
         flags += [
             "--dataset-name",
             "sharegpt",
@@ -105,4 +113,4 @@ class Traffic:
             prompts,
             *["--apply-chat-template"] * self.chat_template,
         ]
-        return flags if follows_replies else [*flags, "--sharegpt-output-len", new_tokens]
+        return flags if self.new_tokens is None else [*flags, "--sharegpt-output-len", new_tokens]

@@ -30,6 +30,9 @@ def launched(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*command, *words[len(assignments) :], "--host", "127.0.0.1", "--port", str(port)]
+    # The server has a session of its own, so whatever ends this process has to pass through the clean-up below.
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    handlers = {number: signal.signal(number, lambda caught, _: sys.exit(128 + caught)) for number in fatal}
     with log.open("w") as output:
         process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment, start_new_session=True)
     try:
@@ -42,13 +45,17 @@ def launched(
             time.sleep(0.2)
         yield url
     finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_S)
-        # The next server needs the memory of all of this one's processes.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        try:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_S)
+        finally:
+            # The next server needs the memory of all of this one's processes.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
 
 def last_line(log: Path) -> str:

@@ -14,10 +14,11 @@ from sglang_nebula.worker.sequences import Job
 
 
 class Verifier:
-    def __init__(self, model: Model, costs: Profile | None = None) -> None:
-        """Without `costs`, no verification is ever padded."""
+    def __init__(self, model: Model, costs: Profile | None = None, max_padded: int = 0) -> None:
+        """A batch of up to `max_padded` short chains is padded if `costs` say that this is cheaper."""
         self._model = model
         self._costs = costs
+        self._max_padded = max_padded
 
     @torch.inference_mode()
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
@@ -49,7 +50,9 @@ class Verifier:
         width, rows = self._model.verify_width, sum(len(each.tokens) for each in segments)
         if rows == width * len(segments):
             return True
-        if self._costs is None or any(each.start + width > self._model.context_length for each in segments):
+        if self._costs is None or len(segments) > self._max_padded:
+            return False
+        if any(each.start + width > self._model.context_length for each in segments):
             return False
         padded = Load(len(segments), sum(each.start for each in segments), proposals=(width - 1) * len(segments))
         by_rows = Load(rows, sum(each.start * len(each.tokens) for each in segments))

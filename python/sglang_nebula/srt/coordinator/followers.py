@@ -1,35 +1,46 @@
-"""Finds waiting requests whose prompt is, in good part, being prefilled for another request right now.
+"""Holds back waiting requests whose prompt is, in good part, being prefilled for another request right now.
 
 The prefix cache learns of a prompt when its prefill ends. We admit ahead of the workers, so without this a burst
 of requests with one system prompt would each compute it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from sglang_nebula.srt.coordinator.commit import LiveRequest
 
 _LEAST_SHARED = 16
 _LOOK_AHEAD = 64  # requests of the queue
 
 
-def find_followers(waiting: Sequence[Any], prefilling: Iterable[Any]) -> list[Any]:
-    """A follower shares half of what its leader has to compute, so it waits at most twice as long as it saves."""
-    # By a short piece of the shared part first, as prompts are long and mostly differ.
-    leaders: defaultdict[int, defaultdict[tuple[int, ...], list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for req in prefilling:
-        if (half := (len(req.origin_input_ids) - req.prefix_len) // 2) >= _LEAST_SHARED:
-            end = req.prefix_len + half
-            leaders[end][_piece(req, end)].append(req)
-    return [
-        req
-        for req in waiting[:_LOOK_AHEAD]
-        if any(
-            req.origin_input_ids[:end] == leader.origin_input_ids[:end]
-            for end, by_piece in leaders.items()
-            for leader in by_piece.get(_piece(req, end), ())
-        )
-    ]
+class Followers:
+    """A follower shares half of what its leader has to compute. It follows only once, so it cannot starve."""
+
+    def __init__(self) -> None:
+        self.prefilling: set[LiveRequest] = set()
+        self._leader_of: WeakKeyDictionary[Any, LiveRequest] = WeakKeyDictionary()
+
+    def among(self, waiting: Sequence[Any]) -> list[Any]:
+        leaders = {live for live in self.prefilling if not live.core.parked}
+        # By a short piece of the shared part first, as prompts are long and mostly differ.
+        index: defaultdict[int, dict[tuple[object, ...], LiveRequest]] = defaultdict(dict)
+        for live in leaders:
+            if (half := (len(live.req.origin_input_ids) - live.req.prefix_len) // 2) >= _LEAST_SHARED:
+                end = live.req.prefix_len + half
+                index[end][_key(live.req, end)] = live
+        for req in waiting[:_LOOK_AHEAD]:
+            for end, by_key in index.items() if req not in self._leader_of else ():
+                if (leader := by_key.get(_key(req, end))) and _can_reuse(req, leader.req, end):
+                    self._leader_of[req] = leader
+        return [req for req in waiting[:_LOOK_AHEAD] if self._leader_of.get(req) in leaders]
 
 
-def _piece(req: Any, end: int) -> tuple[int, ...]:
-    return tuple(req.origin_input_ids[end - _LEAST_SHARED : end])
+def _key(req: Any, end: int) -> tuple[object, ...]:
+    return req.extra_key, req.cache_salt, req.priority, *req.origin_input_ids[end - _LEAST_SHARED : end]
+
+
+def _can_reuse(req: Any, leader: Any, end: int) -> bool:
+    longest = req._compute_max_prefix_len(len(req.origin_input_ids))
+    return bool(longest >= end and req.origin_input_ids[:end] == leader.origin_input_ids[:end])

@@ -23,7 +23,7 @@ from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.scheduler import Scheduler, Verdict
 from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
 from sglang_nebula.srt.coordinator.fleet import Fleet
-from sglang_nebula.srt.coordinator.followers import find_followers
+from sglang_nebula.srt.coordinator.followers import Followers
 from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
 from sglang_nebula.srt.coordinator.status import describe
@@ -44,7 +44,7 @@ class Coordinator(SrtScheduler):
         self.core = Scheduler(fleet.deployment.policy, PageLedger(fleet.deployment.arena_tokens))
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
-        self._prefilling: set[Any] = set()
+        self._followers = Followers()
         self._epochs = count(1)
         super().__init__(server_args, port_args)
         self._seeds = Random(self.random_seed)
@@ -136,7 +136,7 @@ class Coordinator(SrtScheduler):
     # Between the core and the workers.
 
     def _longest_sleep_s(self) -> float:
-        longest_s = 0.001 if self.grammar_manager.has_waiting_grammars() else _TICK_S
+        longest_s = 0.001 if self.grammar_manager.has_waiting_grammars() and self._can_admit() else _TICK_S
         if self._engine_paused or (wake_at := self.core.wake_at) is None:
             return longest_s
         return min(max(wake_at - time.monotonic(), 0.0), longest_s)
@@ -170,9 +170,12 @@ class Coordinator(SrtScheduler):
 
     # A request's life.
 
-    def _admit(self) -> None:
+    def _can_admit(self) -> bool:
         # While requests are parked, a new one would only be parked too, unless it may outrank them.
-        while self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked):
+        return self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked)
+
+    def _admit(self) -> None:
+        while self._can_admit():
             if (batch := self._next_prompts()) is None:
                 return
             self.running_batch.reqs += batch.reqs
@@ -184,7 +187,7 @@ class Coordinator(SrtScheduler):
     def _next_prompts(self) -> Any:
         """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache."""
         queue = self.waiting_queue
-        followers = find_followers(queue, self._prefilling) if queue and not self.tree_cache.disable else []
+        followers = self._followers.among(queue) if queue and not self.tree_cache.disable else []
         if followers:
             self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
         batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
@@ -200,7 +203,7 @@ class Coordinator(SrtScheduler):
         if self.enable_priority_scheduling:
             live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
         self._live[epoch] = live
-        self._prefilling.add(req)
+        self._followers.prefilling.add(live)
         self.core.admit(live.core, time.monotonic())
         return live
 
@@ -225,7 +228,7 @@ class Coordinator(SrtScheduler):
         self.maybe_send_health_check_signal()
 
     def _share_prompt(self, live: LiveRequest) -> None:
-        self._prefilling.remove(live.req)
+        self._followers.prefilling.remove(live)
         if not live.req.finished():
             checkpoint_kv_cache(live.req, self.tree_cache)
             live.pages = self._row(live.req).tolist()
@@ -252,8 +255,7 @@ class Coordinator(SrtScheduler):
 
     def _forget(self, req: Any) -> None:
         epoch = self._epoch_of.pop(req)
-        del self._live[epoch]
-        self._prefilling.discard(req)
+        self._followers.prefilling.discard(self._live.pop(epoch))
         self.core.remove(epoch)
         self.running_batch.batch_is_full = False
 

@@ -52,6 +52,9 @@ class PackedWeight:
     def embedding(self, layer: Any, tokens: torch.Tensor) -> torch.Tensor:
         return torch.mul(self._table[tokens].float(), self._unscale)
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """SGLang calls this after an update, which has been packed by then."""
+
     def unpack(self) -> torch.Tensor:
         if self._table is not None:
             return torch.mul(self._table.float(), self._unscale)
@@ -75,11 +78,11 @@ def _pack(model: Any) -> None:
         is_plain = type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
         if is_plain and layer.weight.dtype == torch.float32:
             by_weight.setdefault(id(layer.weight), []).append(layer)
-    head = getattr(model, "lm_head", None)
+    head = getattr(model, "lm_head", None)  # a model without one multiplies by its embeddings
 
     def pack(layers: list[Any]) -> None:
         is_table = any(type(each) is VocabParallelEmbedding for each in layers)
-        packed = PackedWeight(layers[0], is_head=head in layers, is_table=is_table)
+        packed = PackedWeight(layers[0], is_head=head is None or head in layers, is_table=is_table)
         for layer in layers:
             layer.quant_method = packed
         layers[0].weight.data = torch.empty(0)

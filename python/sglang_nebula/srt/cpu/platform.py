@@ -38,7 +38,10 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
     def post_load_model(self, model: Any) -> None:
-        if os.environ.get(STOCK_LAYERS) != "1":
+        from sglang.srt.runtime_context import get_lora
+
+        # LoRA's layers read the weights themselves.
+        if os.environ.get(STOCK_LAYERS) != "1" and not get_lora().enable_lora:
             from sglang_nebula.srt.cpu.elementwise import shorten_layers
             from sglang_nebula.srt.cpu.linear import pack_weights
 

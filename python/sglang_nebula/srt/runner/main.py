@@ -15,9 +15,10 @@ from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
+from sglang.srt.model_executor.hook_manager import register_forward_hooks
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
 from sglang.srt.utils import configure_logger, suppress_other_loggers
 from sglang.srt.utils.network import get_free_port_below_ephemeral
 from tqdm import tqdm
@@ -77,7 +78,8 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     )
     runner.alloc_memory_pool()
     runner.init_attention_backends()
-    runner.init_cuda_graphs()
+    with get_observability().override(forward_hooks=None):  # they must not be captured, and more graphs follow
+        runner.init_cuda_graphs()
     return runner
 
 
@@ -92,6 +94,8 @@ def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int
             f"{plan.pool_tokens}; lower --nebula-{stage}-kv-tokens"
         )
     model = SrtModel(runner, policy.depth)
+    if hooks := get_observability().forward_hooks:
+        register_forward_hooks(runner.model, hooks)
     planes = model.kv_planes()
     arena = HostArena(arena_descriptor, deployment.arena_tokens, planes.token_shape, model.device)
     compute: Compute = (
@@ -126,11 +130,15 @@ def run_worker(assignment: Assignment) -> None:
         if plan.costs:
             parts.warm_up()
         costs = plan.costs or parts.measure().costs
+    # On a CPU, the rows of one request read its context once, so padding never helps.
+    pads = stage is Stage.TARGET and runner.device != "cpu"
+    if pads:
+        costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
     batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
     logger.info("Ready: a step of one token takes %.1f ms; batch limit %d", costs.step(1) * 1e3, batch_limit)
     rows = runner.max_running_requests
     spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, worker.device)
-    compute = Verifier(model, costs) if stage is Stage.TARGET else parts.compute
+    compute = Verifier(model, costs, plan.max_batch) if pads else parts.compute
     Worker(Link(assignment.address), spec, compute, parts.dma, parts.stream).run()
 
 
