@@ -18,7 +18,7 @@ from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.servers import last_line
 
 DEFAULT_NEW_TOKENS = 128
-# SGLang passes over prompts and replies that are too short, or too long if it is given a limit, so it gets more than it needs.
+# SGLang passes over some records for their length, so it gets more than it needs.
 _SPARE_PROMPTS = 4
 
 
