@@ -38,10 +38,11 @@ def print_emulated():
 
     ideal = simulate(Scenario(PROFILE, POOLED, Workload(), ideal=True))[0]
     compare("The paper's workload", "the ideal simulation", Workload(), ideal)
-    for prompt_tokens, new_tokens in [(16, 256), (16, 512), (2048, 256)]:
-        workload = Workload(prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+    # 128 long requests are four times what the targets hold. With `full`, 512 of them would take ten minutes.
+    for requests, prompt_tokens, new_tokens in [(512, 16, 256), (512, 16, 512), (128, 2048, 256)]:
+        workload = Workload(requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
         full = emulate(Scenario(PROFILE, AS_BUILT, workload))[0]
-        compare(f"{new_tokens} new tokens after {prompt_tokens:,}", "`full`, emulated", workload, full)
+        compare(f"{requests} requests of {prompt_tokens:,} + {new_tokens} tokens", "`full`, emulated", workload, full)
 
 
 def print_adaptive():

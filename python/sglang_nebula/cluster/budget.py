@@ -72,7 +72,7 @@ def split_memory(
         )
         # Twice what the targets hold leaves a prefix cache. Pinned memory cannot be swapped: take half at most.
         useful = 2 * sum(pool_tokens[each.stage] for each in placements if each.stage is Stage.TARGET)
-        arena_tokens = max(min(useful, host_room // 2 // arena.token_bytes), MIN_TOKENS)
+        arena_tokens = max(min(useful, host_room // (2 if gpu_bytes else 1) // arena.token_bytes), MIN_TOKENS)
     return Budget(pool_tokens, arena_tokens)
 
 

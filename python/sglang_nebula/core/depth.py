@@ -16,7 +16,7 @@ _LEVELS = 32  # of acceptance, for each of which a choice is worked out once
 _MARGIN = 1.05
 # The share of the time in plain steps that may be lost to probes. There are none under a load at which even a
 # draft with this acceptance would not pay.
-_PROBE_SHARE, _HOPEFUL = 0.02, 0.85
+_PROBE_SHARE, _HOPEFUL = 0.01, 0.85
 
 
 def tokens_per_round(acceptance: float, depth: int) -> float:

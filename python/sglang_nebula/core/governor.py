@@ -49,10 +49,10 @@ class Governor:
 
     def judged(self, request: Request, accepted: int) -> None:
         """Learn from a verdict, before it is committed."""
-        self._counters.plain_steps += request.prefilled and not request.proposals
+        if not request.proposals:
+            self._counters.plain_steps += request.prefilled
         successes, trials = self._selection.observe(request, accepted) if self._policy.selective else (0.0, 0.0)
-        trials += min(accepted + 1, len(request.proposals))
-        if trials and self._policy.adaptive:
+        if self._policy.adaptive and (trials := trials + min(accepted + 1, len(request.proposals))):
             self._depths.observe(request, successes + accepted, trials)
 
     def balance(self, now: float) -> list[Request]:

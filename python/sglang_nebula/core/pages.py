@@ -53,8 +53,7 @@ class PageLedger:
     def mark(self, stage: Stage, pages: Iterable[int], state: int) -> None:
         states = self._states[stage]
         for page in pages:
-            if page != SKIP_PAGE:
-                states[page] = state
+            states[page] = state  # SKIP_PAGE has a place too, which nothing reads
 
     def pin(self, pages: Sequence[int]) -> None:
         """Keep these pages from reuse until this very object is passed to `unpin`."""

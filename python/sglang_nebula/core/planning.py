@@ -60,7 +60,7 @@ class StagePlanner:
 
     def _must_wait(self, worker: WorkerView, now: float) -> bool:
         # A device has one prepared batch, so workers that share it take turns.
-        if any(each.prepared for each in worker.neighbours):
+        if worker.neighbours and any(each.prepared for each in worker.neighbours):
             return True
         # A batch frozen early would miss the requests that are still to come, and keep those in it from a worker
         # that is free sooner. So it waits for as long as is safe, unless it can be filled and takes no one's turn.

@@ -33,10 +33,11 @@ class Progress:
     def computed(self, ticket: Ticket, end: int) -> None:
         """The worker is writing back the positions before `end`. Give up the claim on the rest."""
         if span := ticket.write_back:
-            stage, kept = ticket.batch.worker.stage, max(end - span.start, 0)
+            stage, kept = ticket.batch.worker.stage, end - span.start if end > span.start else 0
             ticket.written = span.pages[:kept]
             self._pages.mark(stage, ticket.written, WRITING)
-            self._pages.mark(stage, span.pages[kept:], EMPTY)
+            if kept < len(span.pages):
+                self._pages.mark(stage, span.pages[kept:], EMPTY)
 
     def written(self, ticket: Ticket) -> None:
         """The ticket's copies are over."""
@@ -76,22 +77,22 @@ class Progress:
         request, worker = ticket.step.request, ticket.batch.worker
         if worker.neighbours and any(each.running for each in worker.neighbours):
             return False  # INPUT would start it on a busy device
-        is_its_turn = request.turn is worker.stage and request.turn_in_flight() is None
-        return is_its_turn or not ticket.ends_turn
+        return ticket.step.chunk_end is not None or (request.turn is worker.stage and not request.turn_in_flight())
 
     def _send_input(self, ticket: Ticket) -> None:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
         lane, chunk_end = request.lanes[stage], ticket.step.chunk_end
-        ticket.end = chunk_end or len(request.tokens)
+        length = len(request.tokens)
+        end = ticket.end = chunk_end or length
         proposals = request.proposals if stage is TARGET and not chunk_end else []
-        depth = request.depth_at(ticket.end, self._policy) if stage is DRAFT and not chunk_end else 0
+        depth = request.depth_at(end, self._policy) if stage is DRAFT and not chunk_end else 0
         ticket.depth = depth + len(proposals)
 
-        write_end = ticket.end + len(proposals)
+        write_end = end + len(proposals)
         if len(request.pages) < write_end:
             raise RuntimeError(f"epoch {request.epoch} has {len(request.pages)} host pages of {write_end}")
         # Whatever is recomputed is offered again, which fills a gap left by a writer that was dropped.
-        offer_from = max(min(lane.offered, resident.valid), lane.on_host)
+        offer_from = max(lane.offered if lane.offered < resident.valid else resident.valid, lane.on_host)
         write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
         claimed = self._pages.claim(stage, request.pages[write_start:write_end])
         request.pinned_pages += len(claimed)
@@ -99,9 +100,9 @@ class Progress:
 
         new_tokens = request.tokens[resident.known_tokens :]
         self._outbox.inputs[ticket.batch].append(
-            Work(request.epoch, new_tokens, resident.valid, ticket.end, depth, proposals, ticket.write_back)
+            Work(request.epoch, new_tokens, resident.valid, end, depth, proposals, ticket.write_back)
         )
-        resident.known_tokens = len(request.tokens)
-        resident.valid = ticket.end
-        lane.computed = max(lane.computed, ticket.end)
-        lane.offered = ticket.end
+        resident.known_tokens = length
+        resident.valid = lane.offered = end
+        if end > lane.computed:
+            lane.computed = end

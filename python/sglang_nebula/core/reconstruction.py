@@ -113,7 +113,9 @@ class Reconstruction:
         held = resident.valid if resident and not policy.restore_full else 0
         # The last token is always computed, for its logits.
         last, on_host = shortest - 1, request.lanes[stage].on_host
-        start = max(held, on_host if on_host < last else last)
+        start = on_host if on_host < last else last
+        if held > start:
+            start = held
         if start < last:
             start = self._pages.reach(stage, request.pages, start, last, WRITING)
             if start < last and self._pages.state(stage, request.pages[start]) == CLAIMED:

@@ -41,7 +41,10 @@ class WorkerView:
 
     def occupant(self) -> Batch | None:
         """The batch that is running on this worker's device."""
-        return self.running or next((each.running for each in self.neighbours if each.running), None)
+        for neighbour in self.neighbours:
+            if neighbour.running:
+                return neighbour.running
+        return self.running
 
     def free_at(self, now: float) -> float:
         """The predicted availability in Eq. 6."""
@@ -53,7 +56,8 @@ class WorkerView:
         num_slots += -num_slots % self.spec.page_size
         if resident is None:
             return num_slots, 1
-        num_slots = max(num_slots, resident.num_slots)
+        if num_slots < resident.num_slots:
+            num_slots = resident.num_slots
         return (num_slots - resident.num_slots, 0) if resident.pins else (num_slots, 1)
 
     def fits(self, slots: int, rows: int) -> bool:

@@ -171,17 +171,18 @@ class Scheduler:
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
         verdicts, drafted = [], []
         for ticket in batch.tickets:
-            request, outcome = ticket.step.request, outcomes.get(ticket.step.request.epoch)
+            request, ends_turn = ticket.step.request, ticket.step.chunk_end is None
+            outcome = outcomes.get(request.epoch)
             self._progress.computed(ticket, ticket.end + outcome.accepted if outcome else 0)
             if outcome is None or request.removed:
                 continue
             request.lanes[worker.stage].running = None
             if worker.stage is TARGET:
-                ends_prefill = ticket.ends_turn and not request.prefilled
+                ends_prefill = ends_turn and not request.prefilled
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
             elif outcome.confidences:
                 drafted.append(request)
-            if ticket.ends_turn:
+            if ends_turn:
                 self._end_turn(ticket, outcome)
             if request.prefill_backlog:
                 self._count_prefill(request)

@@ -107,7 +107,7 @@ class _Worker:
     def _finish(self, batch: _Batch, done: Done) -> None:
         self._machine.host.receive(self._id, done, self._clock.now)
         pairs = zip(batch.work, done.outcomes, strict=True)
-        tokens = sum(max(work.end + outcome.accepted - work.write_back.start, 0) for work, outcome in pairs)
+        tokens = sum(new for work, outcome in pairs if (new := work.end + outcome.accepted - work.write_back.start) > 0)
         written = Written(batch.id, batch.restored, self._out.carry(tokens * self._token_bytes))
         self._clock.at(self._out.free_at, lambda: self._machine.host.receive(self._id, written, self._clock.now))
 
