@@ -90,6 +90,12 @@ def test_a_drafter_does_not_keep_the_target_on_its_device_idle():
     assert shared > 0.6 * alone
 
 
+def test_a_slow_drafter_gives_way_to_the_targets_on_its_device_when_they_have_the_longer_queue():
+    drafter = {"draft-0": ready(Stage.DRAFT, batch_limit=8, round_s=0.012, device="0")}
+    cluster = serve(20, 0.8, new_tokens=64, specs=layout(1, 3, devices=2, batch_limit=2) | drafter)
+    assert all(len(cluster.workers[f"target-{index}"].history) > 10 for index in range(3))
+
+
 def test_adaptive_requests_that_a_drafter_has_no_room_for_take_plain_steps():
     specs = {
         "d": ready(Stage.DRAFT, batch_limit=16, round_s=0.004, num_slots=500, link=1e5),

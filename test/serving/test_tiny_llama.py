@@ -20,7 +20,8 @@ from support.server import concurrently, launch, nebula_flags, request, serve_lo
 
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
-SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
+# With larger batches, one target would keep up with the drafter and leave nothing to the others.
+SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256, "--nebula-target-batch", 3)
 # A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
 REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}

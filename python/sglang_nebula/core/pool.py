@@ -1,5 +1,6 @@
 """A stage's shared pool: the requests that any of its workers may put into a batch."""
 
+import math
 from collections import OrderedDict
 from itertools import islice
 
@@ -23,6 +24,11 @@ class Pool:
 
     def __len__(self) -> int:
         return len(self._finished) + len(self._pending)
+
+    def waiting_since(self) -> float:
+        for candidate in self._finished.values():
+            return candidate.ready_at
+        return math.inf
 
     def add_finished(self, request: Request, now: float) -> None:
         """A request that is already waiting keeps its age."""

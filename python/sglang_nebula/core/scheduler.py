@@ -115,7 +115,8 @@ class Scheduler:
     def plan(self, now: float) -> Commands:
         """The planning path: give a batch to each worker that has none prepared, if anything has changed."""
         self._balance(now)
-        for planner in self._planners.values():
+        # A device that the stages share goes to the one with the longest wait.
+        for planner in sorted(self._planners.values(), key=lambda planner: planner.pool.waiting_since()):
             for batch in planner.plan(now, self._working_set.size):
                 self._progress.revisit(*batch.tickets)
         return self.progress()
