@@ -22,6 +22,11 @@ class Host:
         self.records = Records()
         self.clients = Clients(workload, self.records)
         self.core = Scheduler(scenario.core_policy(), PageLedger(workload.requests * self._length))
+        # If KV moves for nothing, the host always has it, and one set of pages can stand for every request's.
+        self._ideal_pages = list(range(1, 1 + self._length))
+        if scenario.ideal:
+            for stage in Stage:
+                self.core.pages.mark(stage, self._ideal_pages, VALID)
         self._lives: dict[int, Life] = {}
         self._epochs = count()
         self._kv_waits: dict[str, float] = {}
@@ -76,8 +81,7 @@ class Host:
         request = Request(epoch, [0] * prompt_tokens, pages, self._length)
         self._lives[epoch] = life
         if self._scenario.ideal:
-            for stage in Stage:
-                self.core.pages.mark(stage, pages[:prompt_tokens], VALID)
+            request.pages = self._ideal_pages
             request.commit([0], self.core.policy)
             life.first_token_at = now
         self.core.admit(request, now)
