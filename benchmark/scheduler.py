@@ -110,14 +110,16 @@ def print_planning():
 def print_growth():
     print_header("Simulating", "CPU seconds", "Peak memory, MB")
     base = Workload(requests=256, prompt_tokens=100, new_tokens=64)
-    for name, workload in [
-        ("256 requests of 100 + 64 tokens", base),
-        ("10x the requests", replace(base, requests=2560)),
-        ("10x the prompt and the output", replace(base, prompt_tokens=1000, new_tokens=640)),
+    # The small one is repeated, so that every row averages the machine's noise over about as long.
+    for name, workload, repeats in [
+        ("256 requests of 100 + 64 tokens", base, 20),
+        ("10x the requests", replace(base, requests=2560), 2),
+        ("10x the prompt and the output", replace(base, prompt_tokens=1000, new_tokens=640), 2),
     ]:
         began = time.process_time()
-        simulate(Scenario(PROFILE, POOLED, workload))
-        seconds = time.process_time() - began
+        for _ in range(repeats):
+            simulate(Scenario(PROFILE, POOLED, workload))
+        seconds = (time.process_time() - began) / repeats
         tracemalloc.start()
         simulate(Scenario(PROFILE, POOLED, workload))
         print_row(name, f"{seconds:.2f}", f"{tracemalloc.get_traced_memory()[1] / 1e6:.1f}")

@@ -111,8 +111,8 @@ def print_kv(logs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["speed", "kv"])
-    # Two of them run twice, which shows how far the machine drifts.
-    order = ["nebula", "plain", "useless", "plain", "nebula", "stock"]
+    # Plain runs twice, which shows how far the machine drifts.
+    order = ["plain", "nebula", "useless", "plain", "stock"]
     parser.add_argument("--servers", nargs="*", choices=sorted(set(order)), default=order)
     parser.add_argument("--llama-cpp", type=shlex.split, action="append", default=[], metavar="COMMAND")
     args, logs = parser.parse_args(), Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
