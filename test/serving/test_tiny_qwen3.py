@@ -247,7 +247,7 @@ def test_a_dead_worker_stops_the_server_and_leaves_nothing_behind(server):
     processes = psutil.Process(server.process.pid).children(recursive=True)
     os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
     assert server.process.wait(90) != 0
-    assert "worker draft-0 exited" in server.log()
+    assert "worker draft-0 was ended" in server.log()
     _, alive = psutil.wait_procs(processes, timeout=10)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert not list(server.directory.glob("nebula-*"))

@@ -208,7 +208,7 @@ def test_drafters_take_turns_on_the_targets_cores(monkeypatch, cores, targets, d
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    workers = plan_workers([Placement(Stage.DRAFT, None)] * 2 + [Placement(Stage.TARGET, None)] * targets)
+    workers = plan_workers([Placement(Stage.DRAFT, None)] * 2 + [Placement(Stage.TARGET, None)] * targets, [])
     assert [worker.device for worker in workers] == [f"cpu:{share}" for share in devices]
     assert {worker.environment["OMP_NUM_THREADS"] for worker in workers} == {threads}
 

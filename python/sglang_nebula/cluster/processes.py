@@ -1,9 +1,10 @@
-"""Worker processes on this machine, which live no longer than the process that started them.
+"""Child processes on this machine, which live no longer than the process that started them.
 
-A child runs this module. Its standard input brings the function to call, and then stays open as a lifeline.
+A child calls a function, given as `module:name`, with an argument and then the descriptors that it was handed.
 """
 
-import functools
+import contextlib
+import ctypes
 import gc
 import os
 import pickle
@@ -11,56 +12,94 @@ import pkgutil
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn, Protocol
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-class WorkerProcess:
-    def __init__(
-        self, function: str, argument: object, environment: Mapping[str, str], descriptors: Sequence[int] = ()
-    ) -> None:
-        """Call `function`, a `module:name`, in a fresh interpreter that inherits `descriptors`."""
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, env=environment, pass_fds=descriptors
-        )
-        self.pid = self._process.pid
-        assert self._process.stdin is not None
-        self._lifeline = self._process.stdin
-        # Pickled twice, so that the child can watch the lifeline during the slow imports of the inner one.
-        pickle.dump((function, pickle.dumps(argument)), self._lifeline)
-        self._lifeline.flush()
+class Process(Protocol):
+    """The part of `subprocess.Popen` that we use."""
 
-    def check_alive(self, name: str) -> None:
-        if (code := self._process.poll()) is not None:
-            raise RuntimeError(f"worker {name} exited with code {code}; its own log is above")
+    pid: int
 
-    def wait(self) -> int:
-        return self._process.wait()
+    def poll(self) -> int | None: ...
 
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._lifeline.close()
+    def wait(self) -> int: ...
+
+    def kill(self) -> None: ...
 
 
-def _exit_with_parent() -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os._exit(1)
+def spawn(function: str, argument: object, environment: Mapping[str, str], descriptors: Sequence[int] = ()) -> Process:
+    """In a fresh interpreter."""
+    with stored_call(function, argument) as call:
+        numbers = map(str, [os.getpid(), call, *descriptors])
+        command = [sys.executable, "-P", "-m", __name__, *numbers]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[call, *descriptors])
 
 
-def _main() -> None:
-    # Ctrl-C reaches the whole process group. The server decides when its workers stop.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    function, argument = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # Importing SGLang makes millions of objects that stay. Collecting among them takes a fifth of the time.
+def stop(process: Process) -> None:
+    process.kill()
+    process.wait()
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+
+def prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def die_with(parent: int) -> None:
+    """The kernel does it, so it works on a process that is frozen or stuck too."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def stored_call(function: str, argument: object) -> Iterator[int]:
+    """A descriptor for `run_child` to read."""
+    with open(os.memfd_create("nebula-call"), "w+b") as file:
+        pickle.dump((function, argument), file)
+        file.seek(0)
+        yield file.fileno()
+
+
+def run_child(parent: int, call: int, *descriptors: int) -> NoReturn:
+    code = 1
+    try:
+        die_with(parent)
+        # Ctrl-C reaches the whole process group. The server decides when its workers stop.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        with lasting_imports(), open(call, "rb") as file:
+            name, argument = pickle.load(file)
+            function = pkgutil.resolve_name(name)
+        function(argument, *descriptors)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # An orderly exit would wait for threads, and so for a device that may never answer.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Importing SGLang makes millions of objects that stay. Collecting among them takes a fifth of the time."""
     gc.disable()
-    call = functools.partial(pkgutil.resolve_name(function), pickle.loads(argument))
-    gc.freeze()
-    gc.enable()
-    call()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":
-    _main()
+    run_child(*map(int, sys.argv[1:]))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from sglang_nebula.cluster.processes import WorkerProcess
+from sglang_nebula.cluster.processes import describe_exit, spawn, stop
 from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.sim.host import Host
 from sglang_nebula.sim.records import Clients, Records
@@ -20,14 +20,15 @@ def emulate(scenario: Scenario) -> tuple[Summary, Records]:
         hub = stack.enter_context(contextlib.closing(Hub()))
         for worker_id, spec in scenario.pooled_workers().items():
             argument = (hub.invite(worker_id), spec, scenario.workload, scenario.core_policy())
-            processes[worker_id] = WorkerProcess(f"{__package__}.emulated_worker:run", argument, os.environ)
-            stack.callback(processes[worker_id].stop)
+            processes[worker_id] = spawn(f"{__package__}.emulated_worker:run", argument, os.environ)
+            stack.callback(stop, processes[worker_id])
 
         def listen(until: float | None) -> None:
             timeout_s = _TICK_S if until is None else min(max(until - time.monotonic(), 0.0), _TICK_S)
             if not hub.wait(timeout_s):
                 for worker_id, process in processes.items():
-                    process.check_alive(worker_id)
+                    if (code := process.poll()) is not None:
+                        raise RuntimeError(f"worker {worker_id} {describe_exit(code)}; its own log is above")
             for worker_id, report in hub.receive():
                 host.receive(worker_id, report, time.monotonic())
                 hub.send_all(host.core.progress())

@@ -36,6 +36,7 @@ class Deployment:
     arena_tokens: int
     max_running_requests: int
     target_vocab_size: int
+    gpus: list[str]  # all that are visible, as CUDA_VISIBLE_DEVICES names them; none on a CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,5 +46,3 @@ class Assignment:
     deployment: Deployment
     worker: WorkerPlan
     address: Address
-    arena_descriptor: int
-    turn_descriptor: int

@@ -3,6 +3,7 @@
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.managers import scheduler
 
@@ -25,10 +26,12 @@ HOOKS = {
 
 def run_coordinator(server_args: Any, port_args: Any, environment: dict[str, str], ready: Connection) -> None:
     """`environment` is the launcher's, in which the GPUs are still visible."""
+    # First, as workers on a CPU start from a copy of this process.
+    fleet = Fleet(server_args._deployment, environment)
     # SGLang's allocator now manages the host arena, a token a page, and our core splits prompts into chunks.
     declare_resolution(server_args, "nebula", device="cpu", page_size=1, chunked_prefill_size=-1)
     install_hooks(HOOKS)
-    fleet = Fleet(server_args._deployment, environment)
+    torch.set_num_threads(1)
 
     def create(server_args: Any, port_args: Any) -> Coordinator:
         try:

@@ -15,6 +15,11 @@ from sglang_nebula.srt.errors import LaunchError
 _CPU_SPINS = 100_000
 
 
+def visible_gpus() -> list[str]:
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")[:count]] if named else [str(gpu) for gpu in range(count)]
+
+
 def place_workers(args: Any, num_gpus: int) -> list[Placement]:
     listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in Stage}
     counts = {stage: getattr(args, f"nebula_{stage}_workers") or len(listed[stage]) for stage in Stage}
@@ -66,7 +71,7 @@ def gpu_room(gpu: int, mem_fraction_static: float) -> int:
     return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
 
 
-def plan_workers(placements: Sequence[Placement]) -> list[WorkerPlan]:
+def plan_workers(placements: Sequence[Placement], gpus: Sequence[str]) -> list[WorkerPlan]:
     """On a CPU each target gets a share of the cores, on which drafters take turns with it.
 
     Splitting the cores between the stages would leave some idle whenever the stages are out of balance, and a
@@ -74,14 +79,13 @@ def plan_workers(placements: Sequence[Placement]) -> list[WorkerPlan]:
     """
     cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
     shares = min(sum(each.stage is Stage.TARGET for each in placements), cores)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     workers: list[WorkerPlan] = []
     for placement in placements:
         number = sum(each.stage is placement.stage for each in workers)
         if placement.gpu is None:
             device, environment = f"cpu:{number % shares}", _threads(cores // shares, _CPU_SPINS)
         else:
-            name = visible.split(",")[placement.gpu].strip() if visible else str(placement.gpu)
+            name = gpus[placement.gpu]
             device, environment = f"cuda:{name}", _threads(cores // len(placements), 0) | {"CUDA_VISIBLE_DEVICES": name}
         workers.append(
             WorkerPlan(id=f"{placement.stage}-{number}", stage=placement.stage, device=device, environment=environment)

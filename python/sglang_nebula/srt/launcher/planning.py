@@ -19,7 +19,7 @@ from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
 from sglang_nebula.srt.deployment import Deployment, StagePlan
 from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers
+from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers, visible_gpus
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
 from sglang_nebula.worker.drafter import USUAL_LAG
@@ -44,7 +44,8 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             f"--device {args.device} is not supported with --spec-mode nebula here: it needs an NVIDIA GPU, or a "
             "machine with no accelerator visible"
         )
-    placements = place_workers(args, 0 if on_cpu else torch.cuda.device_count())
+    visible = [] if on_cpu else visible_gpus()
+    placements = place_workers(args, len(visible))
     flags = {stage: _model_flags(stage, args, given, depth) for stage in Stage}
     configs = {stage: load_config(flags[stage]) for stage in reversed(Stage)}
     if not args.skip_tokenizer_init:
@@ -94,7 +95,8 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             restore_full=args.nebula_kv_restore == "full",
         ),
         stages=stages,
-        workers=plan_workers(placements),
+        workers=plan_workers(placements, visible),
+        gpus=visible,
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,

@@ -13,7 +13,7 @@ import torch
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 
-from sglang_nebula.cluster.processes import WorkerProcess
+from sglang_nebula.cluster.processes import spawn, stop
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.profiles.estimate import Shape
@@ -82,9 +82,9 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
 
 def _measure(deployment: Deployment, worker: WorkerPlan) -> Measurement:
     with tempfile.TemporaryFile() as result, _arena(deployment, worker.stage) as arena:
-        process = WorkerProcess(
+        process = spawn(
             "sglang_nebula.srt.runner.main:measure_worker",
-            (deployment, worker.stage, arena, result.fileno()),
+            (deployment, worker.stage),
             os.environ | worker.environment,
             [arena, result.fileno()],
         )
@@ -92,7 +92,7 @@ def _measure(deployment: Deployment, worker: WorkerPlan) -> Measurement:
             if code := process.wait():
                 raise LaunchError(f"measuring the {worker.stage} model failed with code {code}; its log is above")
         finally:
-            process.stop()
+            stop(process)
         result.seek(0)
         return msgspec.json.decode(result.read(), type=Measurement)
 

@@ -67,7 +67,9 @@ def _launch(
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=run_coordinator, args=(server_args, port_args, dict(os.environ), writer))
     # The coordinator computes nothing. Hiding the GPUs keeps its memory off them, and its code the same anywhere.
-    with _environment(CUDA_VISIBLE_DEVICES="", SGLANG_PLATFORM=detect.NAME, OMP_NUM_THREADS="1"):
+    # Workers on a CPU inherit its OpenMP settings.
+    settings = server_args._deployment.workers[0].environment
+    with _environment(**settings | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": detect.NAME}):
         process.start()
     writer.close()
     infos: list[dict[str, Any]] = []

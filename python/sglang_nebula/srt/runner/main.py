@@ -122,11 +122,11 @@ def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int
 
 
 @torch.no_grad()
-def run_worker(assignment: Assignment) -> None:
+def run_worker(assignment: Assignment, arena_descriptor: int, turn_descriptor: int) -> None:
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
-    runner, model, parts = _load(deployment, stage, worker.id, assignment.arena_descriptor)
-    with take_turn(assignment.turn_descriptor):
+    runner, model, parts = _load(deployment, stage, worker.id, arena_descriptor)
+    with take_turn(turn_descriptor):
         if plan.costs:
             parts.warm_up()
         costs = plan.costs or parts.measure().costs
@@ -143,9 +143,9 @@ def run_worker(assignment: Assignment) -> None:
 
 
 @torch.no_grad()
-def measure_worker(argument: tuple[Deployment, Stage, int, int]) -> None:
+def measure_worker(argument: tuple[Deployment, Stage], arena_descriptor: int, result_descriptor: int) -> None:
     """Write a Measurement to the last descriptor, in place of serving."""
-    deployment, stage, arena_descriptor, result_descriptor = argument
+    deployment, stage = argument
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the parent's output may be JSON
     *_, parts = _load(deployment, stage, stage, arena_descriptor)
     with tqdm(total=parts.num_points(), desc=f"Timing the {stage}", unit="point") as bar:
