@@ -10,9 +10,16 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:300", help="FIRST:END, of the fault simulation")
+    parser.addoption("--long", action="store_true", help="also run the tests that take minutes each")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("needs --long")
 
 
 @pytest.fixture(scope="session")

@@ -44,6 +44,12 @@ def test_adaptive_depth_keeps_up_with_the_best_fixed_one_and_with_plain_decoding
     assert adaptive < fixed[0] / 0.97
 
 
+@pytest.mark.parametrize("acceptance", [0.0, 0.9])
+def test_at_128_clients_too_it_is_hardly_slower_than_plain_decoding(acceptance):
+    plain, adaptive = (serve(128, acceptance, new_tokens=40, **each).now for each in ({"depth": 0}, {"adaptive": True}))
+    assert adaptive < plain / 0.95
+
+
 def test_under_load_no_request_visits_a_drafter():
     cluster = serve(16, 0.9, adaptive=True)
     drafted = sum(len(epochs) for _, epochs in cluster.workers["d"].history)

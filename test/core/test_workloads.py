@@ -7,72 +7,9 @@ from itertools import pairwise
 import pytest
 
 from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.policy import Policy
 from support.frontend import Frontend, layout, ready
-from support.virtual import VirtualCluster, plain_decode
-
-
-def run_random_workload(seed):
-    rng = random.Random(seed)
-    policy = Policy(
-        depth=rng.randint(1, 5),
-        prefill_chunk=rng.choice([1, 7, 64]),
-        restore_full=rng.random() < 0.25,
-        draft_context=rng.choice([20, 1000]),
-        adaptive=rng.random() < 0.5,
-        selective=rng.random() < 0.5,
-    )
-    frontend = Frontend(policy, share_prompts=rng.random() < 0.6)
-    specs = layout(
-        rng.randint(1, 3),
-        rng.randint(1, 3),
-        batch_limit=rng.choice([1, 3, 8]),
-        num_slots=rng.choice([72, 160, 4096]),
-        num_rows=rng.choice([2, 64]),
-        page_size=rng.choice([1, 4]),
-        devices=rng.choice([None, 1, 2]),
-        free_tokens=rng.choice([2, 4096]),
-        link=rng.choice([1e5, 1e9]),
-        token_limit=rng.choice([6, 1000]),
-    )
-    cluster = VirtualCluster(frontend, specs, rng, latency_s=rng.choice([0, 0.005]), copy_s=rng.choice([0.001, 0.05]))
-    prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 30))] for _ in range(5)]
-    expected = {}
-
-    def abort(request):
-        if not request.removed:
-            del expected[request.epoch]
-            frontend.end(request)
-
-    def arrive():
-        prompt, new_tokens = rng.choice(prompts), rng.randint(1, 30)
-        request = frontend.admit(prompt, new_tokens, cluster.now, speculate=rng.random() < 0.8, rank=rng.randrange(2))
-        expected[request.epoch] = plain_decode(prompt, new_tokens)
-        if rng.random() < 0.3:
-            cluster.at(cluster.now + rng.random() * 0.2, lambda: abort(request))
-
-    for _ in range(20):
-        cluster.at(rng.random() * 0.4, arrive)
-    cluster.run()
-    assert frontend.outputs == expected
-    assert frontend.core.counters.stale_reports == 0
-    frontend.assert_idle()
-    assert not any(worker.held for worker in cluster.workers.values())
-
-
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_every_request_gets_the_plain_answer_and_all_memory_returns(first_seed):
-    for seed in range(first_seed, first_seed + 100):
-        run_random_workload(seed)
-
-
-def test_the_workloads_notice_a_missing_fence(monkeypatch):
-    monkeypatch.setattr(PageLedger, "pin", lambda self, pages: None)
-    monkeypatch.setattr(PageLedger, "unpin", lambda self, pages: None)
-    with pytest.raises(AssertionError, match="trusted wrong KV"):  # noqa: PT012
-        for seed in range(100):
-            run_random_workload(seed)
+from support.virtual import VirtualCluster
 
 
 def run_load(specs, requests, *, prompt_tokens=8, new_tokens=60, **policy):

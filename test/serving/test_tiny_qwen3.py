@@ -16,15 +16,12 @@ import requests
 import yaml
 
 from sglang_nebula.srt.launcher import api
-from support.models import VOCAB, assert_target_chose
+from support.leftovers import Holdings
+from support.models import SMALL_VOCAB, assert_target_chose, small_prompt
 from support.server import concurrently, launch, request, serve_load, wait_for
 
 DRAFT_CONTEXT, ARENA, POOL, RUNNING = 128, 448, 384, 8
 NEVER_STOP = {"logit_bias": {"2": -100}}
-
-
-def prompt_of(length, seed=0):
-    return [100 + (seed * 7919 + index * index * 31) % 40_000 for index in range(length)]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +51,7 @@ def server(models, tmp_path_factory):
 
 
 def test_concurrent_load_gets_the_targets_tokens(models, server):
-    prompts = [prompt_of(3 + 5 * index, index) for index in range(12)]
+    prompts = [small_prompt(3 + 5 * index, index) for index in range(12)]
     for prompt, reply in zip(prompts, serve_load(server, prompts, 40, stagger_s=0.02), strict=True):
         assert_target_chose(models.qwen3, prompt, reply["output_ids"])
 
@@ -70,7 +67,7 @@ def test_status_describes_the_workers_and_needs_the_api_key(server):
 
 
 def test_sglangs_own_routes_and_metrics_work(server):
-    server.generate(prompt_of(5), 60, **NEVER_STOP)
+    server.generate(small_prompt(5), 60, **NEVER_STOP)
     for path in ("/health", "/health_generate", "/server_info", "/v1/loads", "/v1/models"):
         assert server.get(path).status_code == 200, path
     lines = server.get("/metrics").text.splitlines()
@@ -80,32 +77,32 @@ def test_sglangs_own_routes_and_metrics_work(server):
 
 @pytest.mark.parametrize("prompt_length", [DRAFT_CONTEXT - 30, DRAFT_CONTEXT - 3, DRAFT_CONTEXT + 30])
 def test_the_target_finishes_alone_past_the_drafts_context(models, server, prompt_length):
-    reply = server.generate(prompt_of(prompt_length), 60, ignore_eos=True)
+    reply = server.generate(small_prompt(prompt_length), 60, ignore_eos=True)
     assert len(reply["output_ids"]) == 60
     assert (reply["meta_info"]["spec_num_proposed_drafts"] > 0) == (prompt_length == DRAFT_CONTEXT - 30)
-    assert_target_chose(models.qwen3, prompt_of(prompt_length), reply["output_ids"])
+    assert_target_chose(models.qwen3, small_prompt(prompt_length), reply["output_ids"])
 
 
 def test_tokens_that_only_the_target_has_pass_through(models, server):
-    padding, prompt = VOCAB + 5, [10, VOCAB + 9, 11]
+    padding, prompt = SMALL_VOCAB + 5, [10, SMALL_VOCAB + 9, 11]
     reply = server.generate(prompt, 20, logit_bias={str(padding): 100}, frequency_penalty=0.1)
     assert reply["output_ids"] == [padding] * 20
     assert_target_chose(models.qwen3, prompt, server.generate(prompt, 20)["output_ids"])
 
 
 def test_a_pool_smaller_than_the_context_lowers_the_request_limit(models, server):
-    refused = server.post("/generate", request(prompt_of(POOL), 1))
+    refused = server.post("/generate", request(small_prompt(POOL), 1))
     assert (refused.status_code, "exceeds the maximum allowed length" in refused.text) == (400, True)
-    reply = server.generate(prompt_of(POOL - 40), 100, ignore_eos=True)
+    reply = server.generate(small_prompt(POOL - 40), 100, ignore_eos=True)
     assert 20 < len(reply["output_ids"]) < 40
-    assert_target_chose(models.qwen3, prompt_of(POOL - 40), reply["output_ids"])
+    assert_target_chose(models.qwen3, small_prompt(POOL - 40), reply["output_ids"])
 
 
 def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly(models, server):
     def run(seed):
         fields = {"return_logprob": True, "logprob_start_len": 0}
         options = {"temperature": seed % 2, "sampling_seed": seed, "presence_penalty": 0.5}
-        return server.generate(prompt_of(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP)
+        return server.generate(small_prompt(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP)
 
     replies = concurrently(run, range(64))
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
@@ -113,29 +110,29 @@ def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly
         ids, meta = reply["output_ids"], reply["meta_info"]
         assert len(ids) == (1 if seed % 3 == 0 else 70)
         assert [token for _, token, _ in meta["input_token_logprobs"] + meta["output_token_logprobs"]] == [
-            *prompt_of(10, seed),
+            *small_prompt(10, seed),
             *ids,
         ]
         options = {"temperature": seed % 2, "seed": seed, "presence_penalty": 0.5, "logit_bias": ((2, -100),)}
-        assert_target_chose(models.qwen3, prompt_of(10, seed), ids, **options)
+        assert_target_chose(models.qwen3, small_prompt(10, seed), ids, **options)
     server.wait_until_idle()
 
 
 def test_prompts_that_evict_each_other_wait_for_the_copies_of_the_last(server):
-    replies = server.generate([prompt_of(2 * ARENA // 3, seed) for seed in range(24)], 1)
+    replies = server.generate([small_prompt(2 * ARENA // 3, seed) for seed in range(24)], 1)
     assert [len(reply["output_ids"]) for reply in replies] == [1] * 24
     server.wait_until_idle()
 
 
 def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, server):
     # These fill every place, but not the arena, so only the priority can retract one.
-    prompts, slow = [prompt_of(2, seed) for seed in range(RUNNING)], {"nebula_speculate": False}
+    prompts, slow = [small_prompt(2, seed) for seed in range(RUNNING)], {"nebula_speculate": False}
     with ThreadPoolExecutor(1) as thread:
         low = thread.submit(server.generate, prompts, 50, {"priority": 0}, custom_params=slow, **NEVER_STOP)
         wait_for(lambda: server.status()["requests"]["active"] == RUNNING)
-        high = server.generate(prompt_of(3), 8, {"priority": 100})
+        high = server.generate(small_prompt(3), 8, {"priority": 100})
     assert sum(reply["meta_info"]["num_retractions"] for reply in low.result()) == 1
-    for prompt, reply in zip([*prompts, prompt_of(3)], [*low.result(), high], strict=True):
+    for prompt, reply in zip([*prompts, small_prompt(3)], [*low.result(), high], strict=True):
         assert_target_chose(models.qwen3, prompt, reply["output_ids"])
 
 
@@ -144,7 +141,7 @@ def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, serv
         for step in range(16):
             doomed = thread.submit(
                 server.generate,
-                prompt_of(100, step),
+                small_prompt(100, step),
                 250,
                 {"rid": f"r{step}-", "return_logprob": step % 2 == 1},
                 ignore_eos=True,
@@ -154,7 +151,7 @@ def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, serv
             server.post("/abort_request", {"rid": f"r{step}-"})
             # The same prompt, so it would also inherit any bad KV that the abort left in the prefix cache.
             assert_target_chose(
-                models.qwen3, prompt_of(100, step), server.generate(prompt_of(100, step), 8)["output_ids"]
+                models.qwen3, small_prompt(100, step), server.generate(small_prompt(100, step), 8)["output_ids"]
             )
             assert doomed.result()["meta_info"]["finish_reason"]["type"] == "abort"
     server.wait_until_idle()
@@ -162,7 +159,7 @@ def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, serv
 
 def test_a_disconnect_stops_the_request(server):
     """The pause keeps it from ending of its own accord."""
-    stream = server.stream(prompt_of(DRAFT_CONTEXT), 240, ignore_eos=True)
+    stream = server.stream(small_prompt(DRAFT_CONTEXT), 240, ignore_eos=True)
     next(stream)
     server.post("/pause_generation", {"mode": "in_place"})
     stream.close()
@@ -170,12 +167,12 @@ def test_a_disconnect_stops_the_request(server):
         server.wait_until_idle()
     finally:
         server.post("/continue_generation", {})
-    assert server.generate(prompt_of(3), 2)["output_ids"]
+    assert server.generate(small_prompt(3), 2)["output_ids"]
 
 
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
 def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
-    stream = server.stream(prompt_of(20), 300, ignore_eos=True)
+    stream = server.stream(small_prompt(20), 300, ignore_eos=True)
     next(stream)
     assert server.post("/pause_generation", {"mode": mode}).status_code == 200
     try:
@@ -189,7 +186,7 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
         server.post("/continue_generation", {})
     *_, last = stream
     assert len(last["output_ids"]) == 300
-    assert_target_chose(models.qwen3, prompt_of(20), last["output_ids"])
+    assert_target_chose(models.qwen3, small_prompt(20), last["output_ids"])
 
 
 @pytest.mark.parametrize(
@@ -216,9 +213,9 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
     ],
 )
 def test_a_request_that_cannot_be_honoured_gets_a_400_that_names_it(server, fields, named):
-    reply = server.post("/generate", request(prompt_of(3), 2, fields))
+    reply = server.post("/generate", request(small_prompt(3), 2, fields))
     assert (reply.status_code, named in reply.text) == (400, True), reply.text
-    assert server.generate(prompt_of(3), 2)["output_ids"]
+    assert server.generate(small_prompt(3), 2)["output_ids"]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +231,7 @@ def test_a_request_that_cannot_be_honoured_gets_a_400_that_names_it(server, fiel
 def test_a_route_that_needs_the_schedulers_own_model_gets_a_400(server, route, body):
     reply = server.post(f"/{route}", body)
     assert (reply.status_code, f"{route} is not supported" in reply.text) == (400, True), reply.text
-    assert server.generate(prompt_of(3), 2)["output_ids"]
+    assert server.generate(small_prompt(3), 2)["output_ids"]
 
 
 def test_the_docs_name_all_that_is_refused(request):
@@ -242,12 +239,10 @@ def test_the_docs_name_all_that_is_refused(request):
     assert [name for name in (*api._REFUSED_FIELDS, *api._REFUSED_CALLS) if f"`{name}`" not in page] == []
 
 
-def test_a_dead_worker_stops_the_server_and_leaves_nothing_behind(server):
+def test_killing_the_launcher_leaves_nothing_behind_not_even_a_frozen_worker(server):
     """This ends the server, so it comes last."""
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
-    assert server.process.wait(90) != 0
-    assert "worker draft-0 was ended" in server.log()
-    _, alive = psutil.wait_procs(processes, timeout=10)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-    assert not list(server.directory.glob("nebula-*"))
+    holdings = Holdings(server)
+    assert holdings.in_dev_shm
+    os.kill(server.status()["workers"][0]["pid"], signal.SIGSTOP)
+    server.process.kill()
+    holdings.assert_gone()

@@ -50,6 +50,8 @@ def resolve(models):
         ({"spec_mode": None, "nebula_draft_workers": 2}, "--nebula-draft-workers needs --spec-mode"),
         ({"spec_mode": "other"}, "--spec-mode must be one of nebula"),
         ({"nebula_target_workers": 0}, "--nebula-target-workers must be a positive integer"),
+        ({"nebula_heartbeat_timeout": 0.1}, "--nebula-heartbeat-timeout must be at least 1 s"),
+        ({"nebula_outage_timeout": float("nan")}, "--nebula-outage-timeout must be at least 1 s"),
         ({"nebula_kv_restore": "some"}, "--nebula-kv-restore must be one of missing, full"),
         ({"nebula_target_devices": ["0"]}, "names GPU 0, but 0 GPUs are visible"),
         ({"nebula_target_kv_tokens": 10**12}, "too little memory on the host"),

@@ -3,7 +3,7 @@
 from itertools import count
 
 from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import Ready, Sampling, Stage
+from sglang_nebula.core.messages import Heartbeat, Ready, Sampling, Stage
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
@@ -32,8 +32,8 @@ def layout(drafters, targets, devices=None, **spec):
 
 
 class Frontend:
-    def __init__(self, policy, num_pages=4096, share_prompts=False):
-        self.core = Scheduler(policy, PageLedger(num_pages))
+    def __init__(self, policy, num_pages=4096, share_prompts=False, ledger=None):
+        self.core = Scheduler(policy, ledger or PageLedger(num_pages))
         self.num_pages = num_pages
         self.free_pages = list(range(1, num_pages + 1))
         self.cache = {} if share_prompts else None  # prompt -> its pages, never evicted
@@ -56,7 +56,11 @@ class Frontend:
         return request
 
     def receive(self, worker_id, report, now):
-        for request, outcome, proposed, ends_prefill in self.core.receive(worker_id, report, now):
+        if not isinstance(report, Heartbeat):
+            self.commit(self.core.receive(worker_id, report, now))
+
+    def commit(self, verdicts):
+        for request, outcome, proposed, ends_prefill in verdicts:
             self.proposed += proposed
             self.accepted += outcome.accepted
             if len(request.tokens) >= request.max_length:
@@ -66,6 +70,9 @@ class Frontend:
             if ends_prefill and self.cache is not None:
                 self._share(request)
             request.pages += self._take(request.pages_needed(self.core.policy) - len(request.pages))
+        self.collect()
+
+    def collect(self):
         self._give_back([])
 
     def end(self, request):
@@ -75,7 +82,7 @@ class Frontend:
 
     def assert_idle(self):
         assert not self.core.has_batches
-        assert (self.core.pages.num_lingering, self.core._prefill_backlog) == (0, 0)
+        assert (self.core.pages.num_lingering, self.core._router.prefill_backlog) == (0, 0)
         working_set = self.core._working_set
         assert (working_set.size, working_set.num_parked, working_set.target_tokens, working_set.draft_tokens) == (
             0,

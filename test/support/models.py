@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import random
 import shutil
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from sglang_nebula.core.messages import Sampling
 from support import reference
 
 VOCAB = 49152
+SMALL_VOCAB = 320  # every byte, and SmolLM2's special tokens
 # Two scores this close may swap places when sums are taken in another order.
 NEAR_TIE = 2e-3
 
@@ -33,8 +36,15 @@ def chat(question):
     return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
 
 
+def small_prompt(length, seed=0):
+    return random.Random(seed).choices(range(20, SMALL_VOCAB), k=length)
+
+
 class Models:
-    """Tiny random models with SmolLM2's tokenizer. Each draft is its target with a little noise."""
+    """Tiny random models. Each draft is its target with a little noise.
+
+    `llama` has SmolLM2's tokenizer. The others have only its first tokens, which makes them several times as fast.
+    """
 
     def __init__(self, directory):
         self._directory = directory
@@ -45,12 +55,16 @@ class Models:
             llama.lm_head.weight.neg_()
         self.llama_always_wrong = self._save("llama-always-wrong", llama)
 
-        qwen3 = self._tiny(transformers.Qwen3Config, context=512, vocab=VOCAB + 64)
-        self.qwen3 = self._save("qwen3", qwen3)
+        small = self._tiny(transformers.LlamaConfig, context=4096, vocab=SMALL_VOCAB)
+        self.small = _cut_tokenizer(self._save("small", small))
+        self.small_draft = _cut_tokenizer(self._save("small-draft", _disturbed(small)))
+
+        qwen3 = self._tiny(transformers.Qwen3Config, context=512, vocab=SMALL_VOCAB + 64)
+        self.qwen3 = _cut_tokenizer(self._save("qwen3", qwen3))
         draft = _disturbed(qwen3)
-        draft.resize_token_embeddings(VOCAB)
+        draft.resize_token_embeddings(SMALL_VOCAB)
         draft.config.max_position_embeddings = 128
-        self.qwen3_draft = self._save("qwen3-draft", draft)
+        self.qwen3_draft = _cut_tokenizer(self._save("qwen3-draft", draft))
 
     def config_only(self, name, config):
         """A model that has no weights to load."""
@@ -86,6 +100,16 @@ class Models:
         for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
             shutil.copy(Path(smol("135M"), file), folder)
         return str(folder)
+
+
+def _cut_tokenizer(folder):
+    path = Path(folder, "tokenizer.json")
+    whole = json.loads(path.read_text())
+    vocab = whole["model"]["vocab"] = {text: id_ for text, id_ in whole["model"]["vocab"].items() if id_ < SMALL_VOCAB}
+    pairs = [each.split(" ") if isinstance(each, str) else each for each in whole["model"]["merges"]]
+    whole["model"]["merges"] = [pair for pair in pairs if {*pair, "".join(pair)} <= vocab.keys()]
+    path.write_text(json.dumps(whole))
+    return folder
 
 
 def _disturbed(model):

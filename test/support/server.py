@@ -39,19 +39,20 @@ def wait_for(condition, timeout_s=60):
 
 
 @contextlib.contextmanager
-def launch(*flags, command=LAUNCH_SERVER, api_key=None):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up"):
+    with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     arguments = [*command, *map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
-    with tempfile.TemporaryDirectory() as directory, open(Path(directory, "log"), "w") as log:
-        # A short TMPDIR of its own collects SGLang's socket files.
-        environment = user_environment(TMPDIR=directory)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
+        # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.
+        path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+        environment = user_environment(TMPDIR=directory, PYTHONPATH=path)
         process = subprocess.Popen(
             arguments, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
         )
         server = Server(process, port, Path(directory), api_key)
         try:
-            wait_for(lambda: "fired up" in server.log() or process.poll() is not None, TIMEOUT_S)
+            wait_for(lambda: until in server.log() or process.poll() is not None, TIMEOUT_S)
             assert process.poll() is None, server.log()
             yield server
         finally:
@@ -74,7 +75,7 @@ class Server:
         return requests.get(self.url + path, headers=self._headers, timeout=TIMEOUT_S)
 
     def post(self, path, body=None, **options):
-        return requests.post(self.url + path, json=body, headers=self._headers, timeout=TIMEOUT_S, **options)
+        return requests.post(self.url + path, json=body, timeout=TIMEOUT_S, **{"headers": self._headers} | options)
 
     def status(self):
         return self.get("/nebula/status").json()

@@ -35,9 +35,10 @@ def plain_decode(prompt, new_tokens):
 
 
 class VirtualCluster:
-    def __init__(self, frontend, specs, rng, *, acceptance=lambda epoch: 0.7, latency_s=0.0, copy_s=0.001):
+    def __init__(self, frontend, specs, rng, *, acceptance=lambda epoch: 0.7, latency_s=0.0, copy_s=0.001, slowdown=1):
+        """A batch takes up to `slowdown` times as long as its profile says."""
         self.frontend, self.rng, self.acceptance = frontend, rng, acceptance
-        self.latency_s, self.copy_s = latency_s, copy_s
+        self.latency_s, self.copy_s, self.slowdown = latency_s, copy_s, slowdown
         self.now = 0.0
         self._alarms = set()
         self.arenas = {stage: {} for stage in Stage}
@@ -55,8 +56,14 @@ class VirtualCluster:
         self._queue_ends[queue] = end
         self.at(end, action)
 
-    def report(self, name, report):
-        self.in_order(("up", name), self.latency_s, lambda: self.frontend.receive(name, report, self.now))
+    def send(self, worker, command):
+        self.in_order(("down", worker), self.latency_s, lambda: worker.act(lambda: worker.handle(command)))
+
+    def report(self, worker, report):
+        self.in_order(("up", worker), self.latency_s, lambda: self.deliver(worker, report))
+
+    def deliver(self, worker, report):
+        self.frontend.receive(worker.name, report, self.now)
 
     def run(self):
         self._send()
@@ -67,8 +74,7 @@ class VirtualCluster:
 
     def _send(self):
         for name, command in self.frontend.core.progress() + self.frontend.core.plan(self.now):
-            worker = self.workers[name]
-            self.in_order(("down", name), self.latency_s, lambda w=worker, c=command: w.handle(c))
+            self.send(self.workers[name], command)
         if (time := self.frontend.core.wake_at) is not None and time not in self._alarms:
             self._alarms.add(time)
             self.at(time, lambda: None)
@@ -80,10 +86,17 @@ class VirtualWorker:
         self.arena = cluster.arenas[spec.stage]
         self.held = {}
         self.prepared = None
-        self.busy = False
+        self.busy = self.fenced = False
         self.history = []  # (start time, epochs) of each batch
         self.recomputed = 0
         self.depths = []  # (time, epoch, proposals) of each verification
+
+    def act(self, action):
+        """All that the worker does passes through here."""
+        action()
+
+    def _copy(self, direction, action):
+        self.cluster.in_order((direction, self), self.cluster.copy_s, lambda: self.act(action))
 
     def handle(self, command):
         batch = self.prepared if self.prepared and self.prepared.id == getattr(command, "batch", None) else None
@@ -95,7 +108,7 @@ class VirtualWorker:
                 self._prepare(command)
             case Restore():
                 batch.restores += 1
-                self.cluster.in_order(("in", self.name), self.cluster.copy_s, lambda: self._restore(batch, command))
+                self._copy("in", lambda: self._restore(batch, command))
             case Input():
                 for work in command.work:
                     batch.awaited.remove(work.epoch)
@@ -133,18 +146,24 @@ class VirtualWorker:
         batch, cluster = self.prepared, self.cluster
         if batch is None or batch.awaited or batch.restores or self.busy:
             return
-        if batch.work and self.spec.device:
+        if batch.work and self.spec.device and not self.fenced:
             users = [each for each in cluster.workers.values() if each.spec.device == self.spec.device]
-            assert not any(each.busy and each.history[-1][1] for each in users), "two batches on one device"
+            assert not any(each.busy and each.history[-1][1] and not each.fenced for each in users), (
+                "two batches on one device"
+            )
         self.prepared, self.busy = None, True
         self.history.append((cluster.now, list(batch.work)))
-        cluster.report(self.name, Started(batch.id))
+        cluster.report(self, Started(batch.id))
         outcomes = [self._compute(work) for work in batch.work.values()]
         lags = [lag for work in batch.work.values() if (lag := work.end - work.trusted) > 5]
         steps = max([work.depth for work in batch.work.values()] + [1])
         tokens = sum(1 + len(work.proposals) for work in batch.work.values())
         seconds = max(steps * self.spec.profile.step(tokens), self.spec.profile.prefill(sum(lags)))
-        cluster.at(cluster.now + seconds, lambda: self._finish(batch, Done(batch.id, outcomes, seconds)))
+        assert sum(1 + len(work.proposals) for work in batch.work.values() if work.proposals) <= self.spec.token_limit
+        if cluster.slowdown > 1:
+            seconds *= cluster.rng.uniform(1, cluster.slowdown)
+        done = Done(batch.id, outcomes, seconds)
+        cluster.at(cluster.now + seconds, lambda: self.act(lambda: self._finish(batch, done)))
 
     def _compute(self, work):
         held = self.held[work.epoch]
@@ -172,21 +191,26 @@ class VirtualWorker:
 
     def _finish(self, batch, done):
         self.busy = False
-        self.cluster.report(self.name, done)
-        self.cluster.in_order(("out", self.name), self.cluster.copy_s, lambda: self._write_back(batch, done))
+        self.cluster.report(self, done)
+        self._copy("out", lambda: self._write_back(batch, done))
         self._try_start()
 
-    def _write_back(self, batch, done):
-        written = 0
+    def _writes(self, batch, done):
+        """Epoch, position and page."""
         for outcome in done.outcomes:
             work = batch.work[outcome.epoch]
             positions = range(work.write_back.start, work.end + outcome.accepted)
             for position, page in zip(positions, work.write_back.pages, strict=False):
                 if page != SKIP_PAGE:
-                    self.arena[page] = self.held[outcome.epoch].kv[position]
-                    written += 1
+                    yield outcome.epoch, position, page
+
+    def _write_back(self, batch, done):
+        written = 0
+        for epoch, position, page in self._writes(batch, done):
+            self.arena[page] = self.held[epoch].kv[position]
+            written += 1
         for epoch in batch.members:
             self.held[epoch].users -= 1
         token_bytes = self.spec.profile.token_bytes
         moved = [Transfer(tokens * token_bytes, 0.001) for tokens in (batch.restored, written)]
-        self.cluster.report(self.name, Written(batch.id, *moved))
+        self.cluster.report(self, Written(batch.id, *moved))

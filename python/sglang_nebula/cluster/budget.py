@@ -8,7 +8,7 @@ from sglang_nebula.core.messages import Stage
 GIB = 1 << 30
 MIN_TOKENS = 64
 # An interpreter with SGLang imported. The server has three of them besides its workers.
-_PROCESS_BYTES = GIB * 5 // 4
+PROCESS_BYTES = GIB * 5 // 4
 _FRONT_END_PROCESSES = 3
 # SGLang's reserve for activations covers one process. A further one on the device brings a context and graphs.
 _SHARED_GPU_BYTES = GIB * 3 // 2
@@ -52,7 +52,7 @@ def split_memory(
     carved from the same memory as the arena, and so a larger one saves only a copy.
     """
     on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
-    host_room = host_bytes - (len(placements) + _FRONT_END_PROCESSES) * _PROCESS_BYTES
+    host_room = host_bytes - (len(placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
     arena = Footprint(0, sum(each.token_bytes for each in footprints.values()), arena_tokens)
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn, Protocol
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -58,6 +58,12 @@ def die_with(parent: int) -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def run_until_orphaned(parent: int, function: Callable[..., object], *args: object) -> None:
+    """For a `multiprocessing` child, whose parent may be killed while it is still importing."""
+    die_with(parent)
+    function(*args)
 
 
 @contextlib.contextmanager

@@ -3,12 +3,17 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import msgspec
 import zmq
 
-from sglang_nebula.core.messages import Command, Report
+from sglang_nebula.core.messages import Command, Heartbeat, Report
+
+# The largest honest frames hold a prefill chunk's top logprobs, at 14 bytes each.
+MAX_FRAME_BYTES = 1 << 29
+_Message = TypeVar("_Message")
 
 
 class _ToWorker(msgspec.Struct, array_like=True):
@@ -29,47 +34,69 @@ class Address(msgspec.Struct, frozen=True):
     generation: int
 
 
-def _open_socket(kind: int) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    # The protocol bounds the queues, by the batches that a worker may have. ZeroMQ's own bound would drop.
-    socket.sndhwm = socket.rcvhwm = 0
-    socket.linger = 0
-    return socket
+def _routing_id(worker_id: str, generation: int) -> bytes:
+    """New for each generation: ZeroMQ ignores a peer with the id of one whose death it has yet to notice."""
+    return f"{worker_id}/{generation}".encode()
 
 
-def _pending_frames(socket: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    while True:
-        try:
-            yield socket.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
-            return
-
-
-class Hub:
-    """The coordinator's end. It listens in a directory that only this user can enter."""
-
-    def __init__(self) -> None:
-        self._directory = tempfile.mkdtemp(prefix="nebula-")
-        self._endpoint = f"ipc://{self._directory}/hub"
-        self.socket = _open_socket(zmq.ROUTER)
-        self.socket.bind(self._endpoint)
+class _End(Generic[_Message]):
+    def __init__(self, kind: int, message_type: type[_Message], max_frame_bytes: int) -> None:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        # The protocol bounds the queues, by the batches that a worker may have. ZeroMQ's own bound would drop.
+        socket.sndhwm = socket.rcvhwm = 0
+        socket.linger = 0
+        # Past this, ZeroMQ hangs up without reading the frame, and so without our counting it.
+        socket.maxmsgsize = 2 * max_frame_bytes
+        self.socket = socket
         self.dropped_frames = 0
-        self._generations: dict[str, int] = {}
+        self._max_frame_bytes = max_frame_bytes
         self._encoder = msgspec.msgpack.Encoder(enc_hook=list)  # pages may be a range
-        self._decoder = msgspec.msgpack.Decoder(_ToCoordinator)
+        self._decoder = msgspec.msgpack.Decoder(message_type)
+
+    def decode(self, frames: Sequence[bytes]) -> _Message | None:
+        """None unless they are one well-formed frame."""
+        if len(frames) != 1 or len(frames[0]) > self._max_frame_bytes:
+            return None
+        try:
+            return self._decoder.decode(frames[0])
+        except (msgspec.DecodeError, ValueError, RecursionError, MemoryError):
+            return None
+
+    def _arrived(self) -> Iterator[list[bytes]]:
+        while True:
+            try:
+                yield self.socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+
+
+class Hub(_End[_ToCoordinator]):
+    """The coordinator's end. It listens in a new directory, inside `parent`, that only this user can enter."""
+
+    def __init__(self, parent: str | None = None, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        super().__init__(zmq.ROUTER, _ToCoordinator, max_frame_bytes)
+        self._directory = tempfile.mkdtemp(prefix="" if parent else "nebula-", dir=parent)
+        self._endpoint = f"ipc://{self._directory}/hub"
+        self.socket.bind(self._endpoint)
+        self._addresses: dict[str, Address] = {}
+        self._senders: dict[bytes, Address] = {}
 
     def invite(self, worker_id: str) -> Address:
         """Start a worker's next generation. Frames of earlier ones are dropped from now on."""
-        self._generations[worker_id] = self._generations.get(worker_id, 0) + 1
-        return Address(self._endpoint, worker_id, self._generations[worker_id])
+        last = self._addresses[worker_id].generation if worker_id in self._addresses else 0
+        self._senders.pop(_routing_id(worker_id, last), None)
+        address = Address(self._endpoint, worker_id, last + 1)
+        self._addresses[worker_id] = self._senders[_routing_id(worker_id, last + 1)] = address
+        return address
 
     def stop_listening(self) -> None:
         """Remove the socket file. Workers stay connected, and not even SIGKILL can leave it behind."""
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def send(self, worker_id: str, command: Command) -> None:
-        frame = self._encoder.encode(_ToWorker(self._generations[worker_id], command))
-        self.socket.send_multipart([worker_id.encode(), frame])
+        generation = self._addresses[worker_id].generation
+        frame = self._encoder.encode(_ToWorker(generation, command))
+        self.socket.send_multipart([_routing_id(worker_id, generation), frame])
 
     def send_all(self, commands: Iterable[tuple[str, Command]]) -> None:
         for worker_id, command in commands:
@@ -81,15 +108,10 @@ class Hub:
 
     def receive(self) -> Iterator[tuple[str, Report]]:
         """The reports that have arrived, without waiting."""
-        for sender, *frames in _pending_frames(self.socket):
-            try:
-                (frame,) = frames
-                worker_id, message = sender.decode(), self._decoder.decode(frame)
-            except (ValueError, msgspec.DecodeError):
-                self.dropped_frames += 1
-                continue
-            if message.generation == self._generations.get(worker_id):
-                yield worker_id, message.report
+        for sender, *frames in self._arrived():
+            address = self._senders.get(sender)
+            if address and (message := self.decode(frames)) and message.generation == address.generation:
+                yield address.worker_id, message.report
             else:
                 self.dropped_frames += 1
 
@@ -98,26 +120,29 @@ class Hub:
         self.stop_listening()
 
 
-class Link:
+class Link(_End[_ToWorker]):
     """A worker's end."""
 
     def __init__(self, address: Address) -> None:
+        super().__init__(zmq.DEALER, _ToWorker, MAX_FRAME_BYTES)
         self._generation = address.generation
-        self.socket = _open_socket(zmq.DEALER)
-        self.socket.routing_id = address.worker_id.encode()
+        self.socket.routing_id = _routing_id(address.worker_id, address.generation)
         self.socket.connect(address.endpoint)
-        self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(_ToWorker)
 
     def send(self, report: Report) -> None:
         self.socket.send(self._encoder.encode(_ToCoordinator(self._generation, report)))
 
+    def send_heartbeat(self) -> None:
+        self.send(Heartbeat(self.dropped_frames))
+        self.dropped_frames = 0
+
     def receive(self) -> Iterator[Command]:
         """The commands that have arrived, without waiting."""
-        for (frame,) in _pending_frames(self.socket):
-            message = self._decoder.decode(frame)
-            if message.generation == self._generation:
+        for frames in self._arrived():
+            if (message := self.decode(frames)) and message.generation == self._generation:
                 yield message.command
+            else:
+                self.dropped_frames += 1
 
     def close(self) -> None:
         self.socket.close()

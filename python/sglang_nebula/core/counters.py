@@ -9,6 +9,11 @@ class Counters:
     written_back_bytes: int = 0
     migrations: int = 0  # steps on another worker than the request's previous step of that stage
     regrouped_batches: int = 0  # batches that merged requests from different earlier batches of the stage
+    residency_hits: int = 0  # steps on a worker that held all of the KV that there was to have
+    residency_misses: int = 0  # steps that needed a restore
+    rounds: int = 0  # a target's steps after the prefill, plain ones included
+    proposed: int = 0
+    accepted: int = 0
     stale_reports: int = 0
     plain_steps: int = 0  # of requests that went to a target with no proposals
     probes: int = 0  # rounds that speculated only to measure acceptance

@@ -49,7 +49,7 @@ class DepthControl:
         return self._probe(request)
 
     def observe(self, request: Request, successes: float, trials: float) -> None:
-        if not self._best(self._acceptance(request))[0]:
+        if self._rates[0] and not self._best(self._acceptance(request))[0]:
             # A probe that passes saves a plain step. So a draft that has turned good pays for the next at once.
             self._probe_credit_s += successes / self._rates[0]
         self._overall.add(successes, trials, _OVERALL_MEMORY)

@@ -49,8 +49,12 @@ class Governor:
 
     def judged(self, request: Request, accepted: int) -> None:
         """Learn from a verdict, before it is committed."""
+        counters = self._counters
+        counters.rounds += request.prefilled
+        counters.proposed += len(request.proposals)
+        counters.accepted += accepted
         if not request.proposals:
-            self._counters.plain_steps += request.prefilled
+            counters.plain_steps += request.prefilled
         successes, trials = self._selection.observe(request, accepted) if self._policy.selective else (0.0, 0.0)
         if self._policy.adaptive and (trials := trials + min(accepted + 1, len(request.proposals))):
             self._depths.observe(request, successes + accepted, trials)
@@ -77,10 +81,14 @@ class Governor:
         if now < self._review_at and abs(requests - self._reviewed_size) <= _REVIEW_CHANGE * self._reviewed_size:
             return
         self._review_at, self._reviewed_size = now + _REVIEW_S, requests
-        depth = (
-            self._depths.update(self._throughput, requests, context) if self._policy.adaptive else self._policy.depth
-        )
+        has_drafters = bool(self._throughput.pools[DRAFT])
+        if self._policy.adaptive:
+            depth = self._depths.update(self._throughput, requests, context)
+        else:
+            depth = self._policy.depth if has_drafters else 0
         if rounds_per_s := self._throughput.rounds_per_s(requests, context, depth, depth):
             # What does not fit on the devices crosses a link once in each cycle of all requests.
             cycle_s = requests / rounds_per_s
             self._target_room, self._draft_room = (self._throughput.room(stage, cycle_s) for stage in (TARGET, DRAFT))
+        if not has_drafters:
+            self._draft_room = math.inf  # no request may wait for room there

@@ -180,6 +180,13 @@ class Written(Struct, array_like=True, tag=True):
     batch: int
     restored: Transfer
     written_back: Transfer
+    restored_ago_s: float = 0.0  # since its last restore ended
 
 
-Report = Ready | Started | Done | Written
+class Heartbeat(Struct, array_like=True, tag=True):
+    """Sent whether the worker is busy or idle."""
+
+    dropped_frames: int = 0  # since its last one
+
+
+Report = Ready | Started | Done | Written | Heartbeat

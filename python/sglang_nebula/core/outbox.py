@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from sglang_nebula.core.messages import Command, Drop, Input, Prepare, Release, Restore, Span, Work
-from sglang_nebula.core.request import Batch
+from sglang_nebula.core.request import Batch, Ticket
 from sglang_nebula.core.residency import WorkerView
 
 Commands = list[tuple[str, Command]]  # with the worker's id, in the order in which to send them
@@ -16,6 +16,20 @@ class Outbox:
         self.restores: defaultdict[Batch, list[Span]] = defaultdict(list)
         self.inputs: defaultdict[Batch, list[Work]] = defaultdict(list)
         self.drops: defaultdict[Batch, list[int]] = defaultdict(list)
+
+    def drop(self, ticket: Ticket) -> None:
+        """Take a request out of a prepared batch."""
+        ticket.dropped = True
+        ticket.step.request.lanes[ticket.batch.worker.stage].prepared = None
+        self.drops[ticket.batch].append(ticket.step.request.epoch)
+
+    def forget(self, worker: WorkerView) -> None:
+        """Its successor, under the same id, must get none of its commands."""
+        self.releases.pop(worker, None)
+        self.prepares.pop(worker, None)
+        for gathered in (self.restores, self.inputs, self.drops):
+            for batch in [batch for batch in gathered if batch.worker is worker]:
+                del gathered[batch]
 
     def take(self) -> Commands:
         """RELEASE frees the slots that PREPARE takes, and INPUT may start a batch, so the order matters."""

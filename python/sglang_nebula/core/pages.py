@@ -10,9 +10,10 @@ from typing import Final
 from sglang_nebula.core.messages import SKIP_PAGE, Stage
 
 EMPTY: Final = 0
-CLAIMED: Final = 1  # a batch that has not finished may write it
-WRITING: Final = 2  # computed, and on its way to the host
-VALID: Final = 3
+ABANDONED: Final = 1  # a fenced worker may still write it, so no one waits for it and no one else may write it
+CLAIMED: Final = 2  # a batch that has not finished may write it
+WRITING: Final = 3  # computed, and on its way to the host
+VALID: Final = 4
 
 
 class PageLedger:

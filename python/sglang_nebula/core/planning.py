@@ -10,7 +10,7 @@ from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
-from sglang_nebula.core.request import Batch, Step, Ticket
+from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Step, Ticket
 from sglang_nebula.core.residency import WorkerView
 
 
@@ -31,8 +31,14 @@ class StagePlanner:
         self._batch_ids = count(1)
 
     def open(self, worker: WorkerView) -> None:
-        self._open[worker] = None
-        self.changed = True
+        if not worker.retired:
+            self._open[worker] = None
+            self.changed = True
+
+    def retire(self, worker: WorkerView) -> None:
+        worker.retired, self.changed = True, True
+        self.workers.remove(worker)
+        self._open.pop(worker, None)
 
     def plan(self, now: float, num_requests: int) -> list[Batch]:
         if not self.changed and now < self.wake_at:
@@ -62,6 +68,8 @@ class StagePlanner:
         # A device has one prepared batch, so workers that share it take turns.
         if worker.neighbours and any(each.prepared for each in worker.neighbours):
             return True
+        if worker.running and worker.running.is_trial:
+            return True
         # A batch frozen early would miss the requests that are still to come, and keep those in it from a worker
         # that is free sooner. So it waits for as long as is safe, unless it can be filled and takes no one's turn.
         ahead = worker.occupant()
@@ -72,6 +80,7 @@ class StagePlanner:
 
     def _prepare(self, worker: WorkerView, steps: list[Step]) -> Batch:
         batch = worker.prepared = Batch(next(self._batch_ids), worker)
+        batch.is_trial = steps[0].request.lanes[self._stage].strikes >= SUSPECT_STRIKES
         worker.batches[batch.id] = batch
         del self._open[worker]
         members, origins = [], set()
@@ -84,6 +93,10 @@ class StagePlanner:
             if lane.home is not worker and lane.home is not None:
                 self._counters.migrations += 1
                 lane.home.outdate(request)
+            if step.start > step.restore_from:
+                self._counters.residency_misses += 1
+            elif step.start:
+                self._counters.residency_hits += 1
             origins.add(lane.last_batch)
             lane.home, lane.last_batch, lane.prepared = worker, batch.id, Ticket(step, batch, resident)
             batch.tickets.append(lane.prepared)

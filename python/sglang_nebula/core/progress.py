@@ -2,7 +2,7 @@
 
 from sglang_nebula.core.messages import DRAFT, TARGET, Span, Work
 from sglang_nebula.core.outbox import Outbox
-from sglang_nebula.core.pages import CLAIMED, EMPTY, VALID, WRITING, PageLedger
+from sglang_nebula.core.pages import ABANDONED, CLAIMED, EMPTY, VALID, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Ticket
 
@@ -39,10 +39,19 @@ class Progress:
             if kept < len(span.pages):
                 self._pages.mark(stage, span.pages[kept:], EMPTY)
 
-    def written(self, ticket: Ticket) -> None:
-        """The ticket's copies are over."""
+    def abandon(self, ticket: Ticket) -> None:
+        """The ticket's worker is fenced. Until it is dead, its copies may go on."""
+        worker = ticket.batch.worker
+        if ticket.write_back and ticket.batch in (worker.prepared, worker.running):
+            ticket.written = ticket.write_back.pages
+        self._pages.mark(worker.stage, ticket.written, ABANDONED)
+        ticket.dropped = True
+        self._wake_waiters()
+
+    def written(self, ticket: Ticket, state: int = VALID) -> None:
+        """The ticket's copies are over, and have left its pages in `state`."""
         request, stage = ticket.step.request, ticket.batch.worker.stage
-        self._pages.mark(stage, ticket.written, VALID)
+        self._pages.mark(stage, ticket.written, state)
         if not request.removed:
             lane = request.lanes[stage]
             lane.on_host = self._pages.reach(stage, request.pages, lane.on_host, len(request.pages), VALID)
@@ -53,8 +62,11 @@ class Progress:
                 if request.removed:
                     self._pages.num_lingering -= len(span.pages)
         if self._awaiting_host:
-            self._due += self._awaiting_host
-            self._awaiting_host.clear()
+            self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        self._due += self._awaiting_host
+        self._awaiting_host.clear()
 
     def _send_restore(self, ticket: Ticket) -> bool:
         request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
@@ -62,7 +74,7 @@ class Progress:
         end = planned if planned > start else start
         if start < planned and request.lanes[stage].on_host < planned:
             end = self._pages.reach(stage, request.pages, max(start, request.lanes[stage].on_host), planned, VALID)
-            # Wait only for a copy in flight, which is sure to end. Any other gap is recomputed.
+            # Wait only for a copy in flight, which ends or is abandoned. Any other gap is recomputed.
             if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
                 return False
         ticket.restore = Span(request.epoch, start, request.pages[start:end])

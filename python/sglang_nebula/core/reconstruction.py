@@ -11,7 +11,7 @@ from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy, round_load
 from sglang_nebula.core.pool import Pool
-from sglang_nebula.core.request import Request, Step
+from sglang_nebula.core.request import SUSPECT_STRIKES, Request, Step
 from sglang_nebula.core.residency import WorkerView
 
 # Candidates looked at for each place in the batch, so that a worker can find those resident on it.
@@ -49,11 +49,14 @@ class Reconstruction:
             considered += 1
 
             more_slots, more_rows = worker.demand(request, step.num_slots)
-            if not worker.fits(slots + more_slots, rows + more_rows):
+            is_suspect = request.lanes[worker.stage].strikes >= SUSPECT_STRIKES
+            if not worker.fits(slots + more_slots, rows + more_rows) or (is_suspect and (steps or worker.running)):
                 if steps:
                     continue
-                # Memory drains for the most urgent request. Smaller ones could pass it for ever.
+                # The worker drains for the most urgent request. Others could pass it for ever.
                 break
+            if is_suspect:
+                return [step]
 
             missing = step.start - step.restore_from
             own_restore_s, written_at = missing * self._restore_token_s, request.lanes[worker.stage].written_at

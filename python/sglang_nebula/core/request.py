@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from sglang_nebula.core.residency import Resident, WorkerView
 
 NO_LOAD = Load(0)
+# One death may be anyone's fault, or no one's, and running its whole batch singly would only slow the failover.
+SUSPECT_STRIKES = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +33,7 @@ class Lane:
     on_host: int = 0  # positions known to be valid there
     offered: int = 0  # positions that need no further write-back
     written_at: float = 0.0  # predicted end of the latest write-back
+    strikes: int = 0  # workers that have died on it since its last turn ended
 
 
 @dataclass(eq=False, slots=True)
@@ -141,10 +144,16 @@ class Batch:
     id: int
     worker: WorkerView
     tickets: list[Ticket] = field(default_factory=list)
+    is_trial: bool = False  # of one suspect, with no other batch on the worker
     # Known once it has started.
     load: Load = NO_LOAD
     ends_at: float = 0.0  # Eq. 4
     plan_by: float = 0.0  # the latest time to prepare the worker's next batch
+
+    @property
+    def has_input(self) -> bool:
+        """Whether the worker waits for nothing more from the coordinator."""
+        return all(ticket.dropped or ticket.write_back is not None for ticket in self.tickets)
 
     def start(self, now: float, policy: Policy) -> None:
         costs, stage = self.worker.costs, self.worker.stage

@@ -30,7 +30,7 @@ class WorkerView:
         self.prepared: Batch | None = None
         self.running: Batch | None = None
         self.batches: dict[int, Batch] = {}  # from PREPARE to WRITTEN
-        self.batches_run = 0
+        self.retired = False  # it finishes its batches, and gets no more
         self.slots_in_use = 0
         self.rows_in_use = 0
         self.slots_pinned = 0
@@ -99,6 +99,16 @@ class WorkerView:
         self._unlist(request)
         self.slots_in_use -= request.residents.pop(self).num_slots
         self.rows_in_use -= 1
+
+    def forget_residents(self) -> list[Request]:
+        """The device's KV is lost. Returns the requests that had some there."""
+        pinned = (ticket.step.request for batch in self.batches.values() for ticket in batch.tickets)
+        requests = list(dict.fromkeys(chain(pinned, self._current, self._outdated)))
+        for request in requests:
+            del request.residents[self]
+        self._current.clear()
+        self._outdated.clear()
+        return requests
 
     def make_room(self) -> list[Request]:
         """Evict until the residents fit, and return the evicted.

@@ -9,15 +9,19 @@ import math
 from typing import NamedTuple
 
 from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.failover import blame, recall
 from sglang_nebula.core.governor import Governor
 from sglang_nebula.core.messages import DRAFT, TARGET, Done, Outcome, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
-from sglang_nebula.core.pages import VALID, PageLedger
+from sglang_nebula.core.pages import EMPTY, VALID, PageLedger
 from sglang_nebula.core.planning import StagePlanner
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.request import Batch, Request, Ticket
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.core.routing import Router
+
+_OF_A_BATCH = (Started, Done, Written)
 
 
 class Verdict(NamedTuple):
@@ -36,21 +40,26 @@ class Scheduler:
         self.workers: dict[str, WorkerView] = {}
         self.requests: dict[int, Request] = {}
         self.counters = Counters()
-        self._prefill_backlog = 0
+        self._fenced: dict[str, WorkerView] = {}
         self._governor = Governor(policy, self.counters)
         self._working_set = self._governor.working_set
         self._outbox = Outbox()
         self._progress = Progress(pages, policy, self._outbox)
         self._planners = {stage: StagePlanner(stage, pages, policy, self._outbox, self.counters) for stage in Stage}
+        self._router = Router(self._planners, self._working_set, policy)
 
     @property
     def has_batches(self) -> bool:
-        return any(worker.batches for worker in self.workers.values())
+        return any(worker.batches for workers in (self.workers, self._fenced) for worker in workers.values())
+
+    @property
+    def pool_depths(self) -> dict[Stage, int]:
+        return {stage: len(planner.pool) for stage, planner in self._planners.items()}
 
     @property
     def wants_prefill(self) -> bool:
         """Whether the targets could run short of prompts. Further requests are better off in the caller's queue."""
-        return self._prefill_backlog < self.policy.prefill_chunk * len(self._planners[TARGET].workers)
+        return self._router.prefill_backlog < self.policy.prefill_chunk * len(self._planners[TARGET].workers)
 
     @property
     def num_parked(self) -> int:
@@ -73,8 +82,8 @@ class Scheduler:
         if request.prefilled:
             request.commit([], self.policy)
         self._working_set.recount(request)
-        self._count_prefill(request)
-        self._update_pools(request, now)
+        self._router.count_prefill(request)
+        self._router.route(request, now)
         self._balance(now)
 
     def remove(self, epoch: int) -> None:
@@ -82,22 +91,22 @@ class Scheduler:
         request = self.requests.pop(epoch)
         request.removed = True
         self._working_set.remove(request)
-        self._count_prefill(request)
+        self._router.count_prefill(request)
         self.pages.num_lingering += request.pinned_pages
         for stage, lane in request.lanes.items():
             self._planners[stage].pool.discard(request)
             if lane.prepared:
-                self._drop(lane.prepared)
+                self._outbox.drop(lane.prepared)
         for worker in list(request.residents):
             self._release_if_unused(worker, request)
 
     def receive(self, worker_id: str, report: Report, now: float) -> list[Verdict]:
         worker = self.workers.get(worker_id)
-        batch = None if worker is None or isinstance(report, Ready) else worker.batches.get(report.batch)
+        batch = worker.batches.get(report.batch) if worker and isinstance(report, _OF_A_BATCH) else None
         match report:
             case Ready() if worker is None:
                 self._add_worker(WorkerView(worker_id, report))
-            case Started() if batch and batch is batch.worker.prepared:
+            case Started() if batch and batch is batch.worker.prepared and not batch.worker.running:
                 self._started(batch, now)
             case Done() if batch and batch is batch.worker.running:
                 return self._done(batch, report, now)
@@ -121,6 +130,47 @@ class Scheduler:
                 self._progress.revisit(*batch.tickets)
         return self.progress()
 
+    def retire(self, worker_id: str, now: float) -> None:
+        """Give a worker no further batch."""
+        worker = self.workers[worker_id]
+        self._planners[worker.stage].retire(worker)
+        self._governor.set_pools({stage: planner.workers for stage, planner in self._planners.items()})
+        if not self._planners[DRAFT].workers:
+            for request in self.requests.values():
+                self._router.route(request, now)
+
+    def fence(self, worker_id: str, now: float) -> list[Request]:
+        """Go on without a worker, whatever it is doing. Returns the requests that crashed it, to be removed."""
+        worker = self.workers[worker_id]
+        culprits = blame(worker)
+        recalled = recall(worker, self._progress, self._outbox)
+        if not worker.retired:
+            self.retire(worker_id, now)
+        self._fenced[worker_id] = self.workers.pop(worker_id)
+        self._free_device(worker)
+        for neighbour in worker.neighbours:
+            neighbour.neighbours.remove(worker)
+        for request in recalled:
+            self._working_set.recount(request)
+            self._router.count_prefill(request)
+            self._router.route(request, now)
+        return culprits
+
+    def bury(self, worker_id: str) -> None:
+        """A fenced worker's process is gone, so the host pages of its batches are safe to use again."""
+        worker = self._fenced.pop(worker_id, None)
+        for batch in worker.batches.values() if worker else ():
+            for ticket in batch.tickets:
+                self._progress.written(ticket, EMPTY)
+                # Whoever holds the missing KV now offers it with its next write-back.
+                ticket.step.request.lanes[batch.worker.stage].offered = 0
+
+    def _free_device(self, worker: WorkerView) -> None:
+        self._planners[worker.stage].changed = True
+        for neighbour in worker.neighbours:
+            self._planners[neighbour.stage].changed = True
+            self._progress.revisit(*neighbour.prepared.tickets if neighbour.prepared else ())
+
     def _add_worker(self, worker: WorkerView) -> None:
         for other in self.workers.values():
             if worker.spec.device is not None and other.spec.device == worker.spec.device:
@@ -135,14 +185,8 @@ class Scheduler:
         for request in self._governor.balance(now):
             for worker in request.residents if request.parked else ():
                 worker.outdate(request)
-            self._count_prefill(request)
-            self._update_pools(request, now)
-
-    def _count_prefill(self, request: Request) -> None:
-        is_over = request.prefilled or request.removed or request.parked
-        remaining = 0 if is_over else len(request.tokens) - request.lanes[TARGET].computed
-        self._prefill_backlog += remaining - request.prefill_backlog
-        request.prefill_backlog = remaining
+            self._router.count_prefill(request)
+            self._router.route(request, now)
 
     def _started(self, batch: Batch, now: float) -> None:
         worker = batch.worker
@@ -158,16 +202,12 @@ class Scheduler:
         for ticket in tickets:
             lane = ticket.step.request.lanes[worker.stage]
             lane.prepared, lane.running = None, ticket
-            self._update_pools(ticket.step.request, now)
+            self._router.route(ticket.step.request, now)
 
     def _done(self, batch: Batch, report: Done, now: float) -> list[Verdict]:
         worker = batch.worker
         worker.running = None
-        self._planners[worker.stage].changed = True
-        for neighbour in worker.neighbours:
-            self._planners[neighbour.stage].changed = True
-            self._progress.revisit(*neighbour.prepared.tickets if neighbour.prepared else ())
-        worker.batches_run += bool(report.outcomes)
+        self._free_device(worker)
         worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
         verdicts, drafted = [], []
@@ -186,8 +226,8 @@ class Scheduler:
             if ends_turn:
                 self._end_turn(ticket, outcome)
             if request.prefill_backlog:
-                self._count_prefill(request)
-            self._update_pools(request, now)
+                self._router.count_prefill(request)
+            self._router.route(request, now)
         self._governor.drafted(drafted)
         written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in batch.tickets))
         for ticket in batch.tickets:
@@ -197,6 +237,7 @@ class Scheduler:
 
     def _end_turn(self, ticket: Ticket, outcome: Outcome) -> None:
         request, tokens, accepted = ticket.step.request, outcome.tokens, outcome.accepted
+        request.lanes[request.turn].strikes = 0
         if request.turn is DRAFT:
             request.proposals, request.proposer, request.turn = tokens, ticket.resident, TARGET
             request.confidences = outcome.confidences
@@ -213,7 +254,7 @@ class Scheduler:
             if lane.prepared and stage is request.turn:
                 self._progress.revisit(lane.prepared)
             elif lane.prepared and lane.prepared.ends_turn:
-                self._drop(lane.prepared)
+                self._outbox.drop(lane.prepared)
 
     def _written(self, batch: Batch, report: Written) -> None:
         worker = batch.worker
@@ -229,37 +270,7 @@ class Scheduler:
         batch.tickets.clear()  # they refer back to it, and would wait for the garbage collector
         self._planners[worker.stage].changed = True
 
-    def _drop(self, ticket: Ticket) -> None:
-        ticket.dropped = True
-        ticket.step.request.lanes[ticket.batch.worker.stage].prepared = None
-        self._outbox.drops[ticket.batch].append(ticket.step.request.epoch)
-
     def _release_if_unused(self, worker: WorkerView, request: Request) -> None:
         if (request.removed or self.policy.restore_full) and request.residents[worker].pins == 0:
             worker.evict(request)
             self._outbox.releases[worker].append(request.epoch)
-
-    def _update_pools(self, request: Request, now: float) -> None:
-        """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
-        upcoming = request.upcoming(self.policy)
-        for stage, lane in request.lanes.items():
-            if lane.prepared:
-                continue
-            planner = self._planners[stage]
-            if request.parked or (stage is not upcoming and (request.prefilled or not self._prefills(request, stage))):
-                planner.pool.discard(request)
-                continue
-            awaited = request.turn_in_flight() if stage is upcoming else None
-            if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
-                awaited = lane.running
-            if awaited:
-                planner.pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
-            else:
-                planner.pool.add_finished(request, now)
-            planner.changed = True
-
-    def _prefills(self, request: Request, stage: Stage) -> bool:
-        """Whether a drafter has work to do beside the target's prefill."""
-        length = len(request.tokens)
-        is_behind = stage is DRAFT and request.lanes[stage].computed < length - 1
-        return is_behind and request.depth_at(length + 1, self.policy) > 0

@@ -13,6 +13,7 @@ def create_arena(name: str, pages: int, token_bytes: int) -> int:
     descriptor can map it, and it goes away with the last of them however they exit.
     """
     descriptor = os.memfd_create(f"nebula-{name}")
+    os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, (pages + 1) * token_bytes)
     return descriptor
 

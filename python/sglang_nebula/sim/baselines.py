@@ -13,8 +13,9 @@ from random import Random
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import round_load
+from sglang_nebula.core.timeline import Pass
 from sglang_nebula.sim.clock import Clock
-from sglang_nebula.sim.records import Clients, Life, Pass, Records
+from sglang_nebula.sim.records import Clients, Life, Records
 from sglang_nebula.sim.scenario import UNLIMITED, Scenario, ScenarioError
 
 

@@ -1,11 +1,13 @@
 """A scenario in real time: the real core, worker loops, processes and sockets, with waits for models and links."""
 
 import contextlib
+import functools
 import os
 import time
 
 from sglang_nebula.cluster.processes import describe_exit, spawn, stop
 from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.core.messages import Heartbeat
 from sglang_nebula.sim.host import Host
 from sglang_nebula.sim.records import Clients, Records
 from sglang_nebula.sim.scenario import Scenario
@@ -23,15 +25,20 @@ def emulate(scenario: Scenario) -> tuple[Summary, Records]:
             processes[worker_id] = spawn(f"{__package__}.emulated_worker:run", argument, os.environ)
             stack.callback(stop, processes[worker_id])
 
+        @functools.lru_cache(maxsize=1)  # once in each second
+        def check_alive(second: int) -> None:
+            for worker_id, process in processes.items():
+                if (code := process.poll()) is not None:
+                    raise RuntimeError(f"worker {worker_id} {describe_exit(code)}; its own log is above")
+
         def listen(until: float | None) -> None:
             timeout_s = _TICK_S if until is None else min(max(until - time.monotonic(), 0.0), _TICK_S)
-            if not hub.wait(timeout_s):
-                for worker_id, process in processes.items():
-                    if (code := process.poll()) is not None:
-                        raise RuntimeError(f"worker {worker_id} {describe_exit(code)}; its own log is above")
+            hub.wait(timeout_s)
+            check_alive(int(time.monotonic()))
             for worker_id, report in hub.receive():
-                host.receive(worker_id, report, time.monotonic())
-                hub.send_all(host.core.progress())
+                if not isinstance(report, Heartbeat):
+                    host.receive(worker_id, report, time.monotonic())
+                    hub.send_all(host.core.progress())
 
         while len(host.core.workers) < len(processes):
             listen(None)

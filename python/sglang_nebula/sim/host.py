@@ -5,12 +5,13 @@ Host memory is unlimited, and no two requests share a prefix.
 
 from itertools import count
 
-from sglang_nebula.core.messages import Done, Report, Stage, Started
+from sglang_nebula.core.messages import Report, Stage
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
-from sglang_nebula.sim.records import Clients, Life, Pass, Records
+from sglang_nebula.core.timeline import Timeline
+from sglang_nebula.sim.records import Clients, Life, Records
 from sglang_nebula.sim.scenario import UNLIMITED, Scenario
 
 
@@ -29,25 +30,11 @@ class Host:
                 self.core.pages.mark(stage, self._ideal_pages, VALID)
         self._lives: dict[int, Life] = {}
         self._epochs = count()
-        self._kv_waits: dict[str, float] = {}
+        self._timeline = Timeline()
 
     def receive(self, worker_id: str, report: Report, now: float) -> None:
-        if isinstance(report, Started):
-            self._kv_waits[worker_id] = report.kv_wait_s
-        elif isinstance(report, Done) and report.outcomes:
-            worker = self.core.workers[worker_id]
-            rounds = worker.batches[report.batch].load.rounds
-            self.records.passes.append(
-                Pass(
-                    worker_id,
-                    worker.stage,
-                    now - report.seconds,
-                    now,
-                    len(report.outcomes),
-                    rounds,
-                    self._kv_waits[worker_id],
-                )
-            )
+        if worker := self.core.workers.get(worker_id):
+            self._timeline.observe(worker, report, now)
         for request, _, _, ends_prefill in self.core.receive(worker_id, report, now):
             if ends_prefill:
                 self._lives[request.epoch].first_token_at = now
@@ -71,6 +58,7 @@ class Host:
     def close(self) -> Records:
         if self.clients.unfinished:
             raise RuntimeError(f"the scheduler stalled with {self.clients.unfinished} requests unfinished")
+        self.records.passes, self.records.copies = list(self._timeline.passes), list(self._timeline.copies)
         self.records.restored_bytes = self.core.counters.restored_bytes
         self.records.migrations = self.core.counters.migrations
         return self.records

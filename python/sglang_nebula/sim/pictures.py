@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
+from sglang_nebula.core.timeline import TRACKS, activities, in_order, trace_events
 from sglang_nebula.sim.planner import Option, frontier
 from sglang_nebula.sim.records import Records
 from sglang_nebula.sim.summary import Summary
@@ -17,40 +17,12 @@ if TYPE_CHECKING:
 # A palette that colour-blind readers can tell apart.
 _ACTIVITIES = {"round": "#0072B2", "prefill": "#56B4E9", "restore": "#D55E00", "write-back": "#009E73"}
 _POLICIES = {"pooled": ("#0072B2", "o"), "colocated": ("#D55E00", "s"), "plain": ("#555555", "^")}
-_TRACKS = {"round": "compute", "prefill": "compute", "restore": "restore", "write-back": "write-back"}
 _SHOWN_WORKERS_A_STAGE = 6
 _SHOWN_PASSES = 30
 
 
-def _activities(records: Records) -> Iterator[tuple[str, str, float, float, dict[str, float]]]:
-    """Worker, activity, start, end and details."""
-    for each in records.passes:
-        details = {"requests": each.size, "exposed_kv_wait_ms": each.kv_wait_s * 1e3}
-        yield each.worker, "round" if each.rounds == each.size else "prefill", each.start, each.end, details
-    for copy in records.copies:
-        yield copy.worker, copy.kind, copy.start, copy.end, {}
-
-
-def _workers(records: Records) -> list[str]:
-    return sorted({each.worker for each in records.passes}, key=lambda name: (name[0], len(name), name))
-
-
 def write_trace(records: Records, summary: Summary, path: Path) -> None:
-    """Chrome's trace format: a process for each worker, and a track for each thing that it does at once."""
-    pids = {worker: pid for pid, worker in enumerate(_workers(records), start=1)}
-    tids = {track: tid for tid, track in enumerate(dict.fromkeys(_TRACKS.values()), start=1)}
-    events: list[dict[str, object]] = []
-    for worker, pid in pids.items():
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": worker}})
-        events += [
-            {"ph": "M", "name": "thread_name", "pid": pid, "tid": pid * 10 + tid, "args": {"name": track}}
-            for track, tid in tids.items()
-        ]
-    for worker, activity, start, end, details in _activities(records):
-        # Whole microseconds, because Perfetto drops a slice that overlaps its neighbour by a rounding error.
-        pid, first, last = pids[worker], round(start * 1e6), round(end * 1e6)
-        track = {"pid": pid, "tid": pid * 10 + tids[_TRACKS[activity]]}
-        events.append({"ph": "X", "name": activity, "ts": first, "dur": last - first, "args": details, **track})
+    events = trace_events(activities(records.passes, records.copies))
     path.write_text(
         json.dumps({"traceEvents": events, "metadata": {"method": summary.method, "profile": summary.profile}})
     )
@@ -66,7 +38,8 @@ def _figure(title: str, summary: Summary, height: float) -> "Figure":
 
 def plot_run(records: Records, summary: Summary, path: Path) -> None:
     """The rate of rounds over the run, above a timeline of its middle."""
-    workers = [name for name in _workers(records) if int(name.split("-")[1]) < _SHOWN_WORKERS_A_STAGE]
+    names = in_order(each.worker for each in records.passes)
+    workers = [name for name in names if int(name.split("-")[1]) < _SHOWN_WORKERS_A_STAGE]
     title = f"{summary.policy} on {summary.devices} devices: {summary.tokens_per_s:,.0f} tokens/s"
     figure = _figure(title, summary, 4.5 + 0.45 * len(workers))
     rates, timeline = figure.subplots(2, 1, height_ratios=[2.5, 1 + 0.45 * len(workers)])
@@ -83,13 +56,13 @@ def plot_run(records: Records, summary: Summary, path: Path) -> None:
     shown = own[max(len(own) - _SHOWN_PASSES, 0) // 2 :][:_SHOWN_PASSES]
     left, right = shown[0].start, shown[-1].end
     bars = defaultdict(list)
-    for worker, activity, start, end, _ in _activities(records):
+    for worker, activity, start, end, _ in activities(records.passes, records.copies):
         if worker in workers and start < right and end > left:
             bars[activity, workers.index(worker)].append((start, end - start))
     labelled = set()
     for (activity, row), spans in bars.items():
         extent = {"restore": (row + 0.12, 0.14), "write-back": (row + 0.28, 0.14)}.get(activity, (row - 0.4, 0.5))
-        edges = {"edgecolor": "white", "linewidth": 0.6} if _TRACKS[activity] == "compute" else {}
+        edges = {"edgecolor": "white", "linewidth": 0.6} if TRACKS[activity] == "compute" else {}
         label = None if activity in labelled else activity
         timeline.broken_barh(spans, extent, **{"color": _ACTIVITIES[activity], "label": label, **edges})
         labelled.add(activity)

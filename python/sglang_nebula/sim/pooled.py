@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
 
 from sglang_nebula.core.messages import (
     Command,
@@ -21,7 +20,7 @@ from sglang_nebula.core.messages import (
 from sglang_nebula.sim.clock import Clock
 from sglang_nebula.sim.device import Device
 from sglang_nebula.sim.host import Host
-from sglang_nebula.sim.records import Copy, Records
+from sglang_nebula.sim.records import Records
 from sglang_nebula.sim.scenario import Scenario
 
 
@@ -44,15 +43,13 @@ class _Batch:
 class _Link:
     """One direction of a worker's link, which carries one transfer at a time."""
 
-    def __init__(self, machine: _Machine, worker_id: str, kind: Literal["restore", "write-back"], rate: float) -> None:
-        self._machine, self._worker_id, self._kind, self._bytes_per_s = machine, worker_id, kind, rate
+    def __init__(self, clock: Clock, bytes_per_s: float) -> None:
+        self._clock, self._bytes_per_s = clock, bytes_per_s
         self.free_at = 0.0
 
     def carry(self, num_bytes: int) -> Transfer:
-        start, seconds = max(self.free_at, self._machine.clock.now), num_bytes / self._bytes_per_s
-        self.free_at = start + seconds
-        if num_bytes and not self._machine.scenario.ideal:
-            self._machine.host.records.copies.append(Copy(self._worker_id, self._kind, start, self.free_at))
+        seconds = num_bytes / self._bytes_per_s
+        self.free_at = max(self.free_at, self._clock.now) + seconds
         return Transfer(num_bytes, seconds)
 
 
@@ -63,8 +60,8 @@ class _Worker:
         self._machine, self._clock, self._id = machine, machine.clock, worker_id
         self._token_bytes = spec.profile.token_bytes
         self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.core_policy())
-        self._in = _Link(machine, worker_id, "restore", spec.profile.restore_bytes_per_s)
-        self._out = _Link(machine, worker_id, "write-back", spec.profile.write_back_bytes_per_s)
+        self._in = _Link(machine.clock, spec.profile.restore_bytes_per_s)
+        self._out = _Link(machine.clock, spec.profile.write_back_bytes_per_s)
         self._known_tokens: dict[int, int] = {}
         self._prepared = _Batch(0, 0)
         self._free_at = 0.0
@@ -108,7 +105,8 @@ class _Worker:
         self._machine.host.receive(self._id, done, self._clock.now)
         pairs = zip(batch.work, done.outcomes, strict=True)
         tokens = sum(new for work, outcome in pairs if (new := work.end + outcome.accepted - work.write_back.start) > 0)
-        written = Written(batch.id, batch.restored, self._out.carry(tokens * self._token_bytes))
+        moved = self._out.carry(tokens * self._token_bytes)
+        written = Written(batch.id, batch.restored, moved, self._out.free_at - batch.restored_at)
         self._clock.at(self._out.free_at, lambda: self._machine.host.receive(self._id, written, self._clock.now))
 
 

@@ -2,29 +2,9 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.timeline import Copy, Pass
 from sglang_nebula.sim.scenario import Workload
-
-
-class Pass(NamedTuple):
-    """One batch on one worker."""
-
-    worker: str
-    stage: Stage
-    start: float
-    end: float
-    size: int
-    rounds: int  # the members that were not in prefill
-    kv_wait_s: float = 0.0  # Eq. G.1
-
-
-class Copy(NamedTuple):
-    worker: str
-    kind: Literal["restore", "write-back"]
-    start: float
-    end: float
 
 
 @dataclass(slots=True, eq=False)

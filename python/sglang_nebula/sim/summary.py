@@ -12,8 +12,9 @@ from statistics import fmean
 from msgspec import Struct
 
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.timeline import Pass
 from sglang_nebula.profiles.scaling import model_of, sm_active
-from sglang_nebula.sim.records import Pass, Records
+from sglang_nebula.sim.records import Records
 from sglang_nebula.sim.scenario import Scenario
 
 

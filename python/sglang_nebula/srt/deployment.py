@@ -7,11 +7,13 @@ from sglang_nebula.cluster.sockets import Address
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.supervisor import Limits
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
     server_args: dict[str, Any]  # each worker is an SGLang runner of its own model
+    weight_bytes: int
     token_bytes: int
     pool_tokens: int
     max_length: int  # of one request
@@ -22,7 +24,6 @@ class StagePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
-    id: str
     stage: Stage
     device: str  # a GPU, or a share of the CPU's cores; workers with the same one take turns
     environment: dict[str, str]
@@ -31,6 +32,7 @@ class WorkerPlan:
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
     policy: Policy
+    limits: Limits
     stages: dict[Stage, StagePlan]
     workers: list[WorkerPlan]
     arena_tokens: int
@@ -46,3 +48,4 @@ class Assignment:
     deployment: Deployment
     worker: WorkerPlan
     address: Address
+    costs: Profile | None  # None: it measures its own

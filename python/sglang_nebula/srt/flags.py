@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.server_args import ServerArgs
 
+from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.srt.errors import LaunchError
 
 
@@ -46,6 +47,13 @@ class NebulaServerArgs(ServerArgs):
     nebula_kv_restore: Annotated[
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"
+    nebula_heartbeat_timeout: Annotated[
+        float, Arg(help="Seconds of silence after which a worker is killed and restarted.")
+    ] = Limits.silence_s
+    nebula_start_timeout: Annotated[float, Arg(help="Seconds that a worker may take to load.")] = Limits.start_s
+    nebula_outage_timeout: Annotated[
+        float, Arg(help="Seconds for which requests wait with no target ready, before they get a 503.")
+    ] = Limits.outage_s
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Any:

@@ -5,6 +5,7 @@ prepared and restored meanwhile, and the previous one written back.
 """
 
 import gc
+import math
 import os
 import sys
 import threading
@@ -39,6 +40,7 @@ from sglang_nebula.worker.sequences import Job, SequenceTable
 
 # Python's default lets a thread that is launching kernels keep the control and DMA threads waiting for 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
+HEARTBEAT_S = 0.5
 # Returns an outcome for each job, in order.
 Compute = Callable[[list[Job]], list[Outcome]]
 
@@ -87,8 +89,9 @@ class Worker:
         finally:
             self._call(None)
             control.join()
-            self._dma.close()
-            os.close(self._doorbell)
+        # Not after a failure, when a copy may never end.
+        self._dma.close()
+        os.close(self._doorbell)
 
     def stop(self) -> None:
         self._runnable.put(None)
@@ -121,8 +124,12 @@ class Worker:
         poller.register(self._doorbell, zmq.POLLIN)
         try:
             self._link.send(self._spec)
+            beat_at = time.monotonic()
             while True:
-                if self._doorbell in dict(poller.poll()):
+                if (now := time.monotonic()) >= beat_at:
+                    self._link.send_heartbeat()
+                    beat_at = now + HEARTBEAT_S
+                if self._doorbell in dict(poller.poll(math.ceil((beat_at - now) * 1e3))):
                     for _ in range(os.eventfd_read(self._doorbell)):
                         if (function := self._calls.get()) is None:
                             return
@@ -197,4 +204,4 @@ class Worker:
         self._when_done(self._dma.write_back(slots, pages, after=finished), partial(self._on_written, batch))
 
     def _on_written(self, batch: _Batch, moved: Moved) -> None:
-        self._link.send(Written(batch.id, batch.restored, Transfer(*moved)))
+        self._link.send(Written(batch.id, batch.restored, Transfer(*moved), time.perf_counter() - batch.restored_at))

@@ -1,54 +1,128 @@
-"""The workers of one server: their processes, their arenas and the socket that reaches them."""
+"""The workers of one server: their processes, their arenas and the socket that reaches them.
 
+The supervisor decides when a worker is started or killed. This does it.
+"""
+
+import logging
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 
-from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
-from sglang_nebula.cluster.template import Template
+from sglang_nebula.cluster.processes import Process, describe_exit, spawn
 from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.cluster.template import Template
 from sglang_nebula.cluster.turns import Turns
+from sglang_nebula.core.messages import Heartbeat, Ready, Stage
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.scheduler import Scheduler, Verdict
+from sglang_nebula.core.supervisor import Fail, Kill, Start, State, Supervisor
+from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
+from sglang_nebula.srt.coordinator.resizing import plan_new_worker
 from sglang_nebula.srt.deployment import Assignment, Deployment
 
-_WORKER = "sglang_nebula.srt.runner.main:run_worker"
+logger = logging.getLogger(__name__)
+
+_RUNNER = "sglang_nebula.srt.runner.main"
+_TRACED_BATCHES = 8192
 
 
 class Fleet:
-    def __init__(self, deployment: Deployment, environment: Mapping[str, str]) -> None:
-        """Start all workers at once. Each reports READY when it has loaded."""
+    def __init__(self, deployment: Deployment, environment: Mapping[str, str], directory: str) -> None:
+        """Start all workers at once. Their socket goes in `directory`."""
+        self._template = None if deployment.gpus else Template([_RUNNER, "sglang.srt.models.registry"])
         self.deployment = deployment
-        self._template = None if deployment.gpus else Template([_WORKER.split(":")[0], "sglang.srt.models.registry"])
-        self.hub = Hub()
+        self.core = Scheduler(deployment.policy, PageLedger(deployment.arena_tokens))
+        self.supervisor = Supervisor(self.core, deployment.limits)
+        self.timeline = Timeline(_TRACED_BATCHES)
+        self.hub = Hub(directory)
+        self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
         self.processes: dict[str, Process] = {}
+        self._environment = environment
         self._arenas = {
             stage: create_arena(stage, deployment.arena_tokens, plan.token_bytes)
             for stage, plan in deployment.stages.items()
         }
         self._turns = {device: Turns() for device in {worker.device for worker in deployment.workers}}
-        for worker in deployment.workers:
-            arena, turn = self._arenas[worker.stage], self._turns[worker.device].join()
-            assignment = Assignment(
-                deployment=deployment,
-                worker=worker,
-                address=self.hub.invite(worker.id),
-            )
-            forked = self._template and self._template.spawn(_WORKER, assignment, [arena, turn])
-            variables = {**environment, **worker.environment}
-            self.processes[worker.id] = forked or spawn(_WORKER, assignment, variables, [arena, turn])
-            os.close(turn)
+        self.supervise()
+        while self._turns:
+            self._turns.popitem()[1].close()
 
-    def check_alive(self) -> None:
-        for worker_id, process in self.processes.items():
+    def is_loaded(self) -> bool:
+        """For the server's start, when a worker's failure is the launch's."""
+        for worker_id, post in self.supervisor.posts.items():
+            if post.last_failure and not post.spec:
+                raise RuntimeError(f"worker {worker_id} {post.last_failure}; its own log is above")
+        return all(post.spec for post in self.supervisor.posts.values())
+
+    def add(self, stage: Stage, gpu: int | None) -> str:
+        posts = self.supervisor.posts
+        placed = [self.plans[name] for name, post in posts.items() if post.state is not State.FAILED]
+        loading = [post.stage for post in posts.values() if post.state in (State.STARTING, State.WAITING)]
+        plan = plan_new_worker(self.deployment, stage, gpu, placed, loading)
+        worker_id = self.supervisor.add(stage)
+        self.plans[worker_id] = plan
+        return worker_id
+
+    def receive(self) -> Iterator[list[Verdict]]:
+        """Pass each report that has arrived to the core, and yield what came of it."""
+        for worker_id, report in self.hub.receive():
+            now = time.monotonic()
+            if isinstance(report, Heartbeat):
+                self.hub.dropped_frames += report.dropped_frames
+            elif worker := self.core.workers.get(worker_id):
+                self.timeline.observe(worker, report, now)
+            elif isinstance(report, Ready):
+                logger.info("Worker %s is ready", worker_id)
+            yield self.supervisor.receive(worker_id, report, now)
+
+    def supervise(self) -> list[Request]:
+        """Reap, kill and start workers. Returns the requests that have crashed too many, for the caller to end."""
+        for worker_id, process in list(self.processes.items()):
             if (code := process.poll()) is not None:
-                raise RuntimeError(f"worker {worker_id} {describe_exit(code)}; its own log is above")
+                del self.processes[worker_id]
+                if self.supervisor.posts[worker_id].state is not State.STOPPING:
+                    logger.error("Worker %s %s", worker_id, describe_exit(code))
+                self.supervisor.exited(worker_id, describe_exit(code), time.monotonic())
+        culprits = []
+        for order in self.supervisor.review(time.monotonic()):
+            match order:
+                case Start(worker_id):
+                    self._start(worker_id)
+                case Kill(worker_id, reason) if worker_id in self.processes:
+                    logger.warning("Worker %s %s: stopping it", worker_id, reason)
+                    self.processes[worker_id].kill()
+                case Fail(request):
+                    culprits.append(request)
+        return culprits
 
     def stop(self) -> None:
         for process in self.processes.values():
-            stop(process)
+            process.kill()
+        for process in self.processes.values():
+            process.wait()
         if self._template:
             self._template.close()
         for descriptor in self._arenas.values():
             os.close(descriptor)
-        for turns in self._turns.values():
-            turns.close()
         self.hub.close()
+
+    def _start(self, worker_id: str) -> None:
+        worker, posts = self.plans[worker_id], self.supervisor.posts
+        # A worker that joins a running server cannot be timed alone on its device, so it starts from a peer's costs.
+        specs = (post.spec for post in (posts[worker_id], *posts.values()) if post.stage is worker.stage)
+        costs = next((spec.profile for spec in specs if spec), self.deployment.stages[worker.stage].costs)
+        assignment = Assignment(
+            deployment=self.deployment, worker=worker, address=self.hub.invite(worker_id), costs=costs
+        )
+        turn = [self._turns[worker.device].join()] if self._turns else []
+        call, descriptors = (f"{_RUNNER}:run_worker", assignment), [self._arenas[worker.stage], *turn]
+        try:
+            forked = self._template and self._template.spawn(*call, descriptors)
+            self.processes[worker_id] = forked or spawn(*call, {**self._environment, **worker.environment}, descriptors)
+        except OSError as error:
+            logger.error("Worker %s could not be started: %s", worker_id, error)
+            self.supervisor.exited(worker_id, f"could not be started: {error}", time.monotonic())
+        for descriptor in turn:
+            os.close(descriptor)

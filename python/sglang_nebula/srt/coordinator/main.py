@@ -1,5 +1,6 @@
 """The coordinator's process."""
 
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.managers import scheduler
 
+from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.scheduler import Coordinator
 from sglang_nebula.srt.hooks import install_hooks
@@ -24,24 +26,20 @@ HOOKS = {
 }
 
 
-def run_coordinator(server_args: Any, port_args: Any, environment: dict[str, str], ready: Connection) -> None:
-    """`environment` is the launcher's, in which the GPUs are still visible."""
+def run_coordinator(
+    server_args: Any, port_args: Any, environment: dict[str, str], directory: str, lease: Connection, ready: Connection
+) -> None:
+    """`environment` is the launcher's, in which the GPUs are still visible. `directory` lasts while `lease` is open."""
     # First, as workers on a CPU start from a copy of this process.
-    fleet = Fleet(server_args._deployment, environment)
-    # SGLang's allocator now manages the host arena, a token a page, and our core splits prompts into chunks.
-    declare_resolution(server_args, "nebula", device="cpu", page_size=1, chunked_prefill_size=-1)
-    install_hooks(HOOKS)
-    torch.set_num_threads(1)
-
-    def create(server_args: Any, port_args: Any) -> Coordinator:
-        try:
-            return Coordinator(server_args, port_args, fleet=fleet)
-        finally:
-            # The workers have all connected, or else SGLang is about to kill this process.
-            fleet.hub.stop_listening()
-
+    fleet = Fleet(server_args._deployment, environment, directory)
     try:
-        scheduler.Scheduler = create
+        # SGLang's allocator now manages the host arena, a token a page, and our core splits prompts into chunks.
+        declare_resolution(server_args, "nebula", device="cpu", page_size=1, chunked_prefill_size=-1)
+        install_hooks(HOOKS)
+        rendezvous.keep_local()
+        torch.set_num_threads(1)
+        scheduler.Scheduler = partial(Coordinator, fleet=fleet)
         scheduler.run_scheduler_process(server_args, port_args, 0, 0, 0, None, ready)
     finally:
         fleet.stop()
+        lease.close()

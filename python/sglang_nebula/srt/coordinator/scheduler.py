@@ -8,40 +8,41 @@ import gc
 import logging
 import math
 import time
+from http import HTTPStatus
 from itertools import count, filterfalse
 from random import Random
 from typing import Any
 
 import zmq
-from sglang.srt.managers.io_struct import RpcReqOutput
-from sglang.srt.managers.scheduler import Scheduler as SrtScheduler
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
 from sglang_nebula.core.messages import Input
 from sglang_nebula.core.outbox import Commands
-from sglang_nebula.core.pages import PageLedger
-from sglang_nebula.core.scheduler import Scheduler, Verdict
+from sglang_nebula.core.scheduler import Verdict
+from sglang_nebula.srt.coordinator.admin import Admin
 from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
 from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.followers import Followers
 from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
-from sglang_nebula.srt.coordinator.status import describe
+from sglang_nebula.srt.coordinator.metrics import Metrics
+from sglang_nebula.srt.coordinator.monitor import Monitor
+from sglang_nebula.srt.coordinator.queues import BoundedScheduler
+from sglang_nebula.srt.coordinator.status import Status, describe
 from sglang_nebula.srt.coordinator.translation import to_request
-from sglang_nebula.srt.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
 # The longest sleep: SGLang's timeouts and the workers' exits do not ring a socket.
-_TICK_S = 0.2
+_TICK_S = 0.1
+_FLUSH_WAIT_S = 5.0
 
 
-class Coordinator(SrtScheduler):
-    waiting_queue: list[Any]
-
+class Coordinator(BoundedScheduler):
     def __init__(self, server_args: Any, port_args: Any, *, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.core = Scheduler(fleet.deployment.policy, PageLedger(fleet.deployment.arena_tokens))
+        self.core = fleet.core
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
         self._followers = Followers()
@@ -58,7 +59,11 @@ class Coordinator(SrtScheduler):
             self.spec_algorithm,
         )
         self.max_prefill_tokens = self.core.policy.prefill_chunk
-        while len(self.core.workers) < len(fleet.processes):
+        self._admin = Admin(fleet, self._describe)
+        metrics = Metrics({"model_name": self.server_args.served_model_name}) if server_args.enable_metrics else None
+        self._monitor = Monitor(self._describe, metrics, time.monotonic())
+        self._supervise_at = 0.0
+        while not fleet.is_loaded():
             self._await_workers()
         gc.freeze()
 
@@ -93,7 +98,9 @@ class Coordinator(SrtScheduler):
             if not self._engine_paused:
                 self._admit()
             self._plan()
-            # SGLang's watchdog expects `forward_ct` to advance for as long as this is set.
+            self._monitor.tick(time.monotonic())
+            # SGLang's watchdog expects the count to advance while this is set. Workers have their own supervisor.
+            self.forward_ct += 1
             self.cur_batch_for_debug = self.running_batch if self.core.has_batches else None
             if self.cur_batch_for_debug is None:
                 self.on_idle()
@@ -103,7 +110,8 @@ class Coordinator(SrtScheduler):
 
     def flush_cache(self, empty_cache: bool = True) -> Any:
         # A client that has all of its replies expects this to succeed, but their last copies may be in flight.
-        while not self._live and self.core.has_batches:
+        deadline = time.monotonic() + _FLUSH_WAIT_S
+        while not self._live and self.core.has_batches and time.monotonic() < deadline:
             self._await_workers()
         return super().flush_cache(empty_cache)
 
@@ -119,19 +127,20 @@ class Coordinator(SrtScheduler):
         super()._add_request_to_queue(req, is_retracted)
 
     def handle_rpc_request(self, recv_req: Any) -> Any:
-        """`Engine.save_sharded_model` and its like would act on a model that is not here."""
-        return RpcReqOutput(success=False, message=str(UnsupportedError(recv_req.method)))
+        return self._admin.answer(recv_req)
 
     def get_internal_state(self, recv_req: Any) -> Any:
         reply = super().get_internal_state(recv_req)
+        reply.internal_state["nebula"] = self._describe()
+        return reply
+
+    def _describe(self) -> Status:
         idle_tokens = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
-        reply.internal_state["nebula"] = describe(
-            self.core,
+        return describe(
             self.fleet,
             queued=len(self.waiting_queue) + len(self.grammar_manager),
             host_tokens_in_use=min(self.max_total_num_tokens - idle_tokens, self.max_total_num_tokens),
         )
-        return reply
 
     # Between the core and the workers.
 
@@ -147,14 +156,24 @@ class Coordinator(SrtScheduler):
         self._read_reports()
 
     def _read_reports(self) -> None:
-        self.fleet.check_alive()
-        for worker_id, report in self.fleet.hub.receive():
-            self.forward_ct += 1
-            if verdicts := self.core.receive(worker_id, report, time.monotonic()):
+        for verdicts in self.fleet.receive():
+            if verdicts:
                 self._commit(verdicts)
             self._send(self.core.progress())
+        if (now := time.monotonic()) >= self._supervise_at:
+            self._supervise_at = now + _TICK_S
+            self._supervise()
         if self.token_to_kv_pool_allocator.collect():
             self.running_batch.batch_is_full = False
+
+    def _supervise(self) -> None:
+        culprits = [self._live[request.epoch] for request in self.fleet.supervise()]
+        for live in culprits:
+            logger.error("Request %s has crashed target workers three times in a row: failing it", live.req.rid)
+            live.req.to_finish = FINISH_ABORT("This request crashes target workers.", HTTPStatus.INTERNAL_SERVER_ERROR)
+        self._end_marked(culprits)
+        if self.fleet.supervisor.is_out_of_service:
+            self.refuse_all(f"No target worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
 
     def _plan(self) -> None:
         """A paused server finishes the batches that it has prepared."""

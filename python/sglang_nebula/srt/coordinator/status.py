@@ -1,29 +1,16 @@
-"""The body of `GET /nebula/status`."""
+"""The body of `GET /nebula/status`, from which the metrics and the log line are made too."""
 
 from typing import Any
 
-from sglang_nebula.core.scheduler import Scheduler
 from sglang_nebula.srt.coordinator.fleet import Fleet
 
+Status = dict[str, Any]
 
-def describe(core: Scheduler, fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> dict[str, Any]:
-    counters = core.counters
-    workers = [
-        {
-            "id": worker_id,
-            "role": str(core.workers[worker_id].stage),
-            "pid": process.pid,
-            "state": "ready",
-            "device": core.workers[worker_id].spec.device,
-            "batches": core.workers[worker_id].batches_run,
-            "batch_limit": core.workers[worker_id].spec.batch_limit,
-            "kv_tokens": core.workers[worker_id].spec.num_slots,
-            "kv_tokens_in_use": core.workers[worker_id].slots_in_use,
-        }
-        for worker_id, process in fleet.processes.items()
-    ]
+
+def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
+    core, counters = fleet.core, fleet.core.counters
     return {
-        "workers": workers,
+        "workers": [_describe_worker(fleet, worker_id) for worker_id in fleet.supervisor.posts],
         "requests": {"active": len(core.requests), "queued": queued},
         "kv": {
             "host_tokens": fleet.deployment.arena_tokens,
@@ -31,9 +18,15 @@ def describe(core: Scheduler, fleet: Fleet, *, queued: int, host_tokens_in_use: 
             "restored_bytes": counters.restored_bytes,
             "written_back_bytes": counters.written_back_bytes,
             "migrations": counters.migrations,
+            "residency_hits": counters.residency_hits,
+            "residency_misses": counters.residency_misses,
         },
         "scheduler": {
+            "pool_depths": {str(stage): depth for stage, depth in core.pool_depths.items()},
             "parked_requests": core.num_parked,
+            "rounds": counters.rounds,
+            "proposed": counters.proposed,
+            "accepted": counters.accepted,
             "plain_steps": counters.plain_steps,
             "probes": counters.probes,
             "dropped_proposals": counters.dropped_proposals,
@@ -43,4 +36,26 @@ def describe(core: Scheduler, fleet: Fleet, *, queued: int, host_tokens_in_use: 
         # `--spec-mode nebula` neither drafts during verification nor speculates inside a pipeline.
         "overlap": {"reused": 0, "rolled_back": 0},
         "pipeline": {"accepted": 0, "rejected": 0},
+    }
+
+
+def _describe_worker(fleet: Fleet, worker_id: str) -> Status:
+    post, usage = fleet.supervisor.posts[worker_id], fleet.timeline.usage[worker_id]
+    process, view = fleet.processes.get(worker_id), fleet.core.workers.get(worker_id)
+    return {
+        "id": worker_id,
+        "role": str(post.stage),
+        "pid": process.pid if process else None,
+        "state": str(post.state),
+        "device": fleet.plans[worker_id].device,
+        "restarts": post.restarts,
+        "last_failure": post.last_failure,
+        "batches": usage.batches,
+        "batched_requests": usage.requests,
+        "busy_seconds": usage.busy_s,
+        "gap_seconds": usage.gap_s,
+        "exposed_kv_wait_seconds": usage.kv_wait_s,
+        "batch_limit": post.spec.batch_limit if post.spec else None,
+        "kv_tokens": fleet.deployment.stages[post.stage].pool_tokens,
+        "kv_tokens_in_use": view.slots_in_use if view else 0,
     }

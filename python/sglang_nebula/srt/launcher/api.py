@@ -3,10 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import wraps
-from types import ModuleType
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.srt.coordinator.translation import SPECULATE_PARAM
@@ -142,15 +139,3 @@ HOOKS = {
     f"managers.tokenizer_manager.TokenizerManager.{method}": _only_in_nebula(hook)
     for method, hook in _METHOD_HOOKS.items()
 }
-
-
-def add_routes(http_server: ModuleType) -> None:
-    async def status() -> Any:
-        (state,) = await http_server.get_global_state().tokenizer_manager.get_internal_state()
-        return state["nebula"]
-
-    async def refuse(request: Any, error: Exception) -> JSONResponse:
-        return JSONResponse({"error": {"message": str(error)}}, status_code=400)
-
-    http_server.app.add_api_route("/nebula/status", status, methods=["GET"])
-    http_server.app.add_exception_handler(UnsupportedError, refuse)

@@ -87,9 +87,7 @@ def plan_workers(placements: Sequence[Placement], gpus: Sequence[str]) -> list[W
         else:
             name = gpus[placement.gpu]
             device, environment = f"cuda:{name}", _threads(cores // len(placements), 0) | {"CUDA_VISIBLE_DEVICES": name}
-        workers.append(
-            WorkerPlan(id=f"{placement.stage}-{number}", stage=placement.stage, device=device, environment=environment)
-        )
+        workers.append(WorkerPlan(stage=placement.stage, device=device, environment=environment))
     return workers
 
 

@@ -4,7 +4,6 @@ import logging
 import math
 from typing import Any
 
-import torch
 from sglang.srt import platforms
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.utils.common import get_free_cpu_memory
@@ -13,6 +12,7 @@ from sglang_nebula.cluster.budget import MIN_TOKENS, BudgetError, Footprint, spl
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
@@ -77,7 +77,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             stage,
             args,
             flags[stage] | {"context_length": min(context, configs[stage].context_len)},
-            token_bytes=footprints[stage].token_bytes,
+            sizes_in_bytes=footprints[stage],
             pool_tokens=budget.pool_tokens[stage],
             max_running=max_running,
             costs=stage_costs(profile, stage) if profile else None,
@@ -93,6 +93,12 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             draft_context=stages[Stage.DRAFT].max_length,
             prefill_chunk=_prefill_chunk(args),
             restore_full=args.nebula_kv_restore == "full",
+        ),
+        limits=Limits(
+            silence_s=args.nebula_heartbeat_timeout,
+            batch_s=args.watchdog_timeout,
+            start_s=args.nebula_start_timeout,
+            outage_s=args.nebula_outage_timeout,
         ),
         stages=stages,
         workers=plan_workers(placements, visible),
@@ -169,7 +175,7 @@ def _plan_stage(
     args: Any,
     flags: dict[str, Any],
     *,
-    token_bytes: int,
+    sizes_in_bytes: Footprint,
     pool_tokens: int,
     max_running: int,
     costs: Profile | None,
@@ -199,7 +205,8 @@ def _plan_stage(
     }
     return StagePlan(
         server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
-        token_bytes=token_bytes,
+        weight_bytes=sizes_in_bytes.weight_bytes,
+        token_bytes=sizes_in_bytes.token_bytes,
         pool_tokens=pool_tokens,
         max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
         max_batch=max_batch,

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -13,19 +14,22 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.entrypoints import engine
 from sglang.srt.environ import envs
 
+from sglang_nebula.cluster.processes import run_until_orphaned
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.coordinator.main import run_coordinator
 from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.hooks import install_hooks
-from sglang_nebula.srt.launcher import api
+from sglang_nebula.srt.launcher import api, files
 from sglang_nebula.srt.launcher.planning import plan_deployment
+from sglang_nebula.srt.launcher.routes import add_routes
 from sglang_nebula.srt.launcher.supported import check_flags
 from sglang_nebula.srt.runner import graphs
 
 logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
+_MAX_QUEUED_REQUESTS = 65_536
 _REFUSED_VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_USE_HND_KVCACHE", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
 
 
@@ -38,7 +42,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
             raise LaunchError(f"{name} is not supported with --spec-mode nebula")
     depth = check_flags(server_args)
     # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
-    install_hooks({"entrypoints.engine.Engine._launch_scheduler_processes": _launch} | api.HOOKS | graphs.HOOKS)
+    install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS)
     declare_resolution(server_args, "nebula", **algorithm_flags(depth))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
@@ -49,6 +53,9 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         max_total_tokens=deployment.arena_tokens,
         max_running_requests=deployment.max_running_requests,
     )
+    # A program that runs `sgl.Engine` bounds its own queue, and may well hand over a million prompts at once.
+    if server_args.max_queued_requests is None and getattr(server_args, "_from_command_line", False):
+        declare_resolution(server_args, "nebula", max_queued_requests=_MAX_QUEUED_REQUESTS)
     for stage, plan in deployment.stages.items():
         count = sum(worker.stage is stage for worker in deployment.workers)
         logger.info("nebula: %d %s workers, each with KV for %d tokens", count, stage, plan.pool_tokens)
@@ -60,18 +67,23 @@ def _launch(
 ) -> Any:
     if not getattr(server_args, "spec_mode", None):
         return original(cls, server_args, port_args, *args, **kwargs)
+    directory, lease = files.make_private(port_args)
+    if server_args.enable_metrics:
+        files.remove_metrics_at_exit()
     if http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
-        api.add_routes(http_server)
+        add_routes(http_server, port_args.rpc_ipc_name)
 
     context = multiprocessing.get_context("spawn")
     reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=run_coordinator, args=(server_args, port_args, dict(os.environ), writer))
+    arguments = (server_args, port_args, dict(os.environ), directory, lease, writer)
+    process = context.Process(target=run_until_orphaned, args=(os.getpid(), run_coordinator, *arguments))
     # The coordinator computes nothing. Hiding the GPUs keeps its memory off them, and its code the same anywhere.
     # Workers on a CPU inherit its OpenMP settings.
     settings = server_args._deployment.workers[0].environment
     with _environment(**settings | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": detect.NAME}):
         process.start()
     writer.close()
+    lease.close()
     infos: list[dict[str, Any]] = []
     result = engine.SchedulerInitResult(
         scheduler_infos=infos,
@@ -80,6 +92,21 @@ def _launch(
         block_until_scheduler_exits=process.join,
     )
     return result, [process]
+
+
+def _launch_detokenizer(
+    original: Callable[..., Any], cls: type, server_args: Any, port_args: Any, run_detokenizer_process_func: Any
+) -> Any:
+    run = run_detokenizer_process_func
+    if getattr(server_args, "spec_mode", None):
+        run = partial(run_until_orphaned, os.getpid(), run)
+    return original(cls, server_args, port_args, run)
+
+
+_HOOKS = {
+    "entrypoints.engine.Engine._launch_scheduler_processes": _launch,
+    "entrypoints.engine.Engine._launch_detokenizer_subprocesses": _launch_detokenizer,
+}
 
 
 @contextmanager

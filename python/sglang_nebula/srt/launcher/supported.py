@@ -45,7 +45,7 @@ _HONOURED_IN_GROUP: dict[str, set[str]] = {
     },
     "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
     "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
-    "parallel": {"nccl_port", "dist_timeout", "enable_p2p_check", "load_balance_method"},
+    "parallel": {"dist_timeout", "enable_p2p_check", "load_balance_method"},
     **{
         group: set()
         for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
@@ -83,6 +83,7 @@ _REFUSED = {
 }
 DEFAULT_DEPTH = 4
 MAX_DEPTH = 32
+_SHORTEST_TIMEOUT_S = 1  # two heartbeats
 
 
 def given_flags(server_args: Any) -> dict[str, Any]:
@@ -130,8 +131,10 @@ def check_flags(server_args: Any) -> int:
 def _check_value(name: str, value: Any) -> None:
     """`sgl.Engine` takes its arguments without argparse's checks."""
     hint = get_type_hints(NebulaServerArgs)[name]
-    kind = hint if get_origin(hint) is Literal else get_args(hint)[0]
+    kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
     if kind is int and not (isinstance(value, int) and value > 0):
         raise LaunchError(f"{flag_name(name)} must be a positive integer, not {value!r}")
+    if kind is float and not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
+        raise LaunchError(f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")

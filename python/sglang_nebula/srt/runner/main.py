@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,6 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
 from sglang.srt.utils import configure_logger, suppress_other_loggers
-from sglang.srt.utils.network import get_free_port_below_ephemeral
 from tqdm import tqdm
 
 from sglang_nebula.cluster.sockets import Link
@@ -29,6 +29,7 @@ from sglang_nebula.core.messages import Ready, Stage
 from sglang_nebula.kv.arena import HostArena
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.streams import current_stream
+from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.deployment import Assignment, Deployment
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.flags import NebulaServerArgs
@@ -55,14 +56,15 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
     load_plugins()
     install_hooks(HOOKS)
+    rendezvous.keep_local()
     server_args = NebulaServerArgs(**flags)
     server_args.resolve_once()
     configure_logger(server_args, prefix=log_prefix)
     suppress_other_loggers()
     # A worker sees only its own GPU.
     publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
-    config, port = ModelConfig.from_server_args(server_args), get_free_port_below_ephemeral()
-    bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=port)
+    config = ModelConfig.from_server_args(server_args)
+    bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=0)
     bootstrap.init_layer_runtime(model_config=config)
     # SGLang's Scheduler, not its ModelRunner, is what normally chooses these kernels.
     initialize_moe_config()
@@ -73,7 +75,7 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
         model_config=config,
         mem_fraction_static=flags["mem_fraction_static"],
         gpu_id=0,
-        nccl_port=port,
+        nccl_port=0,
         server_args=server_args,
     )
     runner.alloc_memory_pool()
@@ -122,14 +124,14 @@ def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int
 
 
 @torch.no_grad()
-def run_worker(assignment: Assignment, arena_descriptor: int, turn_descriptor: int) -> None:
+def run_worker(assignment: Assignment, arena_descriptor: int, turn_descriptor: int | None = None) -> None:
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
-    runner, model, parts = _load(deployment, stage, worker.id, arena_descriptor)
-    with take_turn(turn_descriptor):
-        if plan.costs:
+    runner, model, parts = _load(deployment, stage, assignment.address.worker_id, arena_descriptor)
+    with nullcontext() if turn_descriptor is None else take_turn(turn_descriptor):
+        if assignment.costs:
             parts.warm_up()
-        costs = plan.costs or parts.measure().costs
+        costs = assignment.costs or parts.measure().costs
     # On a CPU, the rows of one request read its context once, so padding never helps.
     pads = stage is Stage.TARGET and runner.device != "cpu"
     if pads:

@@ -1,0 +1,51 @@
+"""What the loss of a worker does to its requests. They go back to their last committed token.
+
+A request that keeps being there when workers die is a *suspect*. It then runs alone on a worker with nothing
+else in flight, so one more death is its own doing, and a step that ends well clears it.
+"""
+
+from sglang_nebula.core.messages import DRAFT
+from sglang_nebula.core.outbox import Outbox
+from sglang_nebula.core.progress import Progress
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.residency import WorkerView
+
+
+def blame(worker: WorkerView) -> list[Request]:
+    """Give a strike to each request that the worker may have been running. Returns those that must fail."""
+    # A worker can die before it has said STARTED.
+    batches = [batch for batch in (worker.running, worker.prepared) if batch and batch.has_input]
+    present = {ticket.step.request: batch for batch in batches for ticket in batch.tickets if not ticket.dropped}
+    culprits = []
+    for request, batch in present.items():
+        request.lanes[worker.stage].strikes += 1
+        if batch.is_trial and not request.removed:
+            if worker.stage is DRAFT:
+                request.speculate, request.depth = False, 0  # a target alone can still answer it
+            else:
+                culprits.append(request)
+    return culprits
+
+
+def recall(worker: WorkerView, progress: Progress, outbox: Outbox) -> list[Request]:
+    """Take back all that the worker holds or has been asked to do. Returns the live requests concerned."""
+    outbox.forget(worker)
+    for batch in worker.batches.values():
+        for ticket in batch.tickets:
+            request = ticket.step.request
+            lane = request.lanes[worker.stage]
+            progress.abandon(ticket)
+            if lane.running is ticket and ticket.ends_turn:
+                for other in request.lanes.values():
+                    if other is not lane and other.prepared and other.prepared.ends_turn:
+                        outbox.drop(other.prepared)
+                # The next round's depth has been chosen, but this one is to be verified again.
+                request.depth = max(request.depth, len(request.proposals))
+            lane.prepared = None if lane.prepared is ticket else lane.prepared
+            lane.running = None if lane.running is ticket else lane.running
+
+    requests = [request for request in worker.forget_residents() if not request.removed]
+    for request in requests:
+        if (lane := request.lanes[worker.stage]).home is worker:
+            lane.home, lane.computed = None, lane.on_host
+    return requests

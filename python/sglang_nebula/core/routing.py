@@ -1,0 +1,52 @@
+"""Keeps each request in the pools that may plan it next."""
+
+from collections.abc import Mapping
+
+from sglang_nebula.core.admission import WorkingSet
+from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.core.planning import StagePlanner
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.request import Request
+
+
+class Router:
+    def __init__(self, planners: Mapping[Stage, StagePlanner], working_set: WorkingSet, policy: Policy) -> None:
+        self.prefill_backlog = 0  # prompt tokens of running requests that no target has been given
+        self._planners = planners
+        self._drafters = planners[DRAFT].workers
+        self._working_set = working_set
+        self._policy = policy
+
+    def route(self, request: Request, now: float) -> None:
+        """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
+        upcoming = request.upcoming(self._policy)
+        if upcoming is DRAFT and not (self._drafters and request.speculate) and not request.lanes[DRAFT].prepared:
+            request.depth, request.turn, upcoming = 0, TARGET, TARGET
+            self._working_set.recount(request)
+        for stage, lane in request.lanes.items():
+            if lane.prepared:
+                continue
+            planner = self._planners[stage]
+            if request.parked or (stage is not upcoming and (request.prefilled or not self._prefills(request, stage))):
+                planner.pool.discard(request)
+                continue
+            awaited = request.turn_in_flight() if stage is upcoming else None
+            if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
+                awaited = lane.running
+            if awaited:
+                planner.pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
+            else:
+                planner.pool.add_finished(request, now)
+            planner.changed = True
+
+    def count_prefill(self, request: Request) -> None:
+        is_over = request.prefilled or request.removed or request.parked
+        remaining = 0 if is_over else len(request.tokens) - request.lanes[TARGET].computed
+        self.prefill_backlog += remaining - request.prefill_backlog
+        request.prefill_backlog = remaining
+
+    def _prefills(self, request: Request, stage: Stage) -> bool:
+        """Whether a drafter has work to do beside the target's prefill."""
+        length = len(request.tokens)
+        is_behind = stage is DRAFT and request.lanes[stage].computed < length - 1
+        return is_behind and bool(self._drafters) and request.depth_at(length + 1, self._policy) > 0

@@ -1,0 +1,197 @@
+"""Decides which workers should be started and killed. Like the scheduler, it leaves the doing to its caller.
+
+starting ──READY──> ready ──drain──> draining
+   ^   │              │ exit, silence    │ last WRITTEN
+   │   └──────────────┴──> stopping <────┘
+   └─────── waiting <─────────┤ the process is gone
+                              └──> failed, if it has never been ready; or forgotten, if it was drained
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import count
+from typing import NamedTuple
+
+from sglang_nebula.core.messages import TARGET, Heartbeat, Ready, Report, Stage
+from sglang_nebula.core.request import Request
+from sglang_nebula.core.scheduler import Scheduler, Verdict
+
+# A longer gap between reviews means that this process was stalled, which is not the workers' fault.
+_LONGEST_TICK_S = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    silence_s: float = 10.0  # with no message from a worker
+    batch_s: float = 300.0  # from a batch's last input to its WRITTEN
+    start_s: float = 900.0  # from a worker's start to its READY
+    outage_s: float = 300.0  # with no target, before requests are refused
+    # The wait before a restart doubles, until a worker has stayed up for `stable_s`.
+    first_wait_s: float = 0.5
+    longest_wait_s: float = 30.0
+    stable_s: float = 60.0
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+    WAITING = "waiting"
+    FAILED = "failed"
+
+
+@dataclass(slots=True)
+class Post:
+    """A worker id, across the processes that serve under it."""
+
+    stage: Stage
+    state: State = State.STARTING
+    since: float = 0.0
+    wanted: bool = True
+    spec: Ready | None = None  # of its latest process to have loaded
+    restarts: int = 0
+    wait_s: float = 0.0
+    last_failure: str | None = None
+    heard_at: float = 0.0
+    owed_batch: int | None = None
+    owed_since: float = 0.0
+
+
+class Start(NamedTuple):
+    worker_id: str
+
+
+class Kill(NamedTuple):
+    """The caller answers with `exited`, once the process is gone."""
+
+    worker_id: str
+    reason: str
+
+
+class Fail(NamedTuple):
+    """This request crashes targets. The caller ends it."""
+
+    request: Request
+
+
+Order = Start | Kill | Fail
+
+
+class ResizeError(ValueError):
+    pass
+
+
+class Supervisor:
+    def __init__(self, scheduler: Scheduler, limits: Limits) -> None:
+        self.posts: dict[str, Post] = {}
+        self.limits = limits
+        self._scheduler = scheduler
+        self._orders: list[Order] = []
+        self._reviewed_at: float | None = None
+        self._clock = 0.0  # the time for which we have been watching
+        self._had_target_at = 0.0
+
+    @property
+    def has_target(self) -> bool:
+        return any(post.stage is TARGET and post.state is State.READY for post in self.posts.values())
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """Whether requests have waited long enough for a target."""
+        return self._clock - self._had_target_at > self.limits.outage_s and not self.has_target
+
+    def add(self, stage: Stage) -> str:
+        worker_id = next(name for number in count() if (name := f"{stage}-{number}") not in self.posts)
+        self.posts[worker_id] = Post(stage, since=self._clock)
+        self._orders.append(Start(worker_id))
+        return worker_id
+
+    def drain(self, worker_id: str, now: float) -> None:
+        """Remove a worker, once it has finished its batches and written their KV back."""
+        post = self.posts[worker_id]
+        others = [each for each in self.posts.values() if each.stage is TARGET and each is not post]
+        if post.stage is TARGET and post.wanted and not any(each.state is State.READY for each in others):
+            raise ResizeError(f"no target but {worker_id} could serve: add another, and wait until it is ready")
+        post.wanted = False
+        if post.state is State.READY:
+            self._enter(post, State.DRAINING)
+            self._scheduler.retire(worker_id, now)
+        elif post.state in (State.WAITING, State.FAILED):
+            del self.posts[worker_id]
+
+    def receive(self, worker_id: str, report: Report, now: float) -> list[Verdict]:
+        """In place of the scheduler's. The caller has dropped the reports of earlier generations."""
+        post, is_ready = self.posts.get(worker_id), isinstance(report, Ready)
+        if post is None or (is_ready and not (post.state is State.STARTING and post.wanted)):
+            self._scheduler.counters.stale_reports += 1
+            return []
+        post.heard_at = self._clock
+        if isinstance(report, Ready):
+            post.spec = report
+            self._enter(post, State.READY)
+        return [] if isinstance(report, Heartbeat) else self._scheduler.receive(worker_id, report, now)
+
+    def exited(self, worker_id: str, reason: str, now: float) -> None:
+        """The worker's process is gone, so it can no longer touch the arena. Call `review` next."""
+        post = self.posts[worker_id]
+        if post.state is not State.STOPPING:
+            self._fence(worker_id, reason, now)
+        self._scheduler.bury(worker_id)
+        if post.wanted:
+            self._enter(post, State.WAITING if post.spec else State.FAILED)
+        else:
+            del self.posts[worker_id]
+
+    def review(self, now: float) -> list[Order]:
+        """Call this several times a second, with all reports that have arrived received."""
+        if self._reviewed_at is not None:
+            self._clock += min(now - self._reviewed_at, _LONGEST_TICK_S)
+        self._reviewed_at = now
+        if self.has_target:
+            self._had_target_at = self._clock
+        for worker_id, post in self.posts.items():
+            if post.state is State.WAITING and self._clock - post.since >= post.wait_s:
+                post.restarts += 1
+                self._enter(post, State.STARTING)
+                self._orders.append(Start(worker_id))
+            elif reason := next(self._reasons_to_kill(worker_id, post), None):
+                self._kill(worker_id, reason, now)
+        orders, self._orders = self._orders, []
+        return orders
+
+    def _reasons_to_kill(self, worker_id: str, post: Post) -> Iterator[str]:
+        limits = self.limits
+        if post.state is State.STARTING and not post.wanted:
+            yield "is drained"
+        if post.state is State.STARTING and self._clock - post.since > limits.start_s:
+            yield f"did not load within {limits.start_s:g} s"
+        if (worker := self._scheduler.workers.get(worker_id)) is None:
+            return
+        oldest = next(iter(worker.batches.values()), None)
+        if oldest is None and post.state is State.DRAINING:
+            yield "is drained"
+        if self._clock - post.heard_at > limits.silence_s:
+            yield f"was silent for {limits.silence_s:g} s"
+        owed = oldest.id if oldest and oldest.has_input else None
+        if owed is None or owed != post.owed_batch:
+            post.owed_batch, post.owed_since = owed, self._clock
+        if self._clock - post.owed_since > limits.batch_s:
+            yield f"did not finish a batch within {limits.batch_s:g} s"
+
+    def _kill(self, worker_id: str, reason: str, now: float) -> None:
+        self._fence(worker_id, reason, now)
+        self._orders.append(Kill(worker_id, reason))
+
+    def _fence(self, worker_id: str, reason: str, now: float) -> None:
+        post, limits = self.posts[worker_id], self.limits
+        was_stable = post.state is State.READY and self._clock - post.since > limits.stable_s
+        post.wait_s = min(max(0.0 if was_stable else 2 * post.wait_s, limits.first_wait_s), limits.longest_wait_s)
+        post.last_failure = reason if post.wanted else post.last_failure
+        self._enter(post, State.STOPPING)
+        if worker_id in self._scheduler.workers:
+            self._orders += map(Fail, self._scheduler.fence(worker_id, now))
+
+    def _enter(self, post: Post, state: State) -> None:
+        post.state, post.since = state, self._clock

@@ -1,0 +1,65 @@
+"""The coordinator's side of our HTTP routes."""
+
+import json
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from sglang.srt.managers.io_struct import RpcReqOutput
+
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.supervisor import ResizeError
+from sglang_nebula.core.timeline import activities, trace_events
+from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.srt.errors import UnsupportedError
+
+PREFIX = "nebula_"
+Reply = tuple[HTTPStatus, object]
+
+
+def error_body(message: str) -> object:
+    return {"error": {"message": message}}
+
+
+class Admin:
+    def __init__(self, fleet: Fleet, describe: Callable[[], object]) -> None:
+        self._fleet = fleet
+        self._methods: dict[str, Callable[..., Reply]] = {
+            f"{PREFIX}status": lambda: (HTTPStatus.OK, describe()),
+            f"{PREFIX}health": self._health,
+            f"{PREFIX}add_worker": self._add_worker,
+            f"{PREFIX}drain_worker": self._drain_worker,
+            f"{PREFIX}trace": self._trace,
+        }
+
+    def answer(self, call: Any) -> Any:
+        """The message is an HTTP status, a space, and a JSON body."""
+        if (method := self._methods.get(call.method)) is None:
+            # `Engine.save_sharded_model` and its like would act on a model that is not here.
+            return RpcReqOutput(rid=call.rid, success=False, message=str(UnsupportedError(call.method)))
+        try:
+            status, body = method(**call.parameters)
+        except ResizeError as error:
+            status, body = HTTPStatus.CONFLICT, error_body(str(error))
+        success = status < HTTPStatus.BAD_REQUEST
+        return RpcReqOutput(rid=call.rid, success=success, message=f"{status.value} {json.dumps(body)}")
+
+    def _health(self) -> Reply:
+        if self._fleet.supervisor.has_target:
+            return HTTPStatus.OK, {}
+        return HTTPStatus.SERVICE_UNAVAILABLE, error_body("no target worker is ready")
+
+    def _add_worker(self, role: str, gpu: int | None) -> Reply:
+        return HTTPStatus.ACCEPTED, {"id": self._fleet.add(Stage(role), gpu)}
+
+    def _drain_worker(self, worker_id: str) -> Reply:
+        if worker_id not in self._fleet.supervisor.posts:
+            return HTTPStatus.NOT_FOUND, error_body(f"there is no worker {worker_id}")
+        self._fleet.supervisor.drain(worker_id, time.monotonic())
+        return HTTPStatus.ACCEPTED, {"id": worker_id}
+
+    def _trace(self, seconds: float) -> Reply:
+        since, timeline = time.monotonic() - seconds, self._fleet.timeline
+        events = trace_events(each for each in activities(timeline.passes, timeline.copies) if each.end >= since)
+        return HTTPStatus.OK, {"traceEvents": events, "metadata": {"method": "measured"}}

@@ -1,0 +1,38 @@
+"""Finds a place for a worker that is added to a running server."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sglang.srt.utils.common import get_free_cpu_memory
+
+from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.supervisor import ResizeError
+from sglang_nebula.srt.deployment import Deployment, WorkerPlan
+
+
+def plan_new_worker(
+    deployment: Deployment, stage: Stage, gpu: int | None, placed: Sequence[WorkerPlan], loading: Sequence[Stage]
+) -> WorkerPlan:
+    """It gets a pool of its stage's size. Workers of the `loading` stages have yet to take their memory."""
+    if gpu is not None and gpu >= len(deployment.gpus):
+        raise ResizeError(f"there is no GPU {gpu}: {len(deployment.gpus)} are visible")
+    needed, free = sum(_host_bytes(deployment, each) for each in (stage, *loading)), get_free_cpu_memory()
+    if needed > free:
+        raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
+
+    model = replace(deployment.workers[0], stage=stage)
+    if not deployment.gpus:
+        shares = sorted({each.device for each in deployment.workers})
+        taken = [each.device for each in placed if each.stage is stage]
+        return replace(model, device=min(shares, key=taken.count))
+    taken = [each.device for each in placed]
+    names = [name for name in deployment.gpus if f"cuda:{name}" not in taken] if gpu is None else [deployment.gpus[gpu]]
+    if not names:
+        raise ResizeError('every visible GPU has a worker: drain one, or name a "device" that has room to share')
+    return replace(model, device=f"cuda:{names[0]}", environment=model.environment | {"CUDA_VISIBLE_DEVICES": names[0]})
+
+
+def _host_bytes(deployment: Deployment, stage: Stage) -> int:
+    plan = deployment.stages[stage]
+    return PROCESS_BYTES + (0 if deployment.gpus else plan.weight_bytes + plan.pool_tokens * plan.token_bytes)

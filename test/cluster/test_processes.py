@@ -1,0 +1,64 @@
+"""Children, and the files that a janitor removes after them."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from sglang_nebula.cluster.janitor import remove_at_end_of
+from support.server import wait_for
+
+# A template must be taken before any thread has started, so not in pytest's process.
+PARENT = """
+import os, sys, time
+from sglang_nebula.cluster.processes import spawn
+from sglang_nebula.cluster.template import Template
+
+def write(text, descriptor):
+    os.write(descriptor, text)
+
+template, (reader, writer) = Template([]), os.pipe()
+assert template.spawn("__main__:write", b"hello", [writer]).wait() == 0
+assert os.read(reader, 9) == b"hello"
+assert template.spawn("math:sqrt", -1).wait() == 1
+children = [template.spawn("time:sleep", 600), spawn("time:sleep", 600, os.environ)]
+assert [each.poll() for each in children] == [None, None]
+if sys.argv[1] == "dead":
+    template._process.kill()
+    assert [template.spawn("time:sleep", 600) for _ in range(2)] == [None, None]
+time.sleep(1)
+print(*(each.pid for each in children), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("template", ["alive", "dead"])
+def test_children_forked_or_fresh_are_our_own_and_die_with_us_even_when_frozen(template):
+    with subprocess.Popen([sys.executable, "-c", PARENT, template], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            children = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+            assert [each.ppid() for each in children] == [parent.pid] * 2
+            for each in children:
+                each.send_signal(signal.SIGSTOP)
+            family = psutil.Process(parent.pid).children()
+        finally:
+            parent.kill()
+    _, alive = psutil.wait_procs(family, timeout=5)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_janitor_removes_its_paths_only_after_the_last_holder_has_gone(tmp_path):
+    doomed, kept = tmp_path / "a b $c", tmp_path / "a"
+    for each in (doomed, kept):
+        (each / "inner").mkdir(parents=True)
+    reader, writer = os.pipe()
+    remove_at_end_of(reader, [str(doomed)])
+    os.close(reader)
+    with subprocess.Popen(["sleep", "0.5"], pass_fds=[writer]):
+        os.close(writer)
+        assert doomed.exists()
+    wait_for(lambda: not doomed.exists(), 5)
+    assert kept.exists()

@@ -1,0 +1,63 @@
+"""Fault simulation of the production core. `--seeds FIRST:END` chooses the seeds."""
+
+import inspect
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from sglang_nebula.core import failover
+from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.progress import Progress
+from sglang_nebula.core.routing import Router
+from sglang_nebula.core.scheduler import Scheduler
+from support.faults import run_seed
+
+GROUP = 100
+
+
+def pytest_generate_tests(metafunc):
+    if "seeds" in metafunc.fixturenames:
+        first, end = map(int, metafunc.config.getoption("--seeds").split(":"))
+        groups = [range(start, min(start + GROUP, end)) for start in range(first, end, GROUP)]
+        metafunc.parametrize("seeds", groups, ids=lambda group: f"{group.start}:{group.stop}")
+
+
+def test_the_invariants_hold_under_faults_and_all_finishes_after_them(seeds):
+    seen = sum(map(run_seed, seeds), Counter())
+    if len(seeds) == GROUP:
+        assert set(seen) >= {
+            "deaths under a batch",
+            "was silent for 0.5 s",
+            "did not finish a batch within 4 s",
+            "is drained",
+            "failed requests",
+            "stale reports",
+        }
+
+
+# Where the bug goes, the code that it replaces, the bug, and how it shows.
+BUGS = {
+    "no fence on freed pages": (PageLedger.free, "if page in self._pins:", "if False:", "4: a page is reused"),
+    "no fence on a frozen writer": (Progress.abandon, "ABANDONED", "EMPTY", "3: a second writer"),
+    "a dead writer's pages are trusted": (Scheduler.bury, "EMPTY", "VALID", "3: valid, unwritten"),
+    "rejected KV is not truncated on the host": (Progress.computed, "pages[:kept]", "pages", "3: valid, unwritten"),
+    "rejected KV is not truncated on a drafter": (Scheduler._end_turn, "min(accepted,", "max(accepted,", "trusted"),
+    "a repeated DONE is believed": (Scheduler.receive, " and batch is batch.worker.running", "", "6: a stale"),
+    "a successor waits for a lost step": (failover.recall, "outbox.drop(other.prepared)", "pass", "no progress"),
+    "requests wait for a drafter": (Router.route, "self._drafters and ", "", "no progress"),
+    "a crash fails a whole batch": (failover.blame, "batch.is_trial and ", "", "another's crash|num_faults"),
+}
+
+
+@pytest.mark.parametrize(("function", "right", "wrong", "symptom"), BUGS.values(), ids=BUGS)
+def test_the_simulation_finds_a_planted_bug(monkeypatch, function, right, wrong, symptom):
+    source, module = textwrap.dedent(inspect.getsource(function)), sys.modules[function.__module__]
+    assert source.count(right) == 1
+    defined = {}
+    exec(source.replace(right, wrong), vars(module), defined)
+    monkeypatch.setattr(function, "__code__", defined[function.__name__].__code__)
+    with pytest.raises(AssertionError, match=symptom):  # noqa: PT012
+        for seed in range(GROUP):
+            run_seed(seed)

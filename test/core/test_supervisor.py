@@ -1,0 +1,116 @@
+"""When workers are started and killed."""
+
+from itertools import pairwise
+
+import pytest
+
+from sglang_nebula.core.messages import Heartbeat, Stage
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.supervisor import Kill, Limits, ResizeError, Start, State, Supervisor
+from support.frontend import Frontend, ready
+
+
+class Watch:
+    """One ready target, reviewed ten times a second."""
+
+    def __init__(self):
+        self.frontend = Frontend(Policy())
+        self.supervisor, self.now = Supervisor(self.frontend.core, Limits(outage_s=20, start_s=100)), 0.0
+        self.supervisor.add(Stage.TARGET)
+        assert self.next_order(1) == Start("target-0")
+        self.load()
+
+    def load(self, name="target-0"):
+        self.supervisor.receive(name, ready(Stage.TARGET), self.now)
+
+    def die(self, name="target-0"):
+        self.supervisor.exited(name, "died", self.now)
+
+    def next_order(self, seconds, beating=True):
+        for _ in range(round(seconds * 10)):
+            self.now += 0.1
+            for name in self.frontend.core.workers if beating else ():
+                self.supervisor.receive(name, Heartbeat(), self.now)
+            if orders := self.supervisor.review(self.now):
+                (order,) = orders
+                return order
+        return None
+
+
+@pytest.fixture
+def watch():
+    return Watch()
+
+
+def test_the_wait_before_a_restart_doubles_to_a_limit_and_is_forgiven_in_time(watch):
+    def restart():
+        watch.die()
+        assert watch.next_order(60) == Start("target-0")
+        watch.load()
+        return watch.now
+
+    times = [watch.now, *(restart() for _ in range(8))]
+    assert [b - a for a, b in pairwise(times)] == pytest.approx([0.5, 1, 2, 4, 8, 16, 30, 30], abs=0.11)
+    assert watch.next_order(61) is None
+    died_at = watch.now
+    assert restart() - died_at == pytest.approx(0.5, abs=0.11)
+
+
+def test_a_silent_worker_is_not_replaced_until_it_is_dead(watch):
+    assert watch.next_order(9.8, beating=False) is None
+    assert watch.next_order(1, beating=False) == Kill("target-0", "was silent for 10 s")
+    assert watch.next_order(100) is None
+    watch.die()
+    assert watch.next_order(1) == Start("target-0")
+
+
+def test_a_stall_of_the_coordinator_is_not_held_against_workers(watch):
+    assert watch.supervisor.review(watch.now + 3600) == []
+
+
+def test_a_batch_that_never_ends_gets_its_worker_killed_despite_heartbeats(watch):
+    assert watch.next_order(400) is None
+    watch.frontend.admit([1], 5)
+    assert watch.frontend.core.plan(watch.now)
+    assert watch.next_order(299) is None
+    assert watch.next_order(2) == Kill("target-0", "did not finish a batch within 300 s")
+
+
+def test_a_worker_that_freezes_while_loading_is_tried_again_only_if_it_has_ever_loaded(watch):
+    watch.die()
+    assert watch.next_order(1) == Start("target-0")
+    assert watch.next_order(101) == Kill("target-0", "did not load within 100 s")
+    watch.die()
+    assert watch.next_order(2) == Start("target-0")
+    watch.load()
+
+    name = watch.supervisor.add(Stage.DRAFT)
+    assert [watch.next_order(101) for _ in range(2)] == [Start(name), Kill(name, "did not load within 100 s")]
+    watch.die(name)
+    assert (watch.next_order(100), watch.supervisor.posts[name].state) == (None, State.FAILED)
+    watch.supervisor.drain(name, watch.now)
+    assert list(watch.supervisor.posts) == ["target-0"]
+
+
+def test_an_outage_is_declared_after_its_limit_and_ends_with_the_first_ready_target(watch):
+    watch.next_order(1)
+    watch.die()
+    watch.next_order(1)
+    watch.next_order(19)
+    assert (watch.supervisor.has_target, watch.supervisor.is_out_of_service) == (False, False)
+    watch.next_order(1)
+    assert watch.supervisor.is_out_of_service
+    watch.load()
+    assert (watch.supervisor.has_target, watch.supervisor.is_out_of_service) == (True, False)
+
+
+def test_the_last_target_is_drained_only_once_another_is_ready(watch):
+    assert watch.supervisor.add(Stage.TARGET) == "target-1"
+    assert watch.next_order(1) == Start("target-1")
+    with pytest.raises(ResizeError, match="no target but target-0"):
+        watch.supervisor.drain("target-0", watch.now)
+    watch.load("target-1")
+    watch.supervisor.drain("target-0", watch.now)
+    assert watch.next_order(1) == Kill("target-0", "is drained")
+    watch.die()
+    assert (watch.next_order(60), list(watch.supervisor.posts)) == (None, ["target-1"])

@@ -1,0 +1,36 @@
+"""Where an added worker goes."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sglang_nebula.cluster.budget import GIB, Placement
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.supervisor import ResizeError
+from sglang_nebula.srt.coordinator import resizing
+from sglang_nebula.srt.launcher.devices import plan_workers
+
+
+def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100):
+    monkeypatch.setattr(resizing, "get_free_cpu_memory", lambda: free_gib * GIB)
+    workers = plan_workers([Placement(Stage.TARGET, each) for each in used], gpus)
+    plan = SimpleNamespace(weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
+    deployment = SimpleNamespace(gpus=gpus, workers=workers, stages=dict.fromkeys(Stage, plan))
+    return resizing.plan_new_worker(deployment, Stage.DRAFT, gpu, workers, loading)
+
+
+@pytest.mark.parametrize(("gpu", "name"), [(None, "6"), (0, "4")])
+def test_it_gets_the_first_free_gpu_or_the_one_named(monkeypatch, gpu, name):
+    plan = add(monkeypatch, ["4", "6", "7"], [0, 2], gpu)
+    assert (plan.stage, plan.device, plan.environment["CUDA_VISIBLE_DEVICES"]) == (Stage.DRAFT, f"cuda:{name}", name)
+
+
+def test_a_gpu_is_shared_only_when_it_is_named(monkeypatch):
+    with pytest.raises(ResizeError, match="every visible GPU has a worker"):
+        add(monkeypatch, ["0"], [0])
+
+
+def test_on_a_cpu_it_needs_memory_beside_those_that_are_still_loading(monkeypatch):
+    assert add(monkeypatch, [], [None], free_gib=6).device == "cpu:0"
+    with pytest.raises(ResizeError, match=r"10.50 GiB needed, 6.00 GiB free"):
+        add(monkeypatch, [], [None], loading=[Stage.TARGET], free_gib=6)
