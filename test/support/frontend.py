@@ -60,14 +60,15 @@ class Frontend:
             self.commit(self.core.receive(worker_id, report, now))
 
     def commit(self, verdicts):
-        for request, outcome, proposed, ends_prefill in verdicts:
-            self.proposed += proposed
-            self.accepted += outcome.accepted
+        for verdict in verdicts:
+            request = verdict.request
+            self.proposed += verdict.proposed
+            self.accepted += verdict.outcome.accepted
             if len(request.tokens) >= request.max_length:
                 self.outputs[request.epoch] = request.tokens
                 self.end(request)
                 continue
-            if ends_prefill and self.cache is not None:
+            if verdict.ends_prefill and self.cache is not None:
                 self._share(request)
             request.pages += self._take(request.pages_needed(self.core.policy) - len(request.pages))
         self.collect()

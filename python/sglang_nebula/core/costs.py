@@ -33,7 +33,7 @@ class Curve(Struct, frozen=True):
         return self.seconds[above - 1] + share * (self.seconds[above] - self.seconds[above - 1])
 
 
-class Load(Struct, frozen=True):
+class Load(Struct, frozen=True, gc=False):
     """What decides a batch's duration: the paper's workload descriptor z."""
 
     rounds: int

@@ -15,7 +15,7 @@ def blame(worker: WorkerView) -> list[Request]:
     """Give a strike to each request that the worker may have been running. Returns those that must fail."""
     # A worker can die before it has said STARTED.
     batches = [batch for batch in (worker.running, worker.prepared) if batch and batch.has_input]
-    present = {ticket.step.request: batch for batch in batches for ticket in batch.tickets if not ticket.dropped}
+    present = {ticket.request: batch for batch in batches for ticket in batch.tickets if not ticket.dropped}
     culprits = []
     for request, batch in present.items():
         request.lanes[worker.stage].strikes += 1
@@ -32,10 +32,10 @@ def recall(worker: WorkerView, progress: Progress, outbox: Outbox) -> list[Reque
     outbox.forget(worker)
     for batch in worker.batches.values():
         for ticket in batch.tickets:
-            request = ticket.step.request
-            lane = request.lanes[worker.stage]
+            request, lane = ticket.request, ticket.lane
             progress.abandon(ticket)
-            if lane.running is ticket and ticket.ends_turn:
+            if request.in_flight is ticket:
+                request.in_flight = None
                 for other in request.lanes.values():
                     if other is not lane and other.prepared and other.prepared.ends_turn:
                         outbox.drop(other.prepared)

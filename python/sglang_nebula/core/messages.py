@@ -53,7 +53,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 # Coordinator to worker.
 
 
-class Member(Struct, array_like=True):
+class Member(Struct, array_like=True, gc=False):
     epoch: int
     num_slots: int  # device slots that the request must hold, in all
     sampling: Sampling | None  # sent when the worker does not hold the request yet
@@ -66,7 +66,7 @@ class Prepare(Struct, array_like=True, tag=True):
     members: list[Member]
 
 
-class Span(Struct, array_like=True):
+class Span(Struct, array_like=True, gc=False):
     """The host pages of a request's positions, from `start` on."""
 
     epoch: int
@@ -81,7 +81,7 @@ class Restore(Struct, array_like=True, tag=True):
     spans: list[Span]
 
 
-class Work(Struct, array_like=True):
+class Work(Struct, array_like=True, gc=False):
     """Compute KV for the committed positions `trusted` to `end`.
 
     If those are all of the committed tokens, go on: a drafter proposes `depth` more, and a target judges
@@ -149,7 +149,7 @@ class Logprobs(Struct, array_like=True):
     queried_values: list[float]
 
 
-class Outcome(Struct, array_like=True):
+class Outcome(Struct, array_like=True, gc=False):
     """A drafter's proposals, or a target's verdict: the proposals that it accepts, then its own token."""
 
     epoch: int

@@ -20,8 +20,8 @@ class Outbox:
     def drop(self, ticket: Ticket) -> None:
         """Take a request out of a prepared batch."""
         ticket.dropped = True
-        ticket.step.request.lanes[ticket.batch.worker.stage].prepared = None
-        self.drops[ticket.batch].append(ticket.step.request.epoch)
+        ticket.lane.prepared = None
+        self.drops[ticket.batch].append(ticket.request.epoch)
 
     def forget(self, worker: WorkerView) -> None:
         """Its successor, under the same id, must get none of its commands."""

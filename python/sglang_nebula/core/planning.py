@@ -80,12 +80,12 @@ class StagePlanner:
 
     def _prepare(self, worker: WorkerView, steps: list[Step]) -> Batch:
         batch = worker.prepared = Batch(next(self._batch_ids), worker)
-        batch.is_trial = steps[0].request.lanes[self._stage].strikes >= SUSPECT_STRIKES
+        batch.is_trial = steps[0].lane.strikes >= SUSPECT_STRIKES
         worker.batches[batch.id] = batch
         del self._open[worker]
         members, origins = [], set()
         for step in steps:
-            request, lane = step.request, step.request.lanes[self._stage]
+            request, lane = step.request, step.lane
             sampling = None if worker in request.residents else request.sampling
             resident = worker.pin(request, step.num_slots)
             resident.valid = step.restore_from
@@ -98,7 +98,8 @@ class StagePlanner:
             elif step.start:
                 self._counters.residency_hits += 1
             origins.add(lane.last_batch)
-            lane.home, lane.last_batch, lane.prepared = worker, batch.id, Ticket(step, batch, resident)
+            lane.home, lane.last_batch = worker, batch.id
+            lane.prepared = Ticket(request, lane, step, batch, resident, step.chunk_end is None)
             batch.tickets.append(lane.prepared)
             self.pool.discard(request)
         self._counters.regrouped_batches += len(origins - {None}) > 1

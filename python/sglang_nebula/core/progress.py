@@ -27,12 +27,17 @@ class Progress:
                 continue
             if ticket.restore is None and not self._send_restore(ticket):
                 self._awaiting_host[ticket] = None
-            elif self._has_input(ticket):
+                continue
+            request, worker = ticket.request, ticket.batch.worker
+            if ticket.ends_turn and (request.in_flight or request.turn is not worker.stage):
+                continue
+            # INPUT would start it on a busy device.
+            if not (worker.neighbours and any(each.running for each in worker.neighbours)):
                 self._send_input(ticket)
 
     def computed(self, ticket: Ticket, end: int) -> None:
         """The worker is writing back the positions before `end`. Give up the claim on the rest."""
-        if span := ticket.write_back:
+        if (span := ticket.write_back) and span.pages:
             stage, kept = ticket.batch.worker.stage, end - span.start if end > span.start else 0
             ticket.written = span.pages[:kept]
             self._pages.mark(stage, ticket.written, WRITING)
@@ -50,10 +55,10 @@ class Progress:
 
     def written(self, ticket: Ticket, state: int = VALID) -> None:
         """The ticket's copies are over, and have left its pages in `state`."""
-        request, stage = ticket.step.request, ticket.batch.worker.stage
-        self._pages.mark(stage, ticket.written, state)
-        if not request.removed:
-            lane = request.lanes[stage]
+        request, stage = ticket.request, ticket.batch.worker.stage
+        if ticket.written:
+            self._pages.mark(stage, ticket.written, state)
+        if not request.removed and (lane := ticket.lane).on_host < len(request.pages):
             lane.on_host = self._pages.reach(stage, request.pages, lane.on_host, len(request.pages), VALID)
         for span in (ticket.restore, ticket.write_back):
             if span and span.pages:
@@ -69,11 +74,11 @@ class Progress:
         self._awaiting_host.clear()
 
     def _send_restore(self, ticket: Ticket) -> bool:
-        request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
+        request, stage, resident = ticket.request, ticket.batch.worker.stage, ticket.resident
         start, planned = resident.valid, ticket.step.start
         end = planned if planned > start else start
-        if start < planned and request.lanes[stage].on_host < planned:
-            end = self._pages.reach(stage, request.pages, max(start, request.lanes[stage].on_host), planned, VALID)
+        if start < planned and ticket.lane.on_host < planned:
+            end = self._pages.reach(stage, request.pages, max(start, ticket.lane.on_host), planned, VALID)
             # Wait only for a copy in flight, which ends or is abandoned. Any other gap is recomputed.
             if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
                 return False
@@ -85,15 +90,9 @@ class Progress:
             resident.valid = end
         return True
 
-    def _has_input(self, ticket: Ticket) -> bool:
-        request, worker = ticket.step.request, ticket.batch.worker
-        if worker.neighbours and any(each.running for each in worker.neighbours):
-            return False  # INPUT would start it on a busy device
-        return ticket.step.chunk_end is not None or (request.turn is worker.stage and not request.turn_in_flight())
-
     def _send_input(self, ticket: Ticket) -> None:
-        request, stage, resident = ticket.step.request, ticket.batch.worker.stage, ticket.resident
-        lane, chunk_end = request.lanes[stage], ticket.step.chunk_end
+        request, stage, resident = ticket.request, ticket.batch.worker.stage, ticket.resident
+        lane, chunk_end = ticket.lane, ticket.step.chunk_end
         length = len(request.tokens)
         end = ticket.end = chunk_end or length
         proposals = request.proposals if stage is TARGET and not chunk_end else []
@@ -104,10 +103,12 @@ class Progress:
         if len(request.pages) < write_end:
             raise RuntimeError(f"epoch {request.epoch} has {len(request.pages)} host pages of {write_end}")
         # Whatever is recomputed is offered again, which fills a gap left by a writer that was dropped.
-        offer_from = max(lane.offered if lane.offered < resident.valid else resident.valid, lane.on_host)
-        write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
-        claimed = self._pages.claim(stage, request.pages[write_start:write_end])
-        request.pinned_pages += len(claimed)
+        write_start, claimed = lane.on_host, []
+        if write_start < write_end:
+            offer_from = max(min(lane.offered, resident.valid), write_start)
+            write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
+            claimed = self._pages.claim(stage, request.pages[write_start:write_end])
+            request.pinned_pages += len(claimed)
         ticket.write_back = Span(request.epoch, write_start, claimed)
 
         new_tokens = request.tokens[resident.known_tokens :]

@@ -4,13 +4,13 @@ Nothing here changes state. Predictions choose what to prepare, and facts later 
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import chain
 
-from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import DRAFT
+from sglang_nebula.core.messages import DRAFT, TARGET
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy, round_load
-from sglang_nebula.core.pool import Pool
+from sglang_nebula.core.pool import Candidate, Pool
 from sglang_nebula.core.request import SUSPECT_STRIKES, Request, Step
 from sglang_nebula.core.residency import WorkerView
 
@@ -40,7 +40,8 @@ class Reconstruction:
         prefill_budget, token_budget = self._policy.prefill_chunk, worker.spec.token_limit
         # Eq. 5 and 6 for the members so far. Restores share one link, so the last of them ends after their sum.
         inputs_at, host_at, restore_s, deadline = self._free_at, self._now, 0.0, math.inf
-        for _, _, ready_at, _, request in self._ranked(pool, peers):
+        for candidate in self._ranked(pool, peers):
+            request, ready_at = candidate.request, candidate.ready_at
             if considered == limit or token_budget <= request.depth:
                 break
             step = self._step(request, prefill_budget)
@@ -49,7 +50,7 @@ class Reconstruction:
             considered += 1
 
             more_slots, more_rows = worker.demand(request, step.num_slots)
-            is_suspect = request.lanes[worker.stage].strikes >= SUSPECT_STRIKES
+            is_suspect = step.lane.strikes >= SUSPECT_STRIKES
             if not worker.fits(slots + more_slots, rows + more_rows) or (is_suspect and (steps or worker.running)):
                 if steps:
                     continue
@@ -59,8 +60,8 @@ class Reconstruction:
                 return [step]
 
             missing = step.start - step.restore_from
-            own_restore_s, written_at = missing * self._restore_token_s, request.lanes[worker.stage].written_at
-            if missing and step.load.prefill_tokens:
+            own_restore_s, written_at = missing * self._restore_token_s, step.lane.written_at
+            if missing and step.prefill_tokens:
                 # A batch is not worth splitting over a restore that is small beside the prefill that follows it.
                 prefill_s = worker.costs.compute_s(step.load)
                 own_restore_s = max(own_restore_s - self._policy.slack * prefill_s, 0.0)
@@ -77,20 +78,20 @@ class Reconstruction:
             slots, rows = slots + more_slots, rows + more_rows
             inputs_at = ready_at if ready_at > inputs_at else inputs_at
             host_at, restore_s, deadline = all_written_at, restore_s + own_restore_s, bound
-            prefill_budget -= step.load.prefill_tokens
+            prefill_budget -= step.prefill_tokens
             token_budget -= 1 + request.depth if step.chunk_end is None else 0
         return steps
 
-    def _ranked(self, pool: Pool, peers: Container[WorkerView]) -> list[tuple[bool, bool, float, int, Request]]:
+    def _ranked(self, pool: Pool, peers: Container[WorkerView]) -> Iterator[Candidate]:
         """Finished predecessors first, the longest wait first; then those that idle this worker least.
 
         A request whose KV is on another worker comes last, until its service interval runs out.
         """
         worker, now, keeps_kv = self._worker, self._now, not self._policy.restore_full
-        ranked = []
-        for index, candidate in enumerate(pool.window(_WINDOW * worker.spec.batch_limit)):
+        yielding = []
+        for candidate in chain.from_iterable(pool.window(_WINDOW * worker.spec.batch_limit)):
             request, ready_at = candidate.request, candidate.ready_at
-            lane, yields = request.lanes[worker.stage], False
+            lane = request.lanes[worker.stage]
             if worker.neighbours and ready_at > self._free_at + self._slack_s:
                 continue  # waiting for another device would keep this one from its other workers
             if lane.running:
@@ -103,20 +104,25 @@ class Reconstruction:
                 due_at = ready_at + self._interval_s
                 if home in peers and home.free_at(now) <= max(now, due_at):
                     continue
-                yields = now < due_at
-            ranked.append((yields, not candidate.finished, ready_at, index, request))
-        ranked.sort()
-        return ranked
+                if now < due_at:
+                    yielding.append(candidate)
+                    continue
+            yield candidate
+        yield from yielding
 
     def _step(self, request: Request, prefill_budget: int) -> Step | None:
         """The request's next step on this worker, or None if it must wait."""
         stage, policy = self._worker.stage, self._policy
-        shortest, longest = request.length_bounds()
-        resident = request.residents.get(self._worker)
-        held = resident.valid if resident and not policy.restore_full else 0
+        lane = request.lanes[stage]
+        # The fewest and the most committed tokens once the step in flight has ended.
+        shortest = longest = len(request.tokens)
+        if request.in_flight and request.turn is TARGET:
+            shortest, longest = shortest + 1, longest + 1 + len(request.proposals)
+        resident = None if policy.restore_full else request.residents.get(self._worker)
+        held = resident.valid if resident else 0
         # The last token is always computed, for its logits.
-        last, on_host = shortest - 1, request.lanes[stage].on_host
-        start = on_host if on_host < last else last
+        last = shortest - 1
+        start = lane.on_host if lane.on_host < last else last
         if held > start:
             start = held
         if start < last:
@@ -127,11 +133,10 @@ class Reconstruction:
         behind = shortest - start
         if request.upcoming(policy) is stage:
             # A drafter is up to a whole verdict behind in every round; a target, only in a prefill.
-            is_round = behind <= (policy.depth + 1 if stage is DRAFT else 1)
-            if is_round:
-                return Step(request, held, start, None, longest + policy.depth, Load(1, shortest))
+            if behind <= (policy.depth + 1 if stage is DRAFT else 1):
+                return Step(request, lane, held, start, None, longest + policy.depth, shortest, 0)
             if behind <= prefill_budget:
-                load = Load(1, shortest, behind) if stage is DRAFT else Load(0, 0, behind)
-                return Step(request, held, start, None, longest + policy.depth, load)
+                context_tokens = shortest if stage is DRAFT else 0
+                return Step(request, lane, held, start, None, longest + policy.depth, context_tokens, behind)
         end = min(start + prefill_budget, len(request.tokens) - 1)
-        return Step(request, held, start, end, end, Load(0, 0, end - start)) if end > start else None
+        return Step(request, lane, held, start, end, end, 0, end - start) if end > start else None

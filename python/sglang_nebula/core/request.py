@@ -53,6 +53,7 @@ class Request:
     parked: bool = False  # outside the working set, and so in no pool
     counted: tuple[int, int] = (0, 0)  # the tokens that it adds to the working set, on targets and on drafters
     turn: Stage = TARGET
+    in_flight: Ticket | None = None  # the running step that will end that turn
     prefilled: bool = False
     removed: bool = False
     prefill_backlog: int = 0  # tokens that it adds to the scheduler's count
@@ -86,21 +87,9 @@ class Request:
             return 0
         return self.depth if self.depth < room else room
 
-    def turn_in_flight(self) -> Ticket | None:
-        """The running step that will end the current turn."""
-        ticket = self.lanes[self.turn].running
-        return ticket if ticket is not None and ticket.step.chunk_end is None else None
-
-    def length_bounds(self) -> tuple[int, int]:
-        """The fewest and the most committed tokens once the step in flight has ended."""
-        length = len(self.tokens)
-        if self.turn is TARGET and self.turn_in_flight():
-            return length + 1, length + 1 + len(self.proposals)
-        return length, length
-
     def upcoming(self, policy: Policy) -> Stage | None:
         """The stage whose turn is the next to start, as far as can be known."""
-        if self.turn_in_flight() is None:
+        if self.in_flight is None:
             return self.turn
         if self.turn is DRAFT:
             return TARGET
@@ -114,29 +103,34 @@ class Step(Struct, eq=False):
     """What a worker would do for a request: restore `restore_from` to `start`, then compute from there."""
 
     request: Request
+    lane: Lane
     restore_from: int
     start: int
     chunk_end: int | None  # None: to the last committed token, and then the stage's own work
     num_slots: int
-    load: Load
+    context_tokens: int  # 0 unless it holds a round
+    prefill_tokens: int
+
+    @property
+    def load(self) -> Load:
+        return Load(self.context_tokens > 0, self.context_tokens, self.prefill_tokens)
 
 
 class Ticket(Struct, eq=False):
     """A request's place in a batch. It pins the resident and the pages below until the batch is WRITTEN."""
 
+    request: Request
+    lane: Lane
     step: Step
     batch: Batch
     resident: Resident
+    ends_turn: bool
     restore: Span | None = None  # None until the host has the pages
     write_back: Span | None = None  # None until INPUT is sent
     end: int = 0
     depth: int = 0  # proposals that it makes or judges
     written: Sequence[int] = ()  # the part of `write_back` that the worker keeps to
     dropped: bool = False
-
-    @property
-    def ends_turn(self) -> bool:
-        return self.step.chunk_end is None
 
 
 @dataclass(eq=False, slots=True)
@@ -162,9 +156,9 @@ class Batch:
         for ticket in self.tickets:
             if not ticket.dropped:
                 step = ticket.step
-                rounds += step.load.rounds
-                context_tokens += step.load.context_tokens
-                prefill_tokens += step.load.prefill_tokens
+                rounds += step.context_tokens > 0
+                context_tokens += step.context_tokens
+                prefill_tokens += step.prefill_tokens
                 restored_tokens += step.start - step.restore_from
                 depths.append(ticket.depth)
         if stage is DRAFT:

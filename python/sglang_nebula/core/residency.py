@@ -102,7 +102,7 @@ class WorkerView:
 
     def forget_residents(self) -> list[Request]:
         """The device's KV is lost. Returns the requests that had some there."""
-        pinned = (ticket.step.request for batch in self.batches.values() for ticket in batch.tickets)
+        pinned = (ticket.request for batch in self.batches.values() for ticket in batch.tickets)
         requests = list(dict.fromkeys(chain(pinned, self._current, self._outdated)))
         for request in requests:
             del request.residents[self]

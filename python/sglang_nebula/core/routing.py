@@ -30,7 +30,7 @@ class Router:
             if request.parked or (stage is not upcoming and (request.prefilled or not self._prefills(request, stage))):
                 planner.pool.discard(request)
                 continue
-            awaited = request.turn_in_flight() if stage is upcoming else None
+            awaited = request.in_flight if stage is upcoming else None
             if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
                 awaited = lane.running
             if awaited:

@@ -6,7 +6,8 @@ and on the critical path. Then it admits requests, sends what `plan` returns, an
 """
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.failover import blame, recall
@@ -24,7 +25,7 @@ from sglang_nebula.core.routing import Router
 _OF_A_BATCH = (Started, Done, Written)
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct, gc=False):
     """A target's result for a live request. Its tokens, if any, are already in `request.tokens`."""
 
     request: Request
@@ -163,7 +164,7 @@ class Scheduler:
             for ticket in batch.tickets:
                 self._progress.written(ticket, EMPTY)
                 # Whoever holds the missing KV now offers it with its next write-back.
-                ticket.step.request.lanes[batch.worker.stage].offered = 0
+                ticket.lane.offered = 0
 
     def _free_device(self, worker: WorkerView) -> None:
         self._planners[worker.stage].changed = True
@@ -198,11 +199,12 @@ class Scheduler:
         tickets = [ticket for ticket in batch.tickets if not ticket.dropped]
         if worker.stage is TARGET:
             # Now, because the depth decides which pool plans the request's next step.
-            self._governor.choose_depths([ticket.step.request for ticket in tickets if ticket.ends_turn], now)
+            self._governor.choose_depths([ticket.request for ticket in tickets if ticket.ends_turn], now)
         for ticket in tickets:
-            lane = ticket.step.request.lanes[worker.stage]
-            lane.prepared, lane.running = None, ticket
-            self._router.route(ticket.step.request, now)
+            ticket.lane.prepared, ticket.lane.running = None, ticket
+            if ticket.ends_turn:
+                ticket.request.in_flight = ticket
+            self._router.route(ticket.request, now)
 
     def _done(self, batch: Batch, report: Done, now: float) -> list[Verdict]:
         worker = batch.worker
@@ -212,12 +214,12 @@ class Scheduler:
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
         verdicts, drafted = [], []
         for ticket in batch.tickets:
-            request, ends_turn = ticket.step.request, ticket.step.chunk_end is None
+            request, ends_turn = ticket.request, ticket.ends_turn
             outcome = outcomes.get(request.epoch)
             self._progress.computed(ticket, ticket.end + outcome.accepted if outcome else 0)
             if outcome is None or request.removed:
                 continue
-            request.lanes[worker.stage].running = None
+            ticket.lane.running = None
             if worker.stage is TARGET:
                 ends_prefill = ends_turn and not request.prefilled
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
@@ -232,12 +234,12 @@ class Scheduler:
         written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in batch.tickets))
         for ticket in batch.tickets:
             if ticket.written:
-                ticket.step.request.lanes[worker.stage].written_at = written_at
+                ticket.lane.written_at = written_at
         return verdicts
 
     def _end_turn(self, ticket: Ticket, outcome: Outcome) -> None:
-        request, tokens, accepted = ticket.step.request, outcome.tokens, outcome.accepted
-        request.lanes[request.turn].strikes = 0
+        request, tokens, accepted = ticket.request, outcome.tokens, outcome.accepted
+        request.in_flight, ticket.lane.strikes = None, 0
         if request.turn is DRAFT:
             request.proposals, request.proposer, request.turn = tokens, ticket.resident, TARGET
             request.confidences = outcome.confidences
@@ -265,8 +267,8 @@ class Scheduler:
         self.counters.written_back_bytes += report.written_back.num_bytes
         for ticket in batch.tickets:
             self._progress.written(ticket)
-            worker.unpin(ticket.step.request)
-            self._release_if_unused(worker, ticket.step.request)
+            worker.unpin(ticket.request)
+            self._release_if_unused(worker, ticket.request)
         batch.tickets.clear()  # they refer back to it, and would wait for the garbage collector
         self._planners[worker.stage].changed = True
 

@@ -22,12 +22,9 @@ class Host:
         self._length = workload.prompt_tokens + workload.new_tokens
         self.records = Records()
         self.clients = Clients(workload, self.records)
-        self.core = Scheduler(scenario.core_policy(), PageLedger(workload.requests * self._length))
-        # If KV moves for nothing, the host always has it, and one set of pages can stand for every request's.
-        self._ideal_pages = list(range(1, 1 + self._length))
-        if scenario.ideal:
-            for stage in Stage:
-                self.core.pages.mark(stage, self._ideal_pages, VALID)
+        self.core = Scheduler(scenario.core_policy(), PageLedger(self._pages(workload.requests - 1)[-1]))
+        for stage in Stage if scenario.ideal else ():
+            self.core.pages.mark(stage, self._pages(0), VALID)
         self._lives: dict[int, Life] = {}
         self._epochs = count()
         self._timeline = Timeline()
@@ -35,8 +32,9 @@ class Host:
     def receive(self, worker_id: str, report: Report, now: float) -> None:
         if worker := self.core.workers.get(worker_id):
             self._timeline.observe(worker, report, now)
-        for request, _, _, ends_prefill in self.core.receive(worker_id, report, now):
-            if ends_prefill:
+        for verdict in self.core.receive(worker_id, report, now):
+            request = verdict.request
+            if verdict.ends_prefill:
                 self._lives[request.epoch].first_token_at = now
             if len(request.tokens) >= request.max_length:
                 self._finish(request, now)
@@ -63,13 +61,16 @@ class Host:
         self.records.migrations = self.core.counters.migrations
         return self.records
 
+    def _pages(self, epoch: int) -> range:
+        """If KV moves for nothing, the host always has it, and one set of pages can stand for every request's."""
+        first = 1 if self._scenario.ideal else 1 + epoch * self._length
+        return range(first, first + self._length)
+
     def _admit(self, life: Life, now: float) -> None:
         epoch, prompt_tokens = next(self._epochs), self._scenario.workload.prompt_tokens
-        pages = range(1 + epoch * self._length, 1 + (epoch + 1) * self._length)
-        request = Request(epoch, [0] * prompt_tokens, pages, self._length)
+        request = Request(epoch, [0] * prompt_tokens, self._pages(epoch), self._length)
         self._lives[epoch] = life
         if self._scenario.ideal:
-            request.pages = self._ideal_pages
             request.commit([0], self.core.policy)
             life.first_token_at = now
         self.core.admit(request, now)
