@@ -39,7 +39,7 @@ def test_the_invariants_hold_under_faults_and_all_finishes_after_them(seeds):
 
 # Where the bug goes, the code that it replaces, the bug, and how it shows.
 BUGS = {
-    "no fence on freed pages": (PageLedger.free, "if page in self._pins:", "if False:", "4: a page is reused"),
+    "no fence on freed pages": (PageLedger.free, "if page in self._counts:", "if False:", "4: a page is reused"),
     "no fence on a frozen writer": (Progress.abandon, "ABANDONED", "EMPTY", "3: a second writer"),
     "a dead writer's pages are trusted": (Scheduler.bury, "EMPTY", "VALID", "3: valid, unwritten"),
     "rejected KV is not truncated on the host": (Progress.computed, "pages[:kept]", "pages", "3: valid, unwritten"),

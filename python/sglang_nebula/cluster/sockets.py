@@ -50,7 +50,7 @@ class _End(Generic[_Message]):
         self.socket = socket
         self.dropped_frames = 0
         self._max_frame_bytes = max_frame_bytes
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=list)  # pages may be a range
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=list)  # any sequence
         self._decoder = msgspec.msgpack.Decoder(message_type)
 
     def decode(self, frames: Sequence[bytes]) -> _Message | None:

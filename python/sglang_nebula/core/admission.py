@@ -43,9 +43,9 @@ class WorkingSet:
     def recount(self, request: Request) -> None:
         """After any change to the request's length, depth or standing."""
         target, draft = (0, 0) if request.parked or request.removed else self._demand(request)
-        self.target_tokens += target - request.counted[0]
-        self.draft_tokens += draft - request.counted[1]
-        request.counted = target, draft
+        self.target_tokens += target - request.target_demand
+        self.draft_tokens += draft - request.draft_demand
+        request.target_demand, request.draft_demand = target, draft
 
     def balance(self, target_room: float, draft_room: float) -> list[Request]:
         """Park or resume requests to suit the room, and return those that changed."""

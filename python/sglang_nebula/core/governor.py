@@ -68,7 +68,7 @@ class Governor:
 
     def _adaptive_depth(self, request: Request) -> int:
         """A request for which the drafters have no room takes plain steps, and need not be parked."""
-        others = self.working_set.draft_tokens - request.counted[1]
+        others = self.working_set.draft_tokens - request.draft_demand
         return self._depths.choose(request) if others + len(request.tokens) <= self._draft_room else 0
 
     def _load(self) -> tuple[int, float]:

@@ -89,7 +89,7 @@ class Work(Struct, array_like=True, gc=False):
     """
 
     epoch: int
-    new_tokens: list[int]  # the committed tokens that this worker has not been told
+    new_tokens: Sequence[int]  # the committed tokens that this worker has not been told
     trusted: int
     end: int
     depth: int

@@ -34,6 +34,8 @@ class Outbox:
     def take(self) -> Commands:
         """RELEASE frees the slots that PREPARE takes, and INPUT may start a batch, so the order matters."""
         commands: Commands = []
+        if not (self.releases or self.prepares or self.restores or self.drops or self.inputs):
+            return commands
         commands += [(worker.id, Release(epochs)) for worker, epochs in self.releases.items()]
         commands += [(worker.id, prepare) for worker, prepare in self.prepares.items()]
         commands += [(batch.worker.id, Restore(batch.id, spans)) for batch, spans in self.restores.items()]

@@ -4,7 +4,10 @@ A page number addresses one token in both arenas. Pages are shared through the p
 lag target KV, so validity belongs to the page and the arena, not to a request.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Final
 
 from sglang_nebula.core.messages import SKIP_PAGE, Stage
@@ -16,12 +19,19 @@ WRITING: Final = 3  # computed, and on its way to the host
 VALID: Final = 4
 
 
+@dataclass(eq=False, slots=True)
+class Pins:
+    """The pages of each of one batch's copies."""
+
+    pages: list[Sequence[int]] = field(default_factory=list)
+
+
 class PageLedger:
     def __init__(self, num_pages: int) -> None:
         self._states = {stage: bytearray(num_pages + 1) for stage in Stage}
-        self._pins: dict[int, int] = {}  # page -> unfinished copies that touch it
-        # Most copies end before any page is freed, so their pages are only counted once one is.
-        self._uncounted: dict[int, Sequence[int]] = {}
+        self._counts: Counter[int] = Counter()  # page -> unfinished copies that touch it
+        # How many of each one's copies are counted. Most end before any page is freed, and so never need to be.
+        self._holders: dict[Pins, int] = {}
         self._fenced: set[int] = set()  # freed by their owner while pinned
         self._unfenced: list[int] = []
         # Pins held for requests that have ended. The prefix cache may count up to this many pages as evictable
@@ -39,7 +49,7 @@ class PageLedger:
         return start
 
     def claim(self, stage: Stage, pages: Sequence[int]) -> list[int]:
-        """Become the one writer of the empty pages, and pin them. The others come back as SKIP_PAGE."""
+        """Become the one writer of the empty pages. The others come back as SKIP_PAGE."""
         states = self._states[stage]
         claimed = list(pages)
         for index, page in enumerate(pages):
@@ -47,8 +57,6 @@ class PageLedger:
                 states[page] = CLAIMED
             else:
                 claimed[index] = SKIP_PAGE
-        if claimed:
-            self.pin(claimed)
         return claimed
 
     def mark(self, stage: Stage, pages: Iterable[int], state: int) -> None:
@@ -56,30 +64,29 @@ class PageLedger:
         for page in pages:
             states[page] = state  # SKIP_PAGE has a place too, which nothing reads
 
-    def pin(self, pages: Sequence[int]) -> None:
-        """Keep these pages from reuse until this very object is passed to `unpin`."""
-        self._uncounted[id(pages)] = pages
+    def pin(self, pins: Pins) -> None:
+        """Keep from reuse the pages that `pins` has, or goes on to get."""
+        self._holders[pins] = 0
 
-    def unpin(self, pages: Sequence[int]) -> None:
-        if self._uncounted.pop(id(pages), None) is not None:
-            return
-        for page in pages:
-            if self._pins[page] > 1:
-                self._pins[page] -= 1
+    def unpin(self, pins: Pins) -> None:
+        for page in chain.from_iterable(pins.pages[: self._holders.pop(pins)]):
+            if self._counts[page] > 1:
+                self._counts[page] -= 1
                 continue
-            del self._pins[page]
+            del self._counts[page]
             if page in self._fenced:
                 self._fenced.remove(page)
                 self._unfenced.append(page)
 
     def free(self, pages: Sequence[int] = ()) -> list[int]:
         """Give pages up, and return those that may be reused now, with any whose copies have since ended."""
-        while pages and self._uncounted:
-            for page in self._uncounted.popitem()[1]:
-                self._pins[page] = self._pins.get(page, 0) + 1
+        for pins, counted in self._holders.items() if pages else ():
+            if counted < len(pins.pages):
+                self._counts.update(chain.from_iterable(pins.pages[counted:]))
+                self._holders[pins] = len(pins.pages)
         reusable, self._unfenced = self._unfenced, []
         for page in pages:
-            if page in self._pins:
+            if page in self._counts:
                 self._fenced.add(page)
             else:
                 reusable.append(page)
@@ -89,7 +96,7 @@ class PageLedger:
 
     def clear(self) -> None:
         """Forget all contents."""
-        if self._pins or self._uncounted:
+        if self._holders:
             raise RuntimeError("host pages cannot be cleared while copies are in flight")
         self._unfenced.clear()
         for states in self._states.values():

@@ -50,7 +50,7 @@ class StagePlanner:
         fair_share = -(-num_requests // len(self.workers))
         batches: list[Batch] = []
         # In the first pass, workers leave requests to the peers that hold their KV. The second takes the rest.
-        for leave_to_peers in (True, False):
+        for leave_to_peers in (False,) if self._policy.restore_full else (True, False):
             workers = sorted(self._open, key=lambda worker: worker.free_at(now))
             peers = set(workers) if leave_to_peers else set()
             for worker in workers:
@@ -82,6 +82,7 @@ class StagePlanner:
         batch = worker.prepared = Batch(next(self._batch_ids), worker)
         batch.is_trial = steps[0].lane.strikes >= SUSPECT_STRIKES
         worker.batches[batch.id] = batch
+        self._pages.pin(batch.pins)
         del self._open[worker]
         members, origins = [], set()
         for step in steps:
@@ -92,7 +93,8 @@ class StagePlanner:
             members.append(Member(request.epoch, resident.num_slots, sampling))
             if lane.home is not worker and lane.home is not None:
                 self._counters.migrations += 1
-                lane.home.outdate(request)
+                if lane.home in request.residents:
+                    lane.home.outdate(request)
             if step.start > step.restore_from:
                 self._counters.residency_misses += 1
             elif step.start:

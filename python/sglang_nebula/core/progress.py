@@ -1,5 +1,7 @@
 """The progress path: moves members of prepared batches toward running, and never plans."""
 
+from collections.abc import Sequence
+
 from sglang_nebula.core.messages import DRAFT, TARGET, Span, Work
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.pages import ABANDONED, CLAIMED, EMPTY, VALID, WRITING, PageLedger
@@ -35,14 +37,13 @@ class Progress:
             if not (worker.neighbours and any(each.running for each in worker.neighbours)):
                 self._send_input(ticket)
 
-    def computed(self, ticket: Ticket, end: int) -> None:
+    def computed(self, ticket: Ticket, claim: Span, end: int) -> None:
         """The worker is writing back the positions before `end`. Give up the claim on the rest."""
-        if (span := ticket.write_back) and span.pages:
-            stage, kept = ticket.batch.worker.stage, end - span.start if end > span.start else 0
-            ticket.written = span.pages[:kept]
-            self._pages.mark(stage, ticket.written, WRITING)
-            if kept < len(span.pages):
-                self._pages.mark(stage, span.pages[kept:], EMPTY)
+        stage, kept = ticket.batch.worker.stage, end - claim.start if end > claim.start else 0
+        ticket.written = claim.pages[:kept]
+        self._pages.mark(stage, ticket.written, WRITING)
+        if kept < len(claim.pages):
+            self._pages.mark(stage, claim.pages[kept:], EMPTY)
 
     def abandon(self, ticket: Ticket) -> None:
         """The ticket's worker is fenced. Until it is dead, its copies may go on."""
@@ -60,14 +61,16 @@ class Progress:
             self._pages.mark(stage, ticket.written, state)
         if not request.removed and (lane := ticket.lane).on_host < len(request.pages):
             lane.on_host = self._pages.reach(stage, request.pages, lane.on_host, len(request.pages), VALID)
-        for span in (ticket.restore, ticket.write_back):
-            if span and span.pages:
-                self._pages.unpin(span.pages)
-                request.pinned_pages -= len(span.pages)
-                if request.removed:
-                    self._pages.num_lingering -= len(span.pages)
+        request.pinned_pages -= ticket.pinned_pages
+        if request.removed:
+            self._pages.num_lingering -= ticket.pinned_pages
         if self._awaiting_host:
             self._wake_waiters()
+
+    def _pin(self, ticket: Ticket, pages: Sequence[int]) -> None:
+        ticket.batch.pins.pages.append(pages)
+        ticket.pinned_pages += len(pages)
+        ticket.request.pinned_pages += len(pages)
 
     def _wake_waiters(self) -> None:
         self._due += self._awaiting_host
@@ -84,8 +87,7 @@ class Progress:
                 return False
         ticket.restore = Span(request.epoch, start, request.pages[start:end])
         if end > start:
-            self._pages.pin(ticket.restore.pages)
-            request.pinned_pages += end - start
+            self._pin(ticket, ticket.restore.pages)
             self._outbox.restores[ticket.batch].append(ticket.restore)
             resident.valid = end
         return True
@@ -108,7 +110,7 @@ class Progress:
             offer_from = max(min(lane.offered, resident.valid), write_start)
             write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
             claimed = self._pages.claim(stage, request.pages[write_start:write_end])
-            request.pinned_pages += len(claimed)
+            self._pin(ticket, claimed)
         ticket.write_back = Span(request.epoch, write_start, claimed)
 
         new_tokens = request.tokens[resident.known_tokens :]

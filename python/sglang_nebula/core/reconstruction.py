@@ -36,7 +36,7 @@ class Reconstruction:
         """Build a batch of at most `limit`. `peers` are workers still to plan, which may want their residents."""
         worker = self._worker
         steps: list[Step] = []
-        considered = slots = rows = 0
+        considered, (slots_left, rows_left) = 0, worker.room()
         prefill_budget, token_budget = self._policy.prefill_chunk, worker.spec.token_limit
         # Eq. 5 and 6 for the members so far. Restores share one link, so the last of them ends after their sum.
         inputs_at, host_at, restore_s, deadline = self._free_at, self._now, 0.0, math.inf
@@ -49,9 +49,9 @@ class Reconstruction:
                 continue
             considered += 1
 
-            more_slots, more_rows = worker.demand(request, step.num_slots)
+            slots, rows = worker.demand(request, step.num_slots)
             is_suspect = step.lane.strikes >= SUSPECT_STRIKES
-            if not worker.fits(slots + more_slots, rows + more_rows) or (is_suspect and (steps or worker.running)):
+            if slots > slots_left or rows > rows_left or (is_suspect and (steps or worker.running)):
                 if steps:
                     continue
                 # The worker drains for the most urgent request. Others could pass it for ever.
@@ -67,7 +67,13 @@ class Reconstruction:
                 own_restore_s = max(own_restore_s - self._policy.slack * prefill_s, 0.0)
             if not missing or written_at < self._now:
                 written_at = self._now
-            bound = max(ready_at + self._interval_s, self._free_at, written_at + own_restore_s) + self._slack_s  # Eq. 7
+            # Eq. 7. Here and below, `max` would cost several times as much.
+            bound = ready_at + self._interval_s
+            if bound < self._free_at:
+                bound = self._free_at
+            if bound < written_at + own_restore_s:
+                bound = written_at + own_restore_s
+            bound += self._slack_s
             if bound > deadline:
                 bound = deadline
             all_written_at = written_at if written_at > host_at else host_at
@@ -75,7 +81,7 @@ class Reconstruction:
                 continue
 
             steps.append(step)
-            slots, rows = slots + more_slots, rows + more_rows
+            slots_left, rows_left = slots_left - slots, rows_left - rows
             inputs_at = ready_at if ready_at > inputs_at else inputs_at
             host_at, restore_s, deadline = all_written_at, restore_s + own_restore_s, bound
             prefill_budget -= step.prefill_tokens
@@ -96,7 +102,7 @@ class Reconstruction:
                 continue  # waiting for another device would keep this one from its other workers
             if lane.running:
                 # The KV that the next step needs is being computed, so only that device is sure to have it.
-                if not (keeps_kv and lane.home is worker):
+                if lane.home is not worker:
                     continue
             elif candidate.behind_prefill and ready_at > self._free_at + self._interval_s:
                 continue  # it would hold this worker's one prepared batch, and so idle it for many rounds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from msgspec import Struct
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.evidence import Evidence
 from sglang_nebula.core.messages import DRAFT, TARGET, Sampling, Span, Stage
+from sglang_nebula.core.pages import Pins
 from sglang_nebula.core.policy import Policy, round_load
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Request:
     """One admission of a request. Its stages take turns, starting with the target's prefill."""
 
     epoch: int
-    tokens: list[int]  # committed: the prompt, then the output
+    tokens: MutableSequence[int]  # committed: the prompt, then the output
     pages: Sequence[int]  # host page by position; the owner keeps `pages_needed` of them
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
@@ -51,7 +52,9 @@ class Request:
     depth: int = 0  # of its next round; chosen as a target starts on the round before
     acceptance: Evidence = field(default_factory=Evidence)
     parked: bool = False  # outside the working set, and so in no pool
-    counted: tuple[int, int] = (0, 0)  # the tokens that it adds to the working set, on targets and on drafters
+    # The tokens that it adds to the working set.
+    target_demand: int = 0
+    draft_demand: int = 0
     turn: Stage = TARGET
     in_flight: Ticket | None = None  # the running step that will end that turn
     prefilled: bool = False
@@ -61,7 +64,7 @@ class Request:
     proposals: list[int] = field(default_factory=list)
     confidences: Sequence[float] = ()  # of the whole draft, which `proposals` may stop short of
     proposer: Resident | None = None  # holds the KV of `proposals`
-    lanes: dict[Stage, Lane] = field(default_factory=lambda: {stage: Lane() for stage in Stage})
+    lanes: dict[Stage, Lane] = field(default_factory=lambda: {DRAFT: Lane(), TARGET: Lane()})
     residents: dict[WorkerView, Resident] = field(default_factory=dict)
 
     def pages_needed(self, policy: Policy) -> int:
@@ -70,8 +73,9 @@ class Request:
 
     def commit(self, tokens: list[int], policy: Policy) -> None:
         """End the target's turn."""
-        self.tokens += tokens
-        self.proposals, self.confidences, self.proposer, self.prefilled = [], (), None, True
+        self.tokens.extend(tokens)
+        self.proposals = []
+        self.confidences, self.proposer, self.prefilled = (), None, True
         self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else TARGET
 
     def remap(self, pages: Sequence[int]) -> None:
@@ -130,6 +134,7 @@ class Ticket(Struct, eq=False):
     end: int = 0
     depth: int = 0  # proposals that it makes or judges
     written: Sequence[int] = ()  # the part of `write_back` that the worker keeps to
+    pinned_pages: int = 0
     dropped: bool = False
 
 
@@ -138,6 +143,7 @@ class Batch:
     id: int
     worker: WorkerView
     tickets: list[Ticket] = field(default_factory=list)
+    pins: Pins = field(default_factory=Pins)
     is_trial: bool = False  # of one suspect, with no other batch on the worker
     # Known once it has started.
     load: Load = NO_LOAD

@@ -11,7 +11,7 @@ from sglang_nebula.core.messages import Ready
 from sglang_nebula.core.request import Batch, Request
 
 
-class Resident(Struct, eq=False):
+class Resident(Struct, eq=False, gc=False):
     """A request's copy on one device. Committed KV never changes, so an old copy is still a valid prefix."""
 
     num_slots: int = 0
@@ -60,34 +60,41 @@ class WorkerView:
             num_slots = resident.num_slots
         return (num_slots - resident.num_slots, 0) if resident.pins else (num_slots, 1)
 
-    def fits(self, slots: int, rows: int) -> bool:
-        """Fit in Eq. 8. Whatever is not pinned can be evicted."""
-        return self.slots_pinned + slots <= self.spec.num_slots and self.rows_pinned + rows <= self.spec.num_rows
+    def room(self) -> tuple[int, int]:
+        """The slots and rows for Fit in Eq. 8. Whatever is not pinned can be evicted."""
+        return self.spec.num_slots - self.slots_pinned, self.spec.num_rows - self.rows_pinned
 
     def pin(self, request: Request, num_slots: int) -> Resident:
-        slots, rows = self.demand(request, num_slots)
-        self.slots_pinned += slots
-        self.rows_pinned += rows
         resident = request.residents.get(self)
         if resident is None:
             resident = request.residents[self] = Resident()
             self.rows_in_use += 1
-        elif rows:
+            self.rows_pinned += 1
+        elif not resident.pins:
             self._unlist(request)
-            slots -= resident.num_slots
-        resident.num_slots += slots
-        self.slots_in_use += slots
+            self.slots_pinned += resident.num_slots
+            self.rows_pinned += 1
+        if (growth := num_slots + -num_slots % self.spec.page_size - resident.num_slots) > 0:
+            resident.num_slots += growth
+            self.slots_in_use += growth
+            self.slots_pinned += growth
         resident.pins += 1
         return resident
 
-    def unpin(self, request: Request) -> None:
+    def unpin(self, request: Request, keep: bool = True) -> bool:
+        """Unless it is to be kept, the last unpin evicts the request. Returns whether this one did."""
         resident = request.residents[self]
         resident.pins -= 1
-        if resident.pins == 0:
-            self.slots_pinned -= resident.num_slots
-            self.rows_pinned -= 1
+        if resident.pins:
+            return False
+        self.slots_pinned -= resident.num_slots
+        self.rows_pinned -= 1
+        if keep:
             is_due = request.lanes[self.stage].home is self and not request.parked
             (self._current if is_due else self._outdated)[request] = None
+        else:
+            self._free(request)
+        return not keep
 
     def outdate(self, request: Request) -> None:
         """The request has moved to another worker, or been parked."""
@@ -97,8 +104,7 @@ class WorkerView:
 
     def evict(self, request: Request) -> None:
         self._unlist(request)
-        self.slots_in_use -= request.residents.pop(self).num_slots
-        self.rows_in_use -= 1
+        self._free(request)
 
     def forget_residents(self) -> list[Request]:
         """The device's KV is lost. Returns the requests that had some there."""
@@ -120,6 +126,10 @@ class WorkerView:
             evicted.append(next(chain(self._outdated, reversed(self._current))))
             self.evict(evicted[-1])
         return evicted
+
+    def _free(self, request: Request) -> None:
+        self.slots_in_use -= request.residents.pop(self).num_slots
+        self.rows_in_use -= 1
 
     def _unlist(self, request: Request) -> None:
         self._current.pop(request, None)

@@ -12,7 +12,7 @@ from sglang_nebula.core.request import Request
 class Router:
     def __init__(self, planners: Mapping[Stage, StagePlanner], working_set: WorkingSet, policy: Policy) -> None:
         self.prefill_backlog = 0  # prompt tokens of running requests that no target has been given
-        self._planners = planners
+        self._planners = tuple(planners.items())
         self._drafters = planners[DRAFT].workers
         self._working_set = working_set
         self._policy = policy
@@ -23,11 +23,13 @@ class Router:
         if upcoming is DRAFT and not (self._drafters and request.speculate) and not request.lanes[DRAFT].prepared:
             request.depth, request.turn, upcoming = 0, TARGET, TARGET
             self._working_set.recount(request)
-        for stage, lane in request.lanes.items():
+        for stage, planner in self._planners:
+            lane = request.lanes[stage]
             if lane.prepared:
                 continue
-            planner = self._planners[stage]
-            if request.parked or (stage is not upcoming and (request.prefilled or not self._prefills(request, stage))):
+            is_due = stage is upcoming or (not request.prefilled and self._prefills(request, stage))
+            # A step can follow one of its own stage at once only on the same device, if that keeps the KV.
+            if not is_due or request.parked or (lane.running and self._policy.restore_full):
                 planner.pool.discard(request)
                 continue
             awaited = request.in_flight if stage is upcoming else None

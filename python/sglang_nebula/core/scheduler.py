@@ -98,8 +98,9 @@ class Scheduler:
             self._planners[stage].pool.discard(request)
             if lane.prepared:
                 self._outbox.drop(lane.prepared)
-        for worker in list(request.residents):
-            self._release_if_unused(worker, request)
+        for worker in [worker for worker, resident in request.residents.items() if not resident.pins]:
+            worker.evict(request)
+            self._outbox.releases[worker].append(epoch)
 
     def receive(self, worker_id: str, report: Report, now: float) -> list[Verdict]:
         worker = self.workers.get(worker_id)
@@ -161,6 +162,7 @@ class Scheduler:
         """A fenced worker's process is gone, so the host pages of its batches are safe to use again."""
         worker = self._fenced.pop(worker_id, None)
         for batch in worker.batches.values() if worker else ():
+            self.pages.unpin(batch.pins)
             for ticket in batch.tickets:
                 self._progress.written(ticket, EMPTY)
                 # Whoever holds the missing KV now offers it with its next write-back.
@@ -212,27 +214,30 @@ class Scheduler:
         self._free_device(worker)
         worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
-        verdicts, drafted = [], []
+        verdicts, drafted, writing = [], [], []
         for ticket in batch.tickets:
-            request, ends_turn = ticket.request, ticket.ends_turn
+            request, ends_turn, prefilled = ticket.request, ticket.ends_turn, ticket.request.prefilled
             outcome = outcomes.get(request.epoch)
-            self._progress.computed(ticket, ticket.end + outcome.accepted if outcome else 0)
+            if ticket.write_back and ticket.write_back.pages:
+                self._progress.computed(ticket, ticket.write_back, ticket.end + outcome.accepted if outcome else 0)
+                writing.append(ticket)
             if outcome is None or request.removed:
                 continue
             ticket.lane.running = None
             if worker.stage is TARGET:
-                ends_prefill = ends_turn and not request.prefilled
-                verdicts.append(Verdict(request, outcome, len(request.proposals), ends_prefill))
+                verdicts.append(Verdict(request, outcome, len(request.proposals), ends_turn and not prefilled))
             elif outcome.confidences:
                 drafted.append(request)
             if ends_turn:
                 self._end_turn(ticket, outcome)
+                if prefilled and (successor := request.lanes[request.turn].prepared) and successor.ends_turn:
+                    continue  # the usual case, in which it is in no pool and belongs in none
             if request.prefill_backlog:
                 self._router.count_prefill(request)
             self._router.route(request, now)
         self._governor.drafted(drafted)
-        written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in batch.tickets))
-        for ticket in batch.tickets:
+        written_at = now + worker.costs.write_back_s(sum(len(ticket.written) for ticket in writing))
+        for ticket in writing:
             if ticket.written:
                 ticket.lane.written_at = written_at
         return verdicts
@@ -252,27 +257,25 @@ class Scheduler:
                     request.proposer.valid = ticket.end + min(accepted, max(len(request.proposals) - 1, 0))
             request.commit(tokens, self.policy)
             self._working_set.recount(request)
-        for stage, lane in request.lanes.items():
-            if lane.prepared and stage is request.turn:
-                self._progress.revisit(lane.prepared)
-            elif lane.prepared and lane.prepared.ends_turn:
-                self._outbox.drop(lane.prepared)
+        if successor := request.lanes[request.turn].prepared:
+            self._progress.revisit(successor)
+        if (mistaken := request.lanes[TARGET if request.turn is DRAFT else DRAFT].prepared) and mistaken.ends_turn:
+            self._outbox.drop(mistaken)
 
     def _written(self, batch: Batch, report: Written) -> None:
         worker = batch.worker
         del worker.batches[batch.id]
+        self.pages.unpin(batch.pins)
         worker.costs.observe_restore(report.restored.num_bytes, report.restored.seconds)
         worker.costs.observe_write_back(report.written_back.num_bytes, report.written_back.seconds)
         self.counters.restored_bytes += report.restored.num_bytes
         self.counters.written_back_bytes += report.written_back.num_bytes
+        keeps_kv, released = not self.policy.restore_full, []
         for ticket in batch.tickets:
             self._progress.written(ticket)
-            worker.unpin(ticket.request)
-            self._release_if_unused(worker, ticket.request)
+            if worker.unpin(ticket.request, keeps_kv and not ticket.request.removed):
+                released.append(ticket.request.epoch)
+        if released:
+            self._outbox.releases[worker] += released
         batch.tickets.clear()  # they refer back to it, and would wait for the garbage collector
         self._planners[worker.stage].changed = True
-
-    def _release_if_unused(self, worker: WorkerView, request: Request) -> None:
-        if (request.removed or self.policy.restore_full) and request.residents[worker].pins == 0:
-            worker.evict(request)
-            self._outbox.releases[worker].append(request.epoch)

@@ -3,6 +3,7 @@
 Host memory is unlimited, and no two requests share a prefix.
 """
 
+from array import array
 from itertools import count
 
 from sglang_nebula.core.messages import Report, Stage
@@ -68,7 +69,8 @@ class Host:
 
     def _admit(self, life: Life, now: float) -> None:
         epoch, prompt_tokens = next(self._epochs), self._scenario.workload.prompt_tokens
-        request = Request(epoch, [0] * prompt_tokens, self._pages(epoch), self._length)
+        # A byte a token, as a large run spends much of its time waiting for memory.
+        request = Request(epoch, array("B", bytes(prompt_tokens)), self._pages(epoch), self._length)
         self._lives[epoch] = life
         if self._scenario.ideal:
             request.commit([0], self.core.policy)

@@ -10,7 +10,6 @@ from sglang_nebula.core.messages import (
     Input,
     Prepare,
     Ready,
-    Release,
     Restore,
     Started,
     Transfer,
@@ -35,7 +34,7 @@ class _Machine:
 class _Batch:
     id: int
     num_awaited: int
-    work: list[Work] = field(default_factory=list)
+    jobs: list[tuple[Work, bool]] = field(default_factory=list)  # with whether each ends a turn
     restored_at: float = 0.0
     restored: Transfer = field(default_factory=Transfer)
 
@@ -62,16 +61,12 @@ class _Worker:
         self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.core_policy())
         self._in = _Link(machine.clock, spec.profile.restore_bytes_per_s)
         self._out = _Link(machine.clock, spec.profile.write_back_bytes_per_s)
-        self._known_tokens: dict[int, int] = {}
         self._prepared = _Batch(0, 0)
         self._free_at = 0.0
 
     def handle(self, command: Command) -> None:
         batch = self._prepared
         match command:
-            case Release():
-                for epoch in command.epochs:
-                    self._known_tokens.pop(epoch, None)
             case Prepare():
                 self._prepared = _Batch(command.batch, len(command.members))
             case Restore():
@@ -79,7 +74,9 @@ class _Worker:
                 batch.restored = batch.restored.plus(moved.num_bytes, moved.seconds)
                 batch.restored_at = self._in.free_at
             case Input():
-                batch.work += command.work
+                # It reads each request's length from the core, and so need not keep their tokens.
+                requests = self._machine.host.core.requests
+                batch.jobs += [(work, work.end == len(requests[work.epoch].tokens)) for work in command.work]
                 self._count_off(batch, len(command.work))
             case Drop():
                 self._count_off(batch, len(command.epochs))
@@ -92,19 +89,17 @@ class _Worker:
             self._clock.at(otherwise_at + kv_wait_s, partial(self._start, batch, kv_wait_s))
 
     def _start(self, batch: _Batch, kv_wait_s: float) -> None:
-        known, jobs = self._known_tokens, []
-        for work in batch.work:
-            length = known[work.epoch] = known.get(work.epoch, 0) + len(work.new_tokens)
-            jobs.append((work, work.end == length))
-        done = Done(batch.id, *self._device.run(jobs))
+        done = Done(batch.id, *self._device.run(batch.jobs))
         self._free_at = self._clock.now + done.seconds
         self._clock.at(self._free_at, partial(self._finish, batch, done))
         self._machine.host.receive(self._id, Started(batch.id, kv_wait_s), self._clock.now)
 
     def _finish(self, batch: _Batch, done: Done) -> None:
         self._machine.host.receive(self._id, done, self._clock.now)
-        pairs = zip(batch.work, done.outcomes, strict=True)
-        tokens = sum(new for work, outcome in pairs if (new := work.end + outcome.accepted - work.write_back.start) > 0)
+        tokens = 0
+        for (work, _), outcome in zip(batch.jobs, done.outcomes, strict=True):
+            if work.write_back.pages:
+                tokens += max(work.end + outcome.accepted - work.write_back.start, 0)
         moved = self._out.carry(tokens * self._token_bytes)
         written = Written(batch.id, batch.restored, moved, self._out.free_at - batch.restored_at)
         self._clock.at(self._out.free_at, lambda: self._machine.host.receive(self._id, written, self._clock.now))
