@@ -12,6 +12,7 @@ from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.routing import Router
 from sglang_nebula.core.scheduler import Scheduler
+from sglang_nebula.core.throttle import Throttle
 from support.faults import run_seed
 
 GROUP = 100
@@ -47,7 +48,8 @@ BUGS = {
     "a repeated DONE is believed": (Scheduler.receive, " and batch is batch.worker.running", "", "6: a stale"),
     "a successor waits for a lost step": (failover.recall, "outbox.drop(other.prepared)", "pass", "no progress"),
     "requests wait for a drafter": (Router.route, "self._drafters and ", "", "no progress"),
-    "a crash fails a whole batch": (failover.blame, "batch.is_trial and ", "", "another's crash|num_faults"),
+    "a crash fails a whole batch": (failover.blame, "batch.is_trial and ", "", "failed b"),
+    "batches never shrink": (Throttle.died_again, "size // 2", "None", "die without end"),
 }
 
 

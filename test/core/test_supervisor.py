@@ -1,12 +1,13 @@
 """When workers are started and killed."""
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import pytest
 
 from sglang_nebula.core.messages import Heartbeat, Stage
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.supervisor import Kill, Limits, ResizeError, Start, State, Supervisor
+from sglang_nebula.core.throttle import Throttle
 from support.frontend import Frontend, ready
 
 
@@ -72,7 +73,8 @@ def test_a_batch_that_never_ends_gets_its_worker_killed_despite_heartbeats(watch
     assert watch.next_order(400) is None
     watch.frontend.admit([1], 5)
     assert watch.frontend.core.plan(watch.now)
-    assert watch.next_order(299) is None
+    assert (watch.next_order(9), watch.supervisor.has_responsive_target) == (None, True)
+    assert (watch.next_order(290), watch.supervisor.has_responsive_target) == (None, False)
     assert watch.next_order(2) == Kill("target-0", "did not finish a batch within 300 s")
 
 
@@ -90,6 +92,21 @@ def test_a_worker_that_freezes_while_loading_is_tried_again_only_if_it_has_ever_
     assert (watch.next_order(100), watch.supervisor.posts[name].state) == (None, State.FAILED)
     watch.supervisor.drain(name, watch.now)
     assert list(watch.supervisor.posts) == ["target-0"]
+
+
+def test_batches_that_kill_workers_shrink_and_grow_back_ever_more_slowly():
+    def limits(batches):
+        seen = []
+        for _ in range(batches):
+            throttle.survived(full_limit=8)
+            seen.append(throttle.limit)
+        return [(limit, len(list(run))) for limit, run in groupby(seen)]
+
+    throttle = Throttle()
+    throttle.died_again(8)
+    assert limits(40) == [(4, 31), (8, 9)]
+    throttle.died_again(5)
+    assert limits(400) == [(2, 127), (4, 128), (8, 128), (None, 17)]
 
 
 def test_an_outage_is_declared_after_its_limit_and_ends_with_the_first_ready_target(watch):

@@ -6,7 +6,6 @@ Where a mount namespace is allowed, the server has 64 MB of /dev/shm, as in a de
 import contextlib
 import json
 import os
-import pickle
 import random
 import re
 import signal
@@ -135,7 +134,12 @@ def test_restarted_workers_serve_and_speculate_again(server, undisturbed):
     [(sabotage.HANG_ONCE, "did not finish a batch"), (sabotage.RUN_OUT_OF_MEMORY_ONCE, "code 1")],
 )
 def test_a_request_outlives_a_device_that_hangs_or_runs_out_of_memory(models, server, trigger, failure):
-    assert_target_chose(models.small, trigger, server.generate(trigger, 12)["output_ids"])
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(server.generate, trigger, 12)
+        time.sleep(1)
+        assert server.get("/health").status_code == 200
+        assert trigger != sabotage.HANG_ONCE or not reply.done(), "health must not wait for the hung worker"
+    assert_target_chose(models.small, trigger, reply.result()["output_ids"])
     assert any(failure in (each["last_failure"] or "") for each in workers(server).values())
 
 
@@ -205,6 +209,24 @@ def test_pools_grow_and_shrink_under_load(server, undisturbed):
         assert admin(server, "POST", "/nebula/workers", {"role": role}).json() == {"id": f"{role}-0"}
 
 
+def test_a_drafter_that_follows_the_last_one_finds_the_cached_draft_kv_intact(server):
+    def acceptance():
+        meta = server.generate(small_prompt(300, 5), 60, ignore_eos=True)["meta_info"]
+        return meta["spec_num_correct_drafts"], meta["spec_verify_ct"]
+
+    server.wait_until_idle()
+    assert server.post("/flush_cache", headers=ADMIN).status_code == 200
+    before = acceptance()
+    for name in ("draft-0", "draft-2"):
+        admin(server, "DELETE", f"/nebula/workers/{name}")
+    wait_for(lambda: all(each["role"] == "target" for each in workers(server).values()))
+    assert server.generate(small_prompt(9), 9, ignore_eos=True)["meta_info"]["spec_num_proposed_drafts"] == 0
+    for _ in range(2):
+        admin(server, "POST", "/nebula/workers", {"role": "draft"})
+    wait_for(lambda: all(each["state"] == "ready" for each in workers(server).values()))
+    assert acceptance() == before
+
+
 def test_admin_routes_need_the_admin_key_and_name_what_is_wrong(server):
     for method, path in [("POST", "/workers"), ("DELETE", "/workers/draft-0"), ("GET", "/trace")]:
         for headers in ({}, {"Authorization": "Bearer key"}):
@@ -268,15 +290,19 @@ def test_sockets_and_arenas_are_private_and_need_no_room_in_dev_shm(server):
                     arenas[name] = path.stat()
     assert set(listeners) == {"127.0.0.1"}
     assert [stat.S_IMODE(each.st_mode) for each in arenas.values()] == [0o600] * 2
+    assert len(holdings.in_dev_shm) == 1, "SGLang's load report, and nothing for each worker"
     assert sum(holdings.in_dev_shm.values()) < 1 << 20 < 64 << 20 < sum(each.st_size for each in arenas.values())
     (directory,) = server.directory.glob("nebula-*")
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     assert all(directory in path.parents for path in server.directory.rglob("*") if path.is_socket())
 
 
-def test_bad_frames_on_the_workers_socket_are_dropped_and_counted(server):
+def test_a_strangers_frames_on_the_workers_socket_are_dropped_and_counted(server):
     (path,) = server.directory.glob("nebula-*/*/hub")
-    before, frames = server.status()["scheduler"]["dropped_messages"], [b"", b"\xc1" * 99, pickle.dumps(print)]
+    before, frames = (
+        server.status()["scheduler"]["dropped_messages"],
+        [b"", b"\xc1" * 99, b"\x92\x01\x92\xa9Heartbeat\x00"],
+    )
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.connect(f"ipc://{path}")
         for frame in frames:

@@ -243,6 +243,12 @@ def test_score_gives_the_models_label_probabilities(models, server):
         assert scores == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def test_more_prompt_logprobs_than_a_frame_could_hold_are_refused(server):
+    fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 49_000}
+    reply = server.post("/generate", request(filler(300), 1, fields | {"token_ids_logprob": list(range(20_000))}))
+    assert (reply.status_code, "logprobs from one chunk" in reply.text) == (400, True), reply.text
+
+
 def test_an_absurd_temperature_still_obeys_the_grammar(server):
     assert server.generate(PROMPT, 8, temperature=1e39, regex="(yes|no)")["text"] in ("yes", "no")
 

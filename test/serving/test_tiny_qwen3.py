@@ -132,8 +132,9 @@ def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, ser
         wait_for(lambda: server.status()["requests"]["active"] == RUNNING)
         high = server.generate(small_prompt(3), 8, {"priority": 100})
     assert sum(reply["meta_info"]["num_retractions"] for reply in low.result()) == 1
-    for prompt, reply in zip([*prompts, small_prompt(3)], [*low.result(), high], strict=True):
-        assert_target_chose(models.qwen3, prompt, reply["output_ids"])
+    assert_target_chose(models.qwen3, small_prompt(3), high["output_ids"])
+    for prompt, reply in zip(prompts, low.result(), strict=True):
+        assert_target_chose(models.qwen3, prompt, reply["output_ids"], logit_bias=((2, -100),))
 
 
 def test_aborts_at_every_stage_return_all_memory_and_disturb_no_one(models, server):

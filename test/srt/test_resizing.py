@@ -11,11 +11,13 @@ from sglang_nebula.srt.coordinator import resizing
 from sglang_nebula.srt.launcher.devices import plan_workers
 
 
-def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100):
+def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10):
     monkeypatch.setattr(resizing, "get_free_cpu_memory", lambda: free_gib * GIB)
     workers = plan_workers([Placement(Stage.TARGET, each) for each in used], gpus)
     plan = SimpleNamespace(weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
-    deployment = SimpleNamespace(gpus=gpus, workers=workers, stages=dict.fromkeys(Stage, plan))
+    deployment = SimpleNamespace(
+        gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan)
+    )
     return resizing.plan_new_worker(deployment, Stage.DRAFT, gpu, workers, loading)
 
 
@@ -25,9 +27,11 @@ def test_it_gets_the_first_free_gpu_or_the_one_named(monkeypatch, gpu, name):
     assert (plan.stage, plan.device, plan.environment["CUDA_VISIBLE_DEVICES"]) == (Stage.DRAFT, f"cuda:{name}", name)
 
 
-def test_a_gpu_is_shared_only_when_it_is_named(monkeypatch):
+def test_a_gpu_is_shared_only_when_it_is_named_and_has_room(monkeypatch):
     with pytest.raises(ResizeError, match="every visible GPU has a worker"):
         add(monkeypatch, ["0"], [0])
+    with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 9.50 GiB of 9.00"):
+        add(monkeypatch, ["0"], [0], gpu=0, gpu_gib=9)
 
 
 def test_on_a_cpu_it_needs_memory_beside_those_that_are_still_loading(monkeypatch):

@@ -52,6 +52,7 @@ def resolve(models):
         ({"nebula_target_workers": 0}, "--nebula-target-workers must be a positive integer"),
         ({"nebula_heartbeat_timeout": 0.1}, "--nebula-heartbeat-timeout must be at least 1 s"),
         ({"nebula_outage_timeout": float("nan")}, "--nebula-outage-timeout must be at least 1 s"),
+        ({"watchdog_timeout": 0}, "--watchdog-timeout must be at least 1 s"),
         ({"nebula_kv_restore": "some"}, "--nebula-kv-restore must be one of missing, full"),
         ({"nebula_target_devices": ["0"]}, "names GPU 0, but 0 GPUs are visible"),
         ({"nebula_target_kv_tokens": 10**12}, "too little memory on the host"),
@@ -142,8 +143,8 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-abc,1")
     deployment = planning.plan_deployment(server_args, depth=4)
-    devices = {worker.id: worker.environment["CUDA_VISIBLE_DEVICES"] for worker in deployment.workers}
-    assert devices == {"draft-0": "7", "target-0": "5", "target-1": "GPU-abc", "target-2": "1"}
+    devices = [(worker.stage, worker.environment["CUDA_VISIBLE_DEVICES"]) for worker in deployment.workers]
+    assert devices == [("draft", "7"), ("target", "5"), ("target", "GPU-abc"), ("target", "1")]
     for stage, rows in [(Stage.DRAFT, 2 * 256), (Stage.TARGET, 24)]:
         flags = deployment.stages[stage].server_args
         assert (flags["attention_backend"], flags["cuda_graph_max_bs_decode"]) == ("flashinfer", rows)

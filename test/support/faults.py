@@ -4,8 +4,9 @@ A seed decides the policy, the pools, the requests and the faults. The faults st
 every request must finish and all memory must return.
 """
 
+import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from support.frontend import Frontend, ready
 from support.virtual import VirtualCluster, VirtualWorker, plain_decode
 
 FAULTY_S, DEADLINE_S, TICK_S, PAGES = 1.5, 300.0, 0.1, 1500
+MAX_DEATHS = 40  # from requests and from large batches
 LIMITS = Limits(silence_s=0.5, batch_s=4.0, start_s=0.8, first_wait_s=0.05, longest_wait_s=0.4, stable_s=1.0)
 
 
@@ -46,7 +48,8 @@ class MortalWorker(VirtualWorker):
 
     def _compute(self, work):
         poison = self.cluster.clients[work.epoch].poison
-        if poison and poison[0] is self.spec.stage and work.trusted <= poison[1] < work.end and not self.dead:
+        is_poison = poison and poison[0] is self.spec.stage and work.trusted <= poison[1] < work.end
+        if (is_poison or len(self.history[-1][1]) > (self.cluster.fatal_size or math.inf)) and not self.dead:
             self.poisoned = True
             self.cluster.crash(self)
         outcome = super()._compute(work)
@@ -95,7 +98,8 @@ class FaultyCluster(VirtualCluster):
         self.clients = {}  # by epoch
         self.seen = Counter()  # so that a test can tell that the faults bite
         self.num_faults = rng.choice([0, 4, 12, 30])
-        self._blamed = {}
+        self.fatal_size = rng.choice([None] * 7 + [2])  # a larger batch runs a worker out of memory
+        self._verifiers = defaultdict(list)  # by epoch: the targets that have had its input since its last token
         self._losing = False
         for stage in Stage:
             for _ in range(rng.randint(1, 3)):
@@ -119,7 +123,8 @@ class FaultyCluster(VirtualCluster):
             assert client.ended or self.frontend.outputs[client.request.epoch] == client.answer
         self.frontend.assert_idle()
         assert not any(worker.held for worker in self.workers.values()), "8: a worker holds KV of nothing"
-        assert self.num_faults or any(client.poison for client in clients) or not self.core.counters.stale_reports
+        assert self.num_faults or self.seen["deaths"] or not self.core.counters.stale_reports
+        assert self.seen["deaths"] <= self.num_faults + MAX_DEATHS, "workers die without end"
 
     # Clients.
 
@@ -204,9 +209,10 @@ class FaultyCluster(VirtualCluster):
                     self._fence(self.workers[name])
                     self.at(self.now + self.rng.choice([0, 0.1, 0.6]), partial(self.crash, self.workers[name]))
                 case Fail(request):
-                    client = self.clients[request.epoch]
-                    assert client.poison or not self._blamed[request.epoch].poisoned, "another's crash failed it"
-                    assert client.poison or self.num_faults >= 3
+                    client, verifiers = self.clients[request.epoch], self._verifiers[request.epoch]
+                    lost = {each for each in verifiers if each.fenced or each.name not in self.core.workers}
+                    assert len(lost) >= 3, "failed before three deaths"
+                    assert client.poison or not verifiers[-1].poisoned, "failed by another's crash"
                     self.seen["failed requests"] += 1
                     self._abort(client)
 
@@ -223,6 +229,7 @@ class FaultyCluster(VirtualCluster):
     def _reap(self, worker):
         self._fence(worker)
         self.auditor.gone(worker)
+        self.seen["deaths"] += 1
         self.seen["deaths under a batch"] += bool(worker.held)
         del self.workers[worker.name]
         self.supervisor.exited(worker.name, "died", self.now)
@@ -235,7 +242,7 @@ class FaultyCluster(VirtualCluster):
         self.auditor.sent(worker, command, self.core)
         for work in getattr(command, "work", ()):
             if worker.spec.stage is Stage.TARGET:
-                self._blamed[work.epoch] = worker
+                self._verifiers[work.epoch].append(worker)
         super().send(worker, over_the_wire(command, Command))
 
     def report(self, worker, report):
@@ -260,6 +267,8 @@ class FaultyCluster(VirtualCluster):
             self.seen["stale reports"] += not is_fresh
         for verdict in verdicts:
             self.auditor.committed(verdict.request, verdict.outcome.tokens)
+            if verdict.outcome.tokens:
+                del self._verifiers[verdict.request.epoch][:-1]
         self.frontend.commit(verdicts)
 
     def _is_next(self, worker, report):

@@ -60,6 +60,8 @@ class Models:
         self.small_draft = _cut_tokenizer(self._save("small-draft", _disturbed(small)))
 
         qwen3 = self._tiny(transformers.Qwen3Config, context=512, vocab=SMALL_VOCAB + 64)
+        with torch.no_grad():
+            qwen3.lm_head.weight[SMALL_VOCAB:] = 0  # as in a real model, padding is never likely
         self.qwen3 = _cut_tokenizer(self._save("qwen3", qwen3))
         draft = _disturbed(qwen3)
         draft.resize_token_embeddings(SMALL_VOCAB)

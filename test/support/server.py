@@ -65,6 +65,7 @@ def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up"
 class Server:
     def __init__(self, process, port, directory, api_key):
         self.process, self.port, self.directory = process, port, directory
+        self.began = time.time()
         self.url = f"http://127.0.0.1:{port}"
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 

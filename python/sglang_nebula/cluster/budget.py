@@ -11,7 +11,7 @@ MIN_TOKENS = 64
 PROCESS_BYTES = GIB * 5 // 4
 _FRONT_END_PROCESSES = 3
 # SGLang's reserve for activations covers one process. A further one on the device brings a context and graphs.
-_SHARED_GPU_BYTES = GIB * 3 // 2
+SHARED_GPU_BYTES = GIB * 3 // 2
 
 
 class BudgetError(ValueError):
@@ -77,7 +77,7 @@ def split_memory(
 
 
 def _gpu_share(gpu: int, room: int, tenants: Sequence[Footprint]) -> int:
-    return _equal_share(f"GPU {gpu}", room - (len(tenants) - 1) * _SHARED_GPU_BYTES, tenants)
+    return _equal_share(f"GPU {gpu}", room - (len(tenants) - 1) * SHARED_GPU_BYTES, tenants)
 
 
 def _equal_share(name: str, room: int, tenants: Sequence[Footprint]) -> int:

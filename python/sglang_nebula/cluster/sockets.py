@@ -11,7 +11,6 @@ import zmq
 
 from sglang_nebula.core.messages import Command, Heartbeat, Report
 
-# The largest honest frames hold a prefill chunk's top logprobs, at 14 bytes each.
 MAX_FRAME_BYTES = 1 << 29
 _Message = TypeVar("_Message")
 
@@ -130,7 +129,10 @@ class Link(_End[_ToWorker]):
         self.socket.connect(address.endpoint)
 
     def send(self, report: Report) -> None:
-        self.socket.send(self._encoder.encode(_ToCoordinator(self._generation, report)))
+        frame = self._encoder.encode(_ToCoordinator(self._generation, report))
+        if len(frame) > self._max_frame_bytes:
+            raise ValueError(f"a report of {len(frame)} bytes would be dropped, and its batch would never end")
+        self.socket.send(frame)
 
     def send_heartbeat(self) -> None:
         self.send(Heartbeat(self.dropped_frames))

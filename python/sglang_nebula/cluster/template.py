@@ -4,6 +4,7 @@ Neither CUDA nor a team of OpenMP threads survives a fork, so the copy must be t
 """
 
 import importlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -92,6 +93,8 @@ def _serve(requests: socket.socket, parent: int) -> None:
     die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     setproctitle.setproctitle("sglang::nebula_template")
+    # As in a fresh interpreter. Under "spawn", each progress bar's lock would be a file in /dev/shm.
+    multiprocessing.set_start_method(None, force=True)
     while descriptors := socket.recv_fds(requests, 1, _MAX_DESCRIPTORS)[1]:
         reader, writer = os.pipe()
         if (middle := os.fork()) == 0:

@@ -9,13 +9,18 @@ from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.core.throttle import Throttle
 
 
-def blame(worker: WorkerView) -> list[Request]:
+def blame(worker: WorkerView, throttle: Throttle) -> list[Request]:
     """Give a strike to each request that the worker may have been running. Returns those that must fail."""
     # A worker can die before it has said STARTED.
     batches = [batch for batch in (worker.running, worker.prepared) if batch and batch.has_input]
     present = {ticket.request: batch for batch in batches for ticket in batch.tickets if not ticket.dropped}
+    if present:
+        members = [request for request, batch in present.items() if batch is batches[0]]
+        if len(members) > 1 and any(each.lanes[worker.stage].strikes for each in members):
+            throttle.died_again(len(members))
     culprits = []
     for request, batch in present.items():
         request.lanes[worker.stage].strikes += 1

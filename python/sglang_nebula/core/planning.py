@@ -12,6 +12,7 @@ from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
 from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Step, Ticket
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.core.throttle import Throttle
 
 
 class StagePlanner:
@@ -19,6 +20,7 @@ class StagePlanner:
 
     def __init__(self, stage: Stage, pages: PageLedger, policy: Policy, outbox: Outbox, counters: Counters) -> None:
         self.pool = Pool()
+        self.throttle = Throttle()
         self.changed = False  # whether the pool or some worker's capacity has, since the last plan
         self.wake_at = math.inf
         self.workers: list[WorkerView] = []
@@ -36,8 +38,9 @@ class StagePlanner:
             self.changed = True
 
     def retire(self, worker: WorkerView) -> None:
+        if not worker.retired:
+            self.workers.remove(worker)
         worker.retired, self.changed = True, True
-        self.workers.remove(worker)
         self._open.pop(worker, None)
 
     def plan(self, now: float, num_requests: int) -> list[Batch]:
@@ -48,6 +51,7 @@ class StagePlanner:
             return []
         # Under light load, one large batch would leave the stage's other workers idle.
         fair_share = -(-num_requests // len(self.workers))
+        largest = min(fair_share, self.throttle.limit or fair_share)
         batches: list[Batch] = []
         # In the first pass, workers leave requests to the peers that hold their KV. The second takes the rest.
         for leave_to_peers in (False,) if self._policy.restore_full else (True, False):
@@ -59,7 +63,7 @@ class StagePlanner:
                 if self._must_wait(worker, now):
                     continue
                 peers.discard(worker)
-                limit = min(worker.spec.batch_limit, fair_share)
+                limit = min(worker.spec.batch_limit, largest)
                 if steps := Reconstruction(worker, self._pages, self._policy, now).select(self.pool, limit, peers):
                     batches.append(self._prepare(worker, steps))
         return batches

@@ -144,14 +144,13 @@ class Scheduler:
     def fence(self, worker_id: str, now: float) -> list[Request]:
         """Go on without a worker, whatever it is doing. Returns the requests that crashed it, to be removed."""
         worker = self.workers[worker_id]
-        culprits = blame(worker)
+        culprits = blame(worker, self._planners[worker.stage].throttle)
         recalled = recall(worker, self._progress, self._outbox)
-        if not worker.retired:
-            self.retire(worker_id, now)
-        self._fenced[worker_id] = self.workers.pop(worker_id)
         self._free_device(worker)
         for neighbour in worker.neighbours:
             neighbour.neighbours.remove(worker)
+        self.retire(worker_id, now)
+        self._fenced[worker_id] = self.workers.pop(worker_id)
         for request in recalled:
             self._working_set.recount(request)
             self._router.count_prefill(request)
@@ -212,6 +211,7 @@ class Scheduler:
         worker = batch.worker
         worker.running = None
         self._free_device(worker)
+        self._planners[worker.stage].throttle.survived(worker.spec.batch_limit)
         worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
         verdicts, drafted, writing = [], [], []

@@ -17,9 +17,6 @@ from sglang_nebula.core.messages import TARGET, Heartbeat, Ready, Report, Stage
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler, Verdict
 
-# A longer gap between reviews means that this process was stalled, which is not the workers' fault.
-_LONGEST_TICK_S = 1.0
-
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -98,6 +95,12 @@ class Supervisor:
         return any(post.stage is TARGET and post.state is State.READY for post in self.posts.values())
 
     @property
+    def has_responsive_target(self) -> bool:
+        """One that is not deep into a batch, and so cannot be hanging unnoticed."""
+        targets = (post for post in self.posts.values() if post.stage is TARGET and post.state is State.READY)
+        return any(self._clock - post.owed_since < self.limits.silence_s for post in targets)
+
+    @property
     def is_out_of_service(self) -> bool:
         """Whether requests have waited long enough for a target."""
         return self._clock - self._had_target_at > self.limits.outage_s and not self.has_target
@@ -147,7 +150,8 @@ class Supervisor:
     def review(self, now: float) -> list[Order]:
         """Call this several times a second, with all reports that have arrived received."""
         if self._reviewed_at is not None:
-            self._clock += min(now - self._reviewed_at, _LONGEST_TICK_S)
+            # A longer gap means that this process was stalled, which is not the workers' fault.
+            self._clock += min(now - self._reviewed_at, self.limits.silence_s / 4, self.limits.batch_s / 4)
         self._reviewed_at = now
         if self.has_target:
             self._had_target_at = self._clock

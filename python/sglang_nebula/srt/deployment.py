@@ -38,10 +38,10 @@ class Deployment:
     arena_tokens: int
     max_running_requests: int
     target_vocab_size: int
-    gpus: list[str]  # all that are visible, as CUDA_VISIBLE_DEVICES names them; none on a CPU
+    gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Assignment:
     """A worker process's argument."""
 

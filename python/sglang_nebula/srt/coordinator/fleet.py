@@ -40,6 +40,8 @@ class Fleet:
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
         self.processes: dict[str, Process] = {}
         self._environment = environment
+        # A worker that joins a running server must not measure its own: that writes to the arena.
+        self._costs = {stage: plan.costs for stage, plan in deployment.stages.items()}
         self._arenas = {
             stage: create_arena(stage, deployment.arena_tokens, plan.token_bytes)
             for stage, plan in deployment.stages.items()
@@ -75,6 +77,7 @@ class Fleet:
                 self.timeline.observe(worker, report, now)
             elif isinstance(report, Ready):
                 logger.info("Worker %s is ready", worker_id)
+                self._costs[report.stage] = report.profile
             yield self.supervisor.receive(worker_id, report, now)
 
     def supervise(self) -> list[Request]:
@@ -109,18 +112,18 @@ class Fleet:
         self.hub.close()
 
     def _start(self, worker_id: str) -> None:
-        worker, posts = self.plans[worker_id], self.supervisor.posts
-        # A worker that joins a running server cannot be timed alone on its device, so it starts from a peer's costs.
-        specs = (post.spec for post in (posts[worker_id], *posts.values()) if post.stage is worker.stage)
-        costs = next((spec.profile for spec in specs if spec), self.deployment.stages[worker.stage].costs)
-        assignment = Assignment(
-            deployment=self.deployment, worker=worker, address=self.hub.invite(worker_id), costs=costs
-        )
+        worker, own = self.plans[worker_id], self.supervisor.posts[worker_id].spec
+        costs = own.profile if own else self._costs[worker.stage]
+
+        def call() -> tuple[str, Assignment]:
+            address = self.hub.invite(worker_id)
+            return f"{_RUNNER}:run_worker", Assignment(self.deployment, worker, address, costs)
+
         turn = [self._turns[worker.device].join()] if self._turns else []
-        call, descriptors = (f"{_RUNNER}:run_worker", assignment), [self._arenas[worker.stage], *turn]
+        descriptors, variables = [self._arenas[worker.stage], *turn], {**self._environment, **worker.environment}
         try:
-            forked = self._template and self._template.spawn(*call, descriptors)
-            self.processes[worker_id] = forked or spawn(*call, {**self._environment, **worker.environment}, descriptors)
+            forked = self._template and self._template.spawn(*call(), descriptors)
+            self.processes[worker_id] = forked or spawn(*call(), variables, descriptors)
         except OSError as error:
             logger.error("Worker %s could not be started: %s", worker_id, error)
             self.supervisor.exited(worker_id, f"could not be started: {error}", time.monotonic())

@@ -51,8 +51,8 @@ class Metrics:
         for section, fields in FIELDS.items():
             for field, meaning in fields.items():
                 about = f"{PREFIX}{section}_{field}", f"{meaning}.", (*labels, *_LABELS.get(section, ()))
-                is_gauge = field in _GAUGES
-                self._metrics[section, field] = Gauge(*about, multiprocess_mode="sum") if is_gauge else Counter(*about)
+                metric = Gauge(*about, multiprocess_mode="mostrecent") if field in _GAUGES else Counter(*about)
+                self._metrics[section, field] = metric
 
     def update(self, status: Status) -> None:
         rows: list[tuple[str, tuple[str, ...], Status]] = [(name, (), status[name]) for name in ("kv", "scheduler")]

@@ -6,6 +6,8 @@ from typing import Any
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.scheduler import Scheduler, _make_abort_req
 
+_FULL = "The request queue is full."
+
 
 def _unavailable(message: str) -> dict[str, object]:
     return {"type": "abort", "status_code": HTTPStatus.SERVICE_UNAVAILABLE, "message": message}
@@ -20,11 +22,17 @@ class BoundedScheduler(Scheduler):
         super().handle_generate_request(*args, **kwargs)
         limit = self.max_queued_requests
         if limit is not None and len(self.grammar_manager) > compiling >= limit - len(self.waiting_queue):
-            self._refuse_last_compiling("The request queue is full.")
+            self._refuse_last_compiling(_FULL)
 
     def _abort_on_queued_limit(self, recv_req: Any) -> bool:
-        """A retracted request was accepted long ago, and `--max-running-requests` bounds those."""
-        return not recv_req.retraction_count and bool(super()._abort_on_queued_limit(recv_req))
+        limit, waiting = self.max_queued_requests, len(self.waiting_queue)
+        # One that was retracted, or has waited for its grammar, has been accepted already.
+        if limit is None or recv_req.retraction_count or recv_req.grammar_key is not None:
+            return False
+        if waiting < limit <= waiting + len(self.grammar_manager):
+            self._refuse(recv_req, _FULL)
+            return True
+        return bool(super()._abort_on_queued_limit(recv_req))
 
     def refuse_all(self, message: str) -> None:
         """End every request, queued or running, with a 503."""
@@ -36,4 +44,7 @@ class BoundedScheduler(Scheduler):
         req = self.grammar_manager.grammar_queue.pop()
         if req.grammar is not None:  # an abort has dropped it
             req.grammar.cancel()
+        self._refuse(req, message)
+
+    def _refuse(self, req: Any, message: str) -> None:
         self.send_abort_output(_make_abort_req(req, _unavailable(message)), req)

@@ -172,6 +172,9 @@ class Coordinator(BoundedScheduler):
             logger.error("Request %s has crashed target workers three times in a row: failing it", live.req.rid)
             live.req.to_finish = FINISH_ABORT("This request crashes target workers.", HTTPStatus.INTERNAL_SERVER_ERROR)
         self._end_marked(culprits)
+        # SGLang leaves a probe to be answered by the next result, but one worker's batch may be hanging.
+        while self.return_health_check_ipcs and self.fleet.supervisor.has_responsive_target:
+            self.maybe_send_health_check_signal()
         if self.fleet.supervisor.is_out_of_service:
             self.refuse_all(f"No target worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
 

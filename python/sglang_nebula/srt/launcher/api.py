@@ -6,11 +6,13 @@ from functools import wraps
 from typing import Any
 
 from sgl_kernel_nebula.sampling import noise_key
+from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
 from sglang_nebula.srt.coordinator.translation import SPECULATE_PARAM
 from sglang_nebula.srt.errors import UnsupportedError
 
 Hook = Callable[..., Any]
 
+_MAX_LOGPROBS = MAX_FRAME_BYTES // 32  # they take 14 bytes each, and a frame may hold more than one request's
 _REFUSED_FIELDS = (
     "image_data",
     "video_data",
@@ -90,6 +92,14 @@ def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) 
         raise ValueError(f"input_ids must be from 0 to {vocab_size - 1}")
     if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= vocab_size:
         raise ValueError(f"top_logprobs_num must be from 0 to {vocab_size}")
+    if getattr(request, "return_logprob", False) and (request.logprob_start_len or 0) >= 0:
+        chunk = manager.server_args._deployment.policy.prefill_chunk
+        scored = min(len(input_ids) - (request.logprob_start_len or 0), chunk)
+        if (count := scored * ((request.top_logprobs_num or 0) + len(request.token_ids_logprob or ()))) > _MAX_LOGPROBS:
+            raise ValueError(
+                f"top_logprobs_num and token_ids_logprob ask for {count} logprobs from one chunk of the prompt, "
+                f"and the limit is {_MAX_LOGPROBS}"
+            )
     original(manager, request, input_ids)
 
 

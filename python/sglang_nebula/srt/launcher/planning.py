@@ -55,13 +55,13 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in Stage
     }
     profile = _matching_profile(args, footprints) if args.nebula_profile else None
-    gpus = {each.gpu for each in placements if each.gpu is not None}
+    rooms = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))]
     try:
         budget = split_memory(
             placements,
             footprints,
             host_bytes=int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9)),
-            gpu_bytes={gpu: gpu_room(gpu, args.mem_fraction_static) for gpu in gpus},
+            gpu_bytes={each.gpu: rooms[each.gpu] for each in placements if each.gpu is not None},
             arena_tokens=given.get("max_total_tokens"),
             cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
         )
@@ -102,7 +102,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         ),
         stages=stages,
         workers=plan_workers(placements, visible),
-        gpus=visible,
+        gpus=dict(zip(visible, rooms, strict=True)),
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,

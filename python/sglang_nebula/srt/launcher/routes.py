@@ -50,7 +50,7 @@ class _Caller:
                 while (reply := await async_sock_recv(self._socket)).rid != call.rid:
                     pass  # the answer to a call that timed out
         except TimeoutError:
-            message = f"the coordinator did not answer within {_TIMEOUT_S:g} s"
+            message = f"the coordinator did not answer within {_TIMEOUT_S:g} s; it may yet act on this call"
             return Response(json.dumps(error_body(message)), HTTPStatus.SERVICE_UNAVAILABLE, None, "application/json")
         status, body = reply.message.split(" ", 1)
         return Response(body, int(status), media_type="application/json")

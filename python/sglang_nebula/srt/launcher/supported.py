@@ -108,6 +108,7 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode nebula")
         if name in NEBULA_FIELDS:
             _check_value(name, value)
+    _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if not server_args.speculative_draft_model_path:
         raise LaunchError("--spec-mode nebula needs a draft model: add --speculative-draft-model-path")
     for name in ("model_path", "speculative_draft_model_path"):
@@ -136,5 +137,10 @@ def _check_value(name: str, value: Any) -> None:
         raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
     if kind is int and not (isinstance(value, int) and value > 0):
         raise LaunchError(f"{flag_name(name)} must be a positive integer, not {value!r}")
-    if kind is float and not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
+    if kind is float:
+        _check_timeout(name, value)
+
+
+def _check_timeout(name: str, value: Any) -> None:
+    if not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
         raise LaunchError(f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")
