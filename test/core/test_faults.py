@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from sglang_nebula.core import failover
+from sglang_nebula.core.lookahead import Lookaheads
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.routing import Router
@@ -35,6 +36,7 @@ def test_the_invariants_hold_under_faults_and_all_finishes_after_them(seeds):
             "is drained",
             "failed requests",
             "stale reports",
+            "reused lookaheads",
         }
 
 
@@ -44,7 +46,14 @@ BUGS = {
     "no fence on a frozen writer": (Progress.abandon, "ABANDONED", "EMPTY", "3: a second writer"),
     "a dead writer's pages are trusted": (Scheduler.bury, "EMPTY", "VALID", "3: valid, unwritten"),
     "rejected KV is not truncated on the host": (Progress.computed, "pages[:kept]", "pages", "3: valid, unwritten"),
-    "rejected KV is not truncated on a drafter": (Scheduler._end_turn, "min(accepted,", "max(accepted,", "trusted"),
+    "rejected KV is not truncated on a drafter": (Scheduler._end_step, "min(accepted,", "max(accepted,", "trusted"),
+    "a rollback keeps its KV": (Lookaheads.judged, "ticket.end + accepted", "ticket.end + ahead.assumed", "trusted"),
+    "a wrong guess is reused": (
+        Lookaheads._settle,
+        " and outcome.tokens[0] == request.tokens[-1]",
+        "",
+        "foreign|trusted",
+    ),
     "a repeated DONE is believed": (Scheduler.receive, " and batch is batch.worker.running", "", "6: a stale"),
     "a successor waits for a lost step": (failover.recall, "outbox.drop(other.prepared)", "pass", "no progress"),
     "requests wait for a drafter": (Router.route, "self._drafters and ", "", "no progress"),

@@ -1,4 +1,4 @@
-"""2D+2T on tiny models, while workers die, the pools are resized, and clients misbehave.
+"""2D+2T on tiny models that draft during verification, while workers die, the pools are resized, and clients misbehave.
 
 Where a mount namespace is allowed, the server has 64 MB of /dev/shm, as in a default Docker container.
 """
@@ -40,6 +40,7 @@ def server(models):
         *("--nebula-heartbeat-timeout", SILENCE_S, "--watchdog-timeout", BATCH_S, "--nebula-outage-timeout", OUTAGE_S),
         *("--max-running-requests", RUNNING, "--max-queued-requests", QUEUED, "--max-total-tokens", ARENA),
         *("--forward-hooks", json.dumps(sabotage.HOOKS), "--admin-api-key", "admin", "--enable-metrics"),
+        *("--nebula-overlap", "on" if len(os.sched_getaffinity(0)) > 1 else "off"),
     ]
     wrapper = SMALL_SHM if subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode == 0 else ()
     with launch(*flags, command=(*wrapper, *LAUNCH_SERVER), api_key="key") as server:

@@ -47,14 +47,16 @@ class Auditor(PageLedger):
                 self._writers[stage, page] = worker, command.batch
             self._touch(worker, command.batch, pages)
             tokens = core.requests[work.epoch].tokens
-            if work.end == len(tokens):
+            if work.end == len(tokens) and work.assumed is None:
                 assert work.epoch not in self._verifying, "2, 7: a turn begins during a verification"
-                assert not work.proposals or (work.epoch, *tokens, *work.proposals) in self._drafts, "2: foreign draft"
+                chain = work.epoch, len(tokens), *tokens, *work.proposals
+                assert not work.proposals or chain in self._drafts, "2: foreign draft"
                 if stage is Stage.TARGET:
                     self._verifying[work.epoch] = worker, command.batch
 
-    def drafted(self, epoch, tokens, proposals):
-        self._drafts.update((epoch, *tokens, *proposals[:count]) for count in range(1, len(proposals) + 1))
+    def drafted(self, epoch, tokens, proposals, guessed):
+        base = len(tokens) + guessed
+        self._drafts.update((epoch, base, *tokens, *proposals[:count]) for count in range(1, len(proposals) + 1))
 
     def landed(self, worker, batch, epoch, page, kv):
         assert self._writers.get((worker.spec.stage, page)) == (worker, batch), "3: not the page's writer"

@@ -54,7 +54,8 @@ class MortalWorker(VirtualWorker):
             self.cluster.crash(self)
         outcome = super()._compute(work)
         if self.spec.stage is Stage.DRAFT:
-            self.cluster.auditor.drafted(work.epoch, self.held[work.epoch].tokens[: work.end], outcome.tokens)
+            tokens = self.held[work.epoch].tokens[: work.end] + (work.assumed or [])
+            self.cluster.auditor.drafted(work.epoch, tokens, outcome.tokens, guessed=work.assumed is not None)
         return outcome
 
     def _finish(self, batch, done):
@@ -78,16 +79,17 @@ class FaultyCluster(VirtualCluster):
             draft_context=rng.choice([20, 1000]),
             adaptive=rng.random() < 0.5,
             selective=rng.random() < 0.5,
+            overlap=rng.choice(["off", "auto", "on", "on"]),
         )
         self.auditor = Auditor(PAGES)
         frontend = Frontend(policy, PAGES, share_prompts=rng.random() < 0.6, ledger=self.auditor)
         delays = {"latency_s": rng.choice([0, 0.005, 0.03]), "copy_s": rng.choice([0.001, 0.05, 0.2])}
         super().__init__(frontend, {}, rng, slowdown=rng.choice([1, 3]), **delays)
         self.core, self.supervisor = frontend.core, Supervisor(frontend.core, LIMITS)
-        self.devices = rng.choice([None, 1, 2])
+        self.devices = rng.choice([None, None, 1, 2])
         self.make_spec = partial(
             ready,
-            batch_limit=rng.choice([1, 3, 8]),
+            batch_limit=rng.choice([1, 3, 8, 12]),
             num_slots=rng.choice([64, 160, 4096]),
             num_rows=rng.choice([2, 64]),
             page_size=rng.choice([1, 4]),
@@ -122,6 +124,7 @@ class FaultyCluster(VirtualCluster):
         for client in clients:
             assert client.ended or self.frontend.outputs[client.request.epoch] == client.answer
         self.frontend.assert_idle()
+        self.seen["reused lookaheads"] += self.core.counters.reused_lookaheads
         assert not any(worker.held for worker in self.workers.values()), "8: a worker holds KV of nothing"
         assert self.num_faults or self.seen["deaths"] or not self.core.counters.stale_reports
         assert self.seen["deaths"] <= self.num_faults + MAX_DEATHS, "workers die without end"

@@ -167,10 +167,10 @@ class VirtualWorker:
 
     def _compute(self, work):
         held = self.held[work.epoch]
-        tokens = held.tokens[: work.end]
-        assert work.trusted < work.end == len(tokens)
+        tokens = held.tokens[: work.end] + (work.assumed or [])
+        assert work.trusted < work.end + len(work.assumed or ()) == len(tokens)
         assert all(held.kv[i] == tuple(tokens[: i + 1]) for i in range(work.trusted)), "trusted wrong KV"
-        self.recomputed += work.end - work.trusted
+        self.recomputed += len(tokens) - work.trusted
         outcome = Outcome(work.epoch, [])
         if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT:
             for _ in range(work.depth):

@@ -13,6 +13,7 @@ from sglang_nebula.cli.options import (
     table,
     workload_from,
 )
+from sglang_nebula.core.policy import Overlap
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.emulate import emulate
 from sglang_nebula.sim.pictures import plot_run, write_trace
@@ -35,6 +36,7 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depth", type=count, default=defaults.depth, help="default: %(default)s")
     parser.add_argument("--adaptive-depth", action="store_true", help="choose each round's depth, up to --depth")
     parser.add_argument("--selective", action="store_true", help="drop proposals that are not worth verifying")
+    parser.add_argument("--overlap", choices=get_args(Overlap), default="off", help="draft while a target verifies")
     parser.add_argument("--kv-restore", choices=["missing", "full"], default="missing")
     parser.add_argument("--max-running", type=count, help="the most requests admitted at once")
     parser.add_argument("--prefill-chunk", type=count, default=defaults.prefill_chunk, help="default: %(default)s")

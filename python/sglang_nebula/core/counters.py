@@ -17,4 +17,6 @@ class Counters:
     stale_reports: int = 0
     plain_steps: int = 0  # of requests that went to a target with no proposals
     probes: int = 0  # rounds that speculated only to measure acceptance
+    reused_lookaheads: int = 0
+    rolled_back_lookaheads: int = 0
     dropped_proposals: int = 0  # drafted, but not worth verifying

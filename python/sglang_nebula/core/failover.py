@@ -39,8 +39,10 @@ def recall(worker: WorkerView, progress: Progress, outbox: Outbox) -> list[Reque
         for ticket in batch.tickets:
             request, lane = ticket.request, ticket.lane
             progress.abandon(ticket)
+            if request.lookahead and request.lookahead.ticket is ticket and not request.lookahead.outcome:
+                request.lookahead = None
             if request.in_flight is ticket:
-                request.in_flight = None
+                request.in_flight, request.overlaps = None, False
                 for other in request.lanes.values():
                     if other is not lane and other.prepared and other.prepared.ends_turn:
                         outbox.drop(other.prepared)

@@ -1,4 +1,4 @@
-"""The choices that follow the load: who runs, how deep each request drafts, and which proposals are verified."""
+"""The choices that follow the load: who runs, how deep and when each drafts, and which proposals are verified."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from sglang_nebula.core.admission import WorkingSet
 from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.depth import DepthControl
 from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.core.overlap import OverlapControl
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.residency import WorkerView
@@ -21,6 +22,7 @@ _REVIEW_S, _REVIEW_CHANGE = 0.1, 0.1
 class Governor:
     def __init__(self, policy: Policy, counters: Counters) -> None:
         self.working_set = WorkingSet(policy)
+        self.overlap = OverlapControl(policy)
         self._policy = policy
         self._counters = counters
         self._depths = DepthControl(policy, counters)
@@ -41,6 +43,13 @@ class Governor:
                 if self._policy.adaptive:
                     self.working_set.recount(request)
 
+    def choose_overlaps(self, requests: Sequence[Request], now: float) -> None:
+        """A target has started on these requests, and their depths are chosen."""
+        self._review(now)
+        for request in requests if self.overlap.is_on else ():
+            length = len(request.tokens) + len(request.proposals) + 1
+            request.overlaps = request.prefilled and request.depth_at(length, self._policy) > 0
+
     def drafted(self, requests: Sequence[Request]) -> None:
         """These requests have just got their proposals from one batch."""
         if self._policy.selective and requests:
@@ -55,6 +64,8 @@ class Governor:
         counters.accepted += accepted
         if not request.proposals:
             counters.plain_steps += request.prefilled
+        if self._policy.overlap != "off":
+            self.overlap.judged(len(request.proposals), accepted, request.lookahead is not None)
         successes, trials = self._selection.observe(request, accepted) if self._policy.selective else (0.0, 0.0)
         if self._policy.adaptive and (trials := trials + min(accepted + 1, len(request.proposals))):
             self._depths.observe(request, successes + accepted, trials)
@@ -90,5 +101,7 @@ class Governor:
             # What does not fit on the devices crosses a link once in each cycle of all requests.
             cycle_s = requests / rounds_per_s
             self._target_room, self._draft_room = (self._throughput.room(stage, cycle_s) for stage in (TARGET, DRAFT))
+        if self._policy.overlap != "off":
+            self.overlap.update(self._throughput, requests, context, depth)
         if not has_drafters:
             self._draft_room = math.inf  # no request may wait for room there

@@ -85,7 +85,8 @@ class Work(Struct, array_like=True, gc=False):
     """Compute KV for the committed positions `trusted` to `end`.
 
     If those are all of the committed tokens, go on: a drafter proposes `depth` more, and a target judges
-    `proposals` and adds a token of its own.
+    `proposals` and adds a token of its own. A drafter that works ahead takes `assumed` to follow the committed
+    tokens, and `trusted` may reach into those.
     """
 
     epoch: int
@@ -96,6 +97,7 @@ class Work(Struct, array_like=True, gc=False):
     proposals: list[int]
     write_back: Span  # a target stops at the last position that it accepts
     masks: list[bytes] = []  # by position, the tokens that a grammar allows: a bit each
+    assumed: list[int] | None = None
 
 
 class Input(Struct, array_like=True, tag=True):

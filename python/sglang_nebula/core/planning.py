@@ -10,7 +10,7 @@ from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
-from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Step, Ticket
+from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Lookahead, Step, Ticket
 from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.core.throttle import Throttle
 
@@ -105,7 +105,11 @@ class StagePlanner:
                 self._counters.residency_hits += 1
             origins.add(lane.last_batch)
             lane.home, lane.last_batch = worker, batch.id
-            lane.prepared = Ticket(request, lane, step, batch, resident, step.chunk_end is None)
+            lane.prepared = Ticket(
+                request, lane, step, batch, resident, step.chunk_end is None and not step.looks_ahead
+            )
+            if step.looks_ahead:
+                request.lookahead = Lookahead(lane.prepared, len(request.proposals))
             batch.tickets.append(lane.prepared)
             self.pool.discard(request)
         self._counters.regrouped_batches += len(origins - {None}) > 1

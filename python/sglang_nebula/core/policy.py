@@ -1,9 +1,12 @@
 """The scheduler's settings."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from sglang_nebula.core.costs import Curve, Load, choose_batch_limit
 from sglang_nebula.core.messages import DRAFT, Stage
+
+Overlap = Literal["auto", "on", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +14,7 @@ class Policy:
     depth: int = 4  # the most proposals in a round
     adaptive: bool = False  # choose each round's depth, from 0 up
     selective: bool = False  # drop the proposals that are not worth verifying
+    overlap: Overlap = "off"  # draft during verification
     draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
     prefill_chunk: int = 2048  # the most prefill tokens in one batch
     restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds, and admit everything

@@ -98,7 +98,15 @@ class Progress:
         length = len(request.tokens)
         end = ticket.end = chunk_end or length
         proposals = request.proposals if stage is TARGET and not chunk_end else []
-        depth = request.depth_at(end, self._policy) if stage is DRAFT and not chunk_end else 0
+        trusted, assumed = resident.valid, None
+        if ticket.step.looks_ahead:
+            assumed = request.proposals
+            depth = 1 + request.depth_at(end + len(assumed) + 1, self._policy)
+            # Their drafter has the KV of all proposals but the last, which is computed for its logits anyway.
+            reach = end + len(assumed) - 1
+            trusted = reach if resident is request.proposer and trusted == end else min(trusted, reach)
+        else:
+            depth = request.depth_at(end, self._policy) if stage is DRAFT and not chunk_end else 0
         ticket.depth = depth + len(proposals)
 
         write_end = end + len(proposals)
@@ -115,7 +123,7 @@ class Progress:
 
         new_tokens = request.tokens[resident.known_tokens :]
         self._outbox.inputs[ticket.batch].append(
-            Work(request.epoch, new_tokens, resident.valid, end, depth, proposals, ticket.write_back)
+            Work(request.epoch, new_tokens, trusted, end, depth, proposals, ticket.write_back, assumed=assumed)
         )
         resident.known_tokens = length
         resident.valid = lane.offered = end

@@ -139,10 +139,11 @@ class Reconstruction:
         behind = shortest - start
         if request.upcoming(policy) is stage:
             # A drafter is up to a whole verdict behind in every round; a target, only in a prefill.
+            slots, ahead = longest + policy.depth, request.overlaps and stage is DRAFT
             if behind <= (policy.depth + 1 if stage is DRAFT else 1):
-                return Step(request, lane, held, start, None, longest + policy.depth, shortest, 0)
+                return Step(request, lane, held, start, None, slots, shortest, 0, ahead)
             if behind <= prefill_budget:
                 context_tokens = shortest if stage is DRAFT else 0
-                return Step(request, lane, held, start, None, longest + policy.depth, context_tokens, behind)
+                return Step(request, lane, held, start, None, slots, context_tokens, behind, ahead)
         end = min(start + prefill_budget, len(request.tokens) - 1)
         return Step(request, lane, held, start, end, end, 0, end - start) if end > start else None

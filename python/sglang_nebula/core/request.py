@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.evidence import Evidence
-from sglang_nebula.core.messages import DRAFT, TARGET, Sampling, Span, Stage
+from sglang_nebula.core.messages import DRAFT, TARGET, Outcome, Sampling, Span, Stage
 from sglang_nebula.core.pages import Pins
 from sglang_nebula.core.policy import Policy, round_load
 
@@ -57,6 +57,8 @@ class Request:
     draft_demand: int = 0
     turn: Stage = TARGET
     in_flight: Ticket | None = None  # the running step that will end that turn
+    overlaps: bool = False  # whether a drafter may work ahead of the verification in flight
+    lookahead: Lookahead | None = None  # until it is settled
     prefilled: bool = False
     removed: bool = False
     prefill_backlog: int = 0  # tokens that it adds to the scheduler's count
@@ -71,10 +73,14 @@ class Request:
         """Enough for the committed tokens and the next round's proposals."""
         return len(self.tokens) + self.depth_at(len(self.tokens), policy)
 
+    def propose(self, tokens: list[int], confidences: Sequence[float], proposer: Resident) -> None:
+        """End the drafter's turn."""
+        self.proposals, self.confidences, self.proposer, self.turn = tokens, confidences, proposer, TARGET
+
     def commit(self, tokens: list[int], policy: Policy) -> None:
         """End the target's turn."""
         self.tokens.extend(tokens)
-        self.proposals = []
+        self.proposals, self.overlaps = [], False
         self.confidences, self.proposer, self.prefilled = (), None, True
         self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else TARGET
 
@@ -95,7 +101,7 @@ class Request:
         """The stage whose turn is the next to start, as far as can be known."""
         if self.in_flight is None:
             return self.turn
-        if self.turn is DRAFT:
+        if self.turn is DRAFT or self.lookahead:
             return TARGET
         length = len(self.tokens) + 1
         if length >= self.max_length:
@@ -114,6 +120,7 @@ class Step(Struct, eq=False):
     num_slots: int
     context_tokens: int  # 0 unless it holds a round
     prefill_tokens: int
+    looks_ahead: bool = False
 
     @property
     def load(self) -> Load:
@@ -136,6 +143,13 @@ class Ticket(Struct, eq=False):
     written: Sequence[int] = ()  # the part of `write_back` that the worker keeps to
     pinned_pages: int = 0
     dropped: bool = False
+
+
+class Lookahead(Struct, eq=False):
+    ticket: Ticket
+    assumed: int  # proposals that must pass
+    is_judged: bool = False
+    outcome: Outcome | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -21,7 +21,7 @@ class Router:
         """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
         upcoming = request.upcoming(self._policy)
         if upcoming is DRAFT and not (self._drafters and request.speculate) and not request.lanes[DRAFT].prepared:
-            request.depth, request.turn, upcoming = 0, TARGET, TARGET
+            request.depth, request.turn, request.overlaps, upcoming = 0, TARGET, False, TARGET
             self._working_set.recount(request)
         for stage, planner in self._planners:
             lane = request.lanes[stage]
@@ -32,11 +32,13 @@ class Router:
             if not is_due or request.parked or (lane.running and self._policy.restore_full):
                 planner.pool.discard(request)
                 continue
-            awaited = request.in_flight if stage is upcoming else None
+            awaited = request.in_flight if stage is upcoming and not (request.overlaps and stage is DRAFT) else None
             if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
                 awaited = lane.running
             if awaited:
                 planner.pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
+            elif request.overlaps and request.in_flight:
+                planner.pool.add_pending(request, now)  # it is ready, but ranks after certain work
             else:
                 planner.pool.add_finished(request, now)
             planner.changed = True

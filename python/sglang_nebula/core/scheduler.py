@@ -12,6 +12,7 @@ from msgspec import Struct
 from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.failover import blame, recall
 from sglang_nebula.core.governor import Governor
+from sglang_nebula.core.lookahead import Lookaheads
 from sglang_nebula.core.messages import DRAFT, TARGET, Done, Outcome, Ready, Report, Stage, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import EMPTY, VALID, PageLedger
@@ -45,6 +46,7 @@ class Scheduler:
         self._governor = Governor(policy, self.counters)
         self._working_set = self._governor.working_set
         self._outbox = Outbox()
+        self._lookaheads = Lookaheads(policy, self._governor.overlap, self._outbox, self.counters)
         self._progress = Progress(pages, policy, self._outbox)
         self._planners = {stage: StagePlanner(stage, pages, policy, self._outbox, self.counters) for stage in Stage}
         self._router = Router(self._planners, self._working_set, policy)
@@ -200,7 +202,10 @@ class Scheduler:
         tickets = [ticket for ticket in batch.tickets if not ticket.dropped]
         if worker.stage is TARGET:
             # Now, because the depth decides which pool plans the request's next step.
-            self._governor.choose_depths([ticket.request for ticket in tickets if ticket.ends_turn], now)
+            requests = [ticket.request for ticket in tickets if ticket.ends_turn]
+            self._governor.choose_depths(requests, now)
+            if self.policy.overlap != "off":
+                self._governor.choose_overlaps(requests, now)
         for ticket in tickets:
             ticket.lane.prepared, ticket.lane.running = None, ticket
             if ticket.ends_turn:
@@ -226,11 +231,16 @@ class Scheduler:
             ticket.lane.running = None
             if worker.stage is TARGET:
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_turn and not prefilled))
-            elif outcome.confidences:
-                drafted.append(request)
-            if ends_turn:
-                self._end_turn(ticket, outcome)
-                if prefilled and (successor := request.lanes[request.turn].prepared) and successor.ends_turn:
+            if ends_turn or (request.lookahead and request.lookahead.ticket is ticket):
+                self._end_step(ticket, outcome)
+                if request.confidences and not request.lookahead:
+                    drafted.append(request)
+                if (
+                    ends_turn
+                    and prefilled
+                    and (successor := request.lanes[request.turn].prepared)
+                    and successor.ends_turn
+                ):
                     continue  # the usual case, in which it is in no pool and belongs in none
             if request.prefill_backlog:
                 self._router.count_prefill(request)
@@ -242,21 +252,29 @@ class Scheduler:
                 ticket.lane.written_at = written_at
         return verdicts
 
-    def _end_turn(self, ticket: Ticket, outcome: Outcome) -> None:
-        request, tokens, accepted = ticket.request, outcome.tokens, outcome.accepted
-        request.in_flight, ticket.lane.strikes = None, 0
-        if request.turn is DRAFT:
-            request.proposals, request.proposer, request.turn = tokens, ticket.resident, TARGET
-            request.confidences = outcome.confidences
+    def _end_step(self, ticket: Ticket, outcome: Outcome) -> None:
+        """A turn or a lookahead has ended."""
+        request, accepted, ahead = ticket.request, outcome.accepted, ticket.request.lookahead
+        ticket.lane.strikes = 0
+        if ahead and ahead.ticket is ticket:
+            self._lookaheads.drafted(request, ahead, outcome)
+        elif request.turn is DRAFT:
+            request.in_flight = None
+            request.propose(outcome.tokens, outcome.confidences, ticket.resident)
         else:
+            request.in_flight = None
             self._governor.judged(request, accepted)
             if not self.policy.restore_full:
                 ticket.resident.valid = ticket.end + accepted
                 if request.proposer:
                     # A drafter does not compute KV for its last proposal.
                     request.proposer.valid = ticket.end + min(accepted, max(len(request.proposals) - 1, 0))
-            request.commit(tokens, self.policy)
+            request.commit(outcome.tokens, self.policy)
             self._working_set.recount(request)
+            if ahead:
+                self._lookaheads.judged(request, ahead, accepted)
+        if request.lookahead:
+            return  # the other of the two is still to come
         if successor := request.lanes[request.turn].prepared:
             self._progress.revisit(successor)
         if (mistaken := request.lanes[TARGET if request.turn is DRAFT else DRAFT].prepared) and mistaken.ends_turn:

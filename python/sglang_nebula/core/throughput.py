@@ -20,16 +20,18 @@ class Throughput:
         self._num_devices = max(len(self._devices[DRAFT] | self._devices[TARGET]), 1)
         self._slots = {stage: sum(each.spec.num_slots for each in pool) for stage, pool in pools.items()}
 
-    def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float) -> float:
+    def rounds_per_s(
+        self, requests: int, context: float, drafted: int, verified: float, overlapped: bool = False
+    ) -> float:
         """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
 
-        The rate is that of the tightest bound: a request's trip through both stages, the devices of either
-        stage, or all devices together, which differs when the stages share them.
+        The rate is that of the tightest bound: a request's trip through both stages (at once if `overlapped`), the
+        devices of either stage, or all devices together, which differs when the stages share them.
         """
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
         draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
         return 1 / max(
-            (target_s + draft_s) / requests,
+            (max(target_s, draft_s) if overlapped else target_s + draft_s) / requests,
             target_share_s / max(len(self._devices[TARGET]), 1),
             draft_share_s / max(len(self._devices[DRAFT]), 1),
             (target_share_s + draft_share_s) / self._num_devices,

@@ -43,6 +43,13 @@ class Device:
         return outcomes, self._profile.compute_s(load)
 
     def _draft(self, work: Work) -> Outcome:
+        outcome = self._propose(work)
+        if work.assumed is not None:
+            # A lookahead begins with a guess at the target's own token, which is always 0.
+            outcome.tokens[0] = int(self._rng.random() >= self._workload.acceptance)
+        return outcome
+
+    def _propose(self, work: Work) -> Outcome:
         if not self._selective:
             return Outcome(work.epoch, [0] * work.depth)
         mean = self._workload.acceptance

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Ready, Stage
-from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.core.policy import Overlap, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 
@@ -57,6 +57,7 @@ class Layout:
     depth: int = 4
     adaptive_depth: bool = False  # `depth` is then the limit
     selective: bool = False
+    overlap: Overlap = "off"
     restore_full: bool = False
     max_running: int | None = None
     prefill_chunk: int = 2048
@@ -111,6 +112,7 @@ class Scenario:
             depth=self.depth,
             adaptive=self.layout.adaptive_depth,
             selective=self.layout.selective,
+            overlap=self.layout.overlap,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
             prefill_chunk=self.layout.prefill_chunk,
             # When moving is free, there is no reason to keep a request where its KV is.

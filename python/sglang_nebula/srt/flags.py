@@ -41,6 +41,9 @@ class NebulaServerArgs(ServerArgs):
         Literal["auto", "on", "off"],
         Arg(help="Drop proposals that are not worth verifying. With auto, only if the depth is adaptive."),
     ] = "auto"
+    nebula_overlap: Annotated[
+        Literal["auto", "on", "off"], Arg(help="Draft while a target verifies. With auto, only when that is faster.")
+    ] = "auto"
     nebula_profile: Annotated[
         str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
     ] = None

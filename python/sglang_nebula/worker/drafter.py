@@ -31,9 +31,9 @@ class ModelDrafter:
         longest_lag = self._max_depth + 1
         if sum(min(_lag(job), longest_lag) for job in drafting) > self._model.decode_rows:
             longest_lag = USUAL_LAG
-        starts = [job.work.trusted if _lag(job) <= longest_lag else job.work.end - 1 for job in drafting]
+        starts = [job.work.trusted if _lag(job) <= longest_lag else job.end - 1 for job in drafting]
 
-        prefills = [self._segment(job, job.work.trusted, job.work.end) for job in jobs if not job.ends_turn]
+        prefills = [self._segment(job, job.work.trusted, job.end) for job in jobs if not job.ends_turn]
         prefills += [
             self._segment(job, job.work.trusted, start)
             for job, start in zip(drafting, starts, strict=True)
@@ -56,7 +56,7 @@ class ModelDrafter:
         depth = max(job.work.depth for job in jobs)
         sampler = Sampler(jobs, depth, self._vocab_size, device)
 
-        segments = [self._segment(job, start, job.work.end) for job, start in zip(jobs, starts, strict=True)]
+        segments = [self._segment(job, start, job.end) for job, start in zip(jobs, starts, strict=True)]
         last_rows = [end - 1 for end in accumulate(len(each.tokens) for each in segments)]
         logits = decode_segments(model, segments)[upload(last_rows, device)]
 
@@ -65,7 +65,7 @@ class ModelDrafter:
         confidences = torch.zeros((len(jobs), depth), dtype=torch.float64, device=device)
         for step in range(depth):
             if step:
-                positions = [job.work.end + step - 1 for job in jobs]
+                positions = [job.end + step - 1 for job in jobs]
                 logits = model.decode(sequences, positions, proposals[:, step - 1].contiguous())
             logits = logits[:, : self._vocab_size]
             proposals[:, step] = sampler.sample(logits[:, None], proposals[:, :step])[:, 0]
@@ -75,9 +75,9 @@ class ModelDrafter:
 
     def _segment(self, job: Job, start: int, end: int) -> Segment:
         # A padding token that only the target has is read as token 0. That can only cost acceptance.
-        tokens = [token if token < self._model.vocab_size else 0 for token in job.sequence.tokens[start:end]]
+        tokens = [token if token < self._model.vocab_size else 0 for token in job.tokens(start, end)]
         return Segment(job.sequence, start, tokens)
 
 
 def _lag(job: Job) -> int:
-    return job.work.end - job.work.trusted
+    return job.end - job.work.trusted

@@ -25,6 +25,17 @@ class Job:
     work: Work
     ends_turn: bool  # whether the work reaches the last committed token
 
+    @property
+    def end(self) -> int:
+        """The position of its first new token."""
+        return self.work.end + len(self.work.assumed or ())
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Committed ones, then assumed ones. The sequence may have been told more since this job was given."""
+        known = self.work.end
+        assumed = (self.work.assumed or [])[max(start - known, 0) : max(end - known, 0)]
+        return self.sequence.tokens[start : min(end, known)] + assumed
+
 
 class SequenceTable:
     """Hands out rows and slots. The coordinator decides what fits, so running out is a broken protocol."""

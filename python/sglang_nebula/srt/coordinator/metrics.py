@@ -27,6 +27,10 @@ FIELDS = {
         "residency_hits": "Steps whose KV was on the worker already",
         "residency_misses": "Steps that needed a restore",
     },
+    "overlap": {
+        "reused": "Drafts made during a verification that were then proposed",
+        "rolled_back": "Drafts made during a verification that were thrown away",
+    },
     "pool": {"depth": "Requests that a worker of the stage could take next"},
     "scheduler": {
         "parked_requests": "Requests that wait for device memory",
@@ -55,7 +59,9 @@ class Metrics:
                 self._metrics[section, field] = metric
 
     def update(self, status: Status) -> None:
-        rows: list[tuple[str, tuple[str, ...], Status]] = [(name, (), status[name]) for name in ("kv", "scheduler")]
+        rows: list[tuple[str, tuple[str, ...], Status]] = [
+            (name, (), status[name]) for name in ("kv", "overlap", "scheduler")
+        ]
         rows += [("pool", (role,), {"depth": depth}) for role, depth in status["scheduler"]["pool_depths"].items()]
         rows += [
             ("worker", (each["id"], each["role"]), each | {"ready": each["state"] == "ready"})

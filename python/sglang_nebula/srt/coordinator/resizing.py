@@ -23,7 +23,7 @@ def plan_new_worker(
 
     model = replace(deployment.workers[0], stage=stage)
     if not deployment.gpus:
-        shares = sorted({each.device for each in deployment.workers})
+        shares = sorted({each.device for each in deployment.workers if each.stage is stage})
         taken = [each.device for each in placed if each.stage is stage]
         return replace(model, device=min(shares, key=taken.count))
     name = _choose_gpu(deployment, stage, gpu, placed)

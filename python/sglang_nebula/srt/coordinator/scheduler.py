@@ -186,7 +186,7 @@ class Coordinator(BoundedScheduler):
         for _, command in commands:
             for work in command.work if isinstance(command, Input) else ():
                 live = self._live[work.epoch]
-                if live.req.grammar is not None and work.end == len(live.core.tokens):
+                if live.req.grammar is not None and work.end == len(live.core.tokens) and not work.assumed:
                     work.masks = masks_along(live.req.grammar, work.proposals, self.model_config.vocab_size)
         self.fleet.hub.send_all(commands)
 

@@ -33,8 +33,8 @@ def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
             "regrouped_batches": counters.regrouped_batches,
             "dropped_messages": counters.stale_reports + fleet.hub.dropped_frames,
         },
-        # `--spec-mode nebula` neither drafts during verification nor speculates inside a pipeline.
-        "overlap": {"reused": 0, "rolled_back": 0},
+        "overlap": {"reused": counters.reused_lookaheads, "rolled_back": counters.rolled_back_lookaheads},
+        # `--spec-mode nebula` does not speculate inside a pipeline.
         "pipeline": {"accepted": 0, "rejected": 0},
     }
 

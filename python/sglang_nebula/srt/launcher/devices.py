@@ -71,19 +71,22 @@ def gpu_room(gpu: int, mem_fraction_static: float) -> int:
     return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
 
 
-def plan_workers(placements: Sequence[Placement], gpus: Sequence[str]) -> list[WorkerPlan]:
+def plan_workers(placements: Sequence[Placement], gpus: Sequence[str], stages_apart: bool = False) -> list[WorkerPlan]:
     """On a CPU each target gets a share of the cores, on which drafters take turns with it.
 
     Splitting the cores between the stages would leave some idle whenever the stages are out of balance, and a
-    single request always leaves them so.
+    single request always leaves them so. But stages that are to overlap must be apart.
     """
     cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
-    shares = min(sum(each.stage is Stage.TARGET for each in placements), cores)
+    targets = sum(each.stage is Stage.TARGET for each in placements)
+    groups = 2 if stages_apart and cores > 1 else 1
+    shares = min(targets, cores // groups)
     workers: list[WorkerPlan] = []
     for placement in placements:
         number = sum(each.stage is placement.stage for each in workers)
         if placement.gpu is None:
-            device, environment = f"cpu:{number % shares}", _threads(cores // shares, _CPU_SPINS)
+            first = shares if groups > 1 and placement.stage is Stage.DRAFT else 0
+            device, environment = f"cpu:{first + number % shares}", _threads(cores // groups // shares, _CPU_SPINS)
         else:
             name = gpus[placement.gpu]
             device, environment = f"cuda:{name}", _threads(cores // len(placements), 0) | {"CUDA_VISIBLE_DEVICES": name}

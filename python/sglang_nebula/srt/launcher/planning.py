@@ -84,12 +84,17 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         )
         for stage in Stage
     }
+    workers = plan_workers(placements, visible, stages_apart=args.nebula_overlap == "on")
+    drafting, verifying = ({each.device for each in workers if each.stage is stage} for stage in Stage)
+    if args.nebula_overlap == "on" and (shared := drafting & verifying):
+        raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
     adaptive = args.nebula_depth == "adaptive"
     return Deployment(
         policy=Policy(
             depth=depth,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
+            overlap=args.nebula_overlap,
             draft_context=stages[Stage.DRAFT].max_length,
             prefill_chunk=_prefill_chunk(args),
             restore_full=args.nebula_kv_restore == "full",
@@ -101,7 +106,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             outage_s=args.nebula_outage_timeout,
         ),
         stages=stages,
-        workers=plan_workers(placements, visible),
+        workers=workers,
         gpus=dict(zip(visible, rooms, strict=True)),
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,

@@ -1,0 +1,61 @@
+"""Whether drafters work ahead of verifications (SPECTRE, arXiv 2605.08151), and what follows a rollback.
+
+docs/overlap.md derives the rates.
+"""
+
+from sglang_nebula.core.evidence import Evidence
+from sglang_nebula.core.messages import DRAFT
+from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.throughput import Throughput
+
+_PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.7, 2, 256
+_MARGIN = 1.02  # by which working ahead must win
+
+
+class OverlapControl:
+    def __init__(self, policy: Policy) -> None:
+        self.is_on = False
+        self.steps_plainly = False  # after a rollback, in place of waiting for a fresh draft
+        self._policy = policy
+        self._tokens = Evidence()  # that the draft gets right, given the ones before
+        self._reuses = Evidence()  # of a lookahead beside a verification of proposals
+        self._accepted = Evidence()  # proposals, for each such verification
+
+    def judged(self, proposed: int, accepted: int, has_lookahead: bool) -> None:
+        if not proposed:
+            return
+        self._tokens.add(accepted, min(accepted + 1, proposed), _MEMORY * proposed)
+        self._accepted.add(accepted, 1, _MEMORY)
+        if not has_lookahead:
+            # What would have become of one. So the ratio is known without trying.
+            self._reuses.add((accepted == proposed) * self._acceptance(), 1, _MEMORY)
+
+    def settled(self, assumed: int, reused: bool) -> None:
+        (self._reuses if assumed else self._tokens).add(reused, 1, _MEMORY)
+
+    def update(self, throughput: Throughput, requests: int, context: float, depth: int) -> None:
+        # With a place for every request in the drafters' batches, a lookahead never takes a certain step's.
+        places = sum(each.spec.batch_limit for each in throughput.pools[DRAFT])
+        ordinary = throughput.rounds_per_s(requests, context, depth, depth)
+        self.is_on = bool(depth and ordinary) and requests <= places and not throughput.stages_share
+        if not self.is_on:
+            return
+        acceptance = self._acceptance()
+        length = 1 + self._accepted.chance(sum(acceptance**index for index in range(1, depth + 1)), _PRIOR_WEIGHT)
+        rollback = 1 - self._reuses.chance(acceptance ** (depth + 1), _PRIOR_WEIGHT)
+
+        plain_share = rollback / (rollback + acceptance)
+        steps_per_s = throughput.rounds_per_s(requests, context, depth + 1, depth * (1 - plain_share), overlapped=True)
+        if_plain = (plain_share + (1 - plain_share) * length) * steps_per_s
+
+        # Among batch-mates, a request that waits misses a whole step.
+        steps_per_s, missed = throughput.rounds_per_s(requests, context, depth + 1, depth, overlapped=True), 1.0
+        if requests <= min(map(len, throughput.pools.values())):
+            missed = (1 / ordinary - 1 / throughput.rounds_per_s(requests, context, 0, depth)) * steps_per_s
+        if_waiting = length * steps_per_s / (1 + rollback * missed)
+
+        self.steps_plainly = if_plain > if_waiting
+        self.is_on = self._policy.overlap == "on" or max(if_plain, if_waiting) > _MARGIN * length * ordinary
+
+    def _acceptance(self) -> float:
+        return self._tokens.chance(_PRIOR, _PRIOR_WEIGHT)
