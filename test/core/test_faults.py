@@ -11,8 +11,10 @@ from sglang_nebula.core import failover
 from sglang_nebula.core.lookahead import Lookaheads
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.progress import Progress
+from sglang_nebula.core.request import Request
 from sglang_nebula.core.routing import Router
 from sglang_nebula.core.scheduler import Scheduler
+from sglang_nebula.core.sharing import Deadlines
 from sglang_nebula.core.throttle import Throttle
 from support.faults import run_seed
 
@@ -37,6 +39,9 @@ def test_the_invariants_hold_under_faults_and_all_finishes_after_them(seeds):
             "failed requests",
             "stale reports",
             "reused lookaheads",
+            "own tokens",
+            "late drafts",
+            "breaker trips",
         }
 
 
@@ -54,6 +59,8 @@ BUGS = {
         "",
         "foreign|trusted",
     ),
+    "a compressed tail is cached": (Request.compress, ", spare_pages),", "),", "trusted"),
+    "a late draft is still awaited": (Deadlines._give_up, "ticket.ends_turn = False", "pass", "."),
     "a repeated DONE is believed": (Scheduler.receive, " and batch is batch.worker.running", "", "6: a stale"),
     "a successor waits for a lost step": (failover.recall, "outbox.drop(other.prepared)", "pass", "no progress"),
     "requests wait for a drafter": (Router.route, "self._drafters and ", "", "no progress"),

@@ -73,8 +73,8 @@ def test_a_batch_that_never_ends_gets_its_worker_killed_despite_heartbeats(watch
     assert watch.next_order(400) is None
     watch.frontend.admit([1], 5)
     assert watch.frontend.core.plan(watch.now)
-    assert (watch.next_order(9), watch.supervisor.has_responsive_target) == (None, True)
-    assert (watch.next_order(290), watch.supervisor.has_responsive_target) == (None, False)
+    assert (watch.next_order(9), watch.supervisor.is_responsive(Stage.TARGET)) == (None, True)
+    assert (watch.next_order(290), watch.supervisor.is_responsive(Stage.TARGET)) == (None, False)
     assert watch.next_order(2) == Kill("target-0", "did not finish a batch within 300 s")
 
 
@@ -114,11 +114,11 @@ def test_an_outage_is_declared_after_its_limit_and_ends_with_the_first_ready_tar
     watch.die()
     watch.next_order(1)
     watch.next_order(19)
-    assert (watch.supervisor.has_target, watch.supervisor.is_out_of_service) == (False, False)
+    assert (watch.supervisor.ready(Stage.TARGET), watch.supervisor.out_of_service) == ([], [])
     watch.next_order(1)
-    assert watch.supervisor.is_out_of_service
+    assert watch.supervisor.out_of_service == [Stage.TARGET]
     watch.load()
-    assert (watch.supervisor.has_target, watch.supervisor.is_out_of_service) == (True, False)
+    assert (len(watch.supervisor.ready(Stage.TARGET)), watch.supervisor.out_of_service) == (1, [])
 
 
 def test_the_last_target_is_drained_only_once_another_is_ready(watch):

@@ -26,6 +26,7 @@ from support.models import smol
 from support.server import LAUNCH_SERVER, user_environment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these plan for a machine without a GPU")
+NGRAM = {"nebula_drafter": "ngram", "speculative_draft_model_path": None}
 
 
 @pytest.fixture
@@ -65,6 +66,13 @@ def resolve(models):
         ({"speculative_num_steps": 3, "speculative_num_draft_tokens": 9}, "plus 1"),
         ({"speculative_eagle_topk": 4}, "--speculative-eagle-topk must be 1"),
         ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm is not supported"),
+        ({"nebula_drafter": "ngram"}, "--speculative-draft-model-path is for a draft model"),
+        (NGRAM | {"nebula_draft_port": 30001}, "--nebula-draft-port is for a draft model"),
+        ({"nebula_draft_port": 30000}, "--nebula-draft-port 30000 is not a free port"),
+        ({"nebula_draft_port": 70000}, "--nebula-draft-port 70000 is not a free port"),
+        ({"nebula_draft_priority": 3}, "--nebula-draft-priority needs --nebula-draft-port"),
+        ({"nebula_draft_priority": -1}, "--nebula-draft-priority must be 0 or a positive integer"),
+        ({"nebula_draft_prompt_tokens": 8192}, "--nebula-draft-prompt-tokens must leave room"),
         ({"tp_size": 2}, "--tp-size is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
         ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
@@ -114,6 +122,17 @@ def test_the_command_line_ends_in_that_line_and_a_failure_code(models):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith("sglang-nebula: error: --spec-mode nebula needs a draft")
+
+
+def test_overlap_is_not_forced_on_stages_that_share_a_device(resolve, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    with pytest.raises(LaunchError, match="--nebula-overlap on needs the stages on separate devices"):
+        resolve(nebula_overlap="on")
+
+
+def test_ngram_drafters_leave_every_gpu_to_the_targets():
+    args = SimpleNamespace(nebula_target_workers=None, nebula_target_devices=None)
+    assert place_workers(args, 4, [Stage.TARGET]) == [Placement(Stage.TARGET, gpu) for gpu in range(4)]
 
 
 def test_each_model_gets_its_own_flags(resolve):

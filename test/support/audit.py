@@ -24,6 +24,7 @@ class Auditor(PageLedger):
         super().__init__(num_pages)
         self.answers = {}  # epoch -> the prompt and plain decoding's output
         self._streamed = {}  # epoch -> the prompt and the tokens of its verdicts
+        self._views = {}  # epoch -> what a drafter sees of its answer
         self._drafts = set()
         self._verifying = {}  # epoch -> (worker, batch)
         self._writers = {}  # (stage, page) -> (worker, batch), until that can no longer write
@@ -33,6 +34,7 @@ class Auditor(PageLedger):
 
     def admitted(self, request, answer):
         self.answers[request.epoch], self._streamed[request.epoch] = answer, list(request.tokens)
+        self._views[request.epoch] = [*request.lanes[Stage.DRAFT].tokens, *answer[len(request.tokens) :]]
 
     def sent(self, worker, command, core):
         stage = worker.spec.stage
@@ -46,12 +48,13 @@ class Auditor(PageLedger):
                 assert (stage, page) not in self._confirmed, "3: writing over a valid page"
                 self._writers[stage, page] = worker, command.batch
             self._touch(worker, command.batch, pages)
-            tokens = core.requests[work.epoch].tokens
-            if work.end == len(tokens) and work.assumed is None:
+            request = core.requests[work.epoch]
+            tokens = request.lanes[Stage.DRAFT].tokens
+            if work.end == len(request.lanes[stage].tokens) and work.assumed is None:
                 assert work.epoch not in self._verifying, "2, 7: a turn begins during a verification"
                 chain = work.epoch, len(tokens), *tokens, *work.proposals
                 assert not work.proposals or chain in self._drafts, "2: foreign draft"
-                if stage is Stage.TARGET:
+                if stage is request.author:
                     self._verifying[work.epoch] = worker, command.batch
 
     def drafted(self, epoch, tokens, proposals, guessed):
@@ -60,7 +63,8 @@ class Auditor(PageLedger):
 
     def landed(self, worker, batch, epoch, page, kv):
         assert self._writers.get((worker.spec.stage, page)) == (worker, batch), "3: not the page's writer"
-        assert list(kv) == self.answers[epoch][: len(kv)], "3: a proposal's KV is written back"
+        tokens = (self._views if worker.spec.stage is Stage.DRAFT else self.answers)[epoch]
+        assert list(kv) == tokens[: len(kv)], "3: a proposal's KV is written back"
         self._landed.setdefault((worker, batch), []).append(page)
 
     def arrived(self, worker, report):

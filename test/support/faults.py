@@ -80,6 +80,8 @@ class FaultyCluster(VirtualCluster):
             adaptive=rng.random() < 0.5,
             selective=rng.random() < 0.5,
             overlap=rng.choice(["off", "auto", "on", "on"]),
+            draft_priority=rng.choice([None, None, None, 0, 1, 10]),
+            draft_prompt=rng.choice([4, 12, 1000, 1000]),
         )
         self.auditor = Auditor(PAGES)
         frontend = Frontend(policy, PAGES, share_prompts=rng.random() < 0.6, ledger=self.auditor)
@@ -101,7 +103,8 @@ class FaultyCluster(VirtualCluster):
         self.seen = Counter()  # so that a test can tell that the faults bite
         self.num_faults = rng.choice([0, 4, 12, 30])
         self.fatal_size = rng.choice([None] * 7 + [2])  # a larger batch runs a worker out of memory
-        self._verifiers = defaultdict(list)  # by epoch: the targets that have had its input since its last token
+        self._looks_up = rng.random() < 0.15  # and so often has fewer proposals than are asked for
+        self._verifiers = defaultdict(list)  # by epoch: the authors that have had its input since its last token
         self._losing = False
         for stage in Stage:
             for _ in range(rng.randint(1, 3)):
@@ -124,10 +127,14 @@ class FaultyCluster(VirtualCluster):
         for client in clients:
             assert client.ended or self.frontend.outputs[client.request.epoch] == client.answer
         self.frontend.assert_idle()
-        self.seen["reused lookaheads"] += self.core.counters.reused_lookaheads
+        for name in ("reused_lookaheads", "own_tokens", "late_drafts", "breaker_trips"):
+            self.seen[name.replace("_", " ")] += getattr(self.core.counters, name)
         assert not any(worker.held for worker in self.workers.values()), "8: a worker holds KV of nothing"
         assert self.num_faults or self.seen["deaths"] or not self.core.counters.stale_reports
         assert self.seen["deaths"] <= self.num_faults + MAX_DEATHS, "workers die without end"
+
+    def num_proposals(self, depth):
+        return self.rng.randint(0, depth) if self._looks_up else depth
 
     # Clients.
 
@@ -136,6 +143,7 @@ class FaultyCluster(VirtualCluster):
         answer = plain_decode(prompt, rng.randint(1, 24))
         poison = (rng.choice(list(Stage)), rng.randrange(len(answer))) if rng.random() < 0.04 else None
         options = {"speculate": rng.random() < 0.8, "rank": rng.randrange(2)}
+        options["author"] = rng.choice([Stage.TARGET, *self.core.policy.authors])
         return SimpleNamespace(prompt=prompt, answer=answer, poison=poison, options=options, request=None, ended=False)
 
     def _admit(self, client, tokens):
@@ -151,7 +159,7 @@ class FaultyCluster(VirtualCluster):
     def _retract(self, client):
         """Invariant 8: its tokens are all that it needs to go on."""
         if client.request and not client.request.removed:
-            self.frontend.end(client.request)
+            self.frontend.end(client.request, cache_output=self.rng.random() < 0.5)
             self._admit(client, client.request.tokens)
 
     # Faults.
@@ -244,7 +252,7 @@ class FaultyCluster(VirtualCluster):
     def send(self, worker, command):
         self.auditor.sent(worker, command, self.core)
         for work in getattr(command, "work", ()):
-            if worker.spec.stage is Stage.TARGET:
+            if worker.spec.stage is self.clients[work.epoch].options["author"]:
                 self._verifiers[work.epoch].append(worker)
         super().send(worker, over_the_wire(command, Command))
 

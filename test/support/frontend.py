@@ -39,10 +39,11 @@ class Frontend:
         self.cache = {} if share_prompts else None  # prompt -> its pages, never evicted
         self.outputs = {}
         self.proposed = self.accepted = 0
+        self._spare = {}
         self._epochs = count(1)
 
-    def admit(self, prompt, new_tokens, now=0.0, speculate=True, rank=0, **sampling):
-        shared = (self.cache or {}).get(tuple(prompt), [])[:-1]
+    def admit(self, prompt, new_tokens, now=0.0, speculate=True, rank=0, author=Stage.TARGET, **sampling):
+        shared = (self.cache or {}).get((author, *prompt), [])[:-1]
         request = Request(
             next(self._epochs),
             list(prompt),
@@ -51,7 +52,11 @@ class Frontend:
             Sampling(prompt_length=len(prompt), **sampling),
             speculate,
             rank,
+            author,
         )
+        if spare := self._take(request.spare_pages_needed(self.core.policy)):
+            self._spare[request.epoch] = spare
+            request.compress(spare, self.core.policy)
         self.core.admit(request, now)
         return request
 
@@ -76,10 +81,12 @@ class Frontend:
     def collect(self):
         self._give_back([])
 
-    def end(self, request):
+    def end(self, request, cache_output=False):
         self.core.remove(request.epoch)
+        if cache_output and request.prefilled and self.cache is not None:
+            self.cache.setdefault((request.author, *request.tokens), request.pages[: len(request.tokens)])
         cached = self._cached_pages()
-        self._give_back([page for page in request.pages if page not in cached])
+        self._give_back([page for page in request.pages if page not in cached] + self._spare.pop(request.epoch, []))
 
     def assert_idle(self):
         assert not self.core.has_batches
@@ -88,6 +95,7 @@ class Frontend:
         assert (working_set.size, working_set.num_parked, working_set.target_tokens, working_set.draft_tokens) == (
             0,
         ) * 4
+        assert working_set.num_own == 0
         assert sorted([*self.free_pages, *self._cached_pages()]) == list(range(1, self.num_pages + 1))
         for worker in self.core.workers.values():
             assert (worker.slots_in_use, worker.rows_in_use, worker.slots_pinned, worker.rows_pinned) == (0,) * 4
@@ -99,8 +107,9 @@ class Frontend:
         """As the radix cache does: keep the first copy of a prompt, and free the duplicate at once."""
         length = request.sampling.prompt_length
         own = request.pages[:length]
-        kept = self.cache.setdefault(tuple(request.tokens[:length]), own)
-        self._give_back([page for page in own if page not in kept])
+        kept = self.cache.setdefault((request.author, *request.tokens[:length]), own)
+        cached = self._cached_pages()
+        self._give_back([page for page in own if page not in cached])
         request.remap(kept + request.pages[length:])
 
     def _take(self, count):

@@ -23,8 +23,9 @@ from sglang_nebula.core.messages import (
 )
 
 
-def next_token(tokens):
-    return hash(tuple(tokens)) % 50
+def next_token(tokens, skipped=0):
+    """It rests on the end and the length alone, so that a draft of a compressed prompt can be right."""
+    return hash((len(tokens) + skipped, *tokens[-3:])) % 50
 
 
 def plain_decode(prompt, new_tokens):
@@ -46,6 +47,9 @@ class VirtualCluster:
         self._events, self._order, self._queue_ends = [], count(), {}
         for name, spec in specs.items():
             frontend.receive(name, spec, 0.0)
+
+    def num_proposals(self, depth):
+        return depth
 
     def at(self, time, action):
         heapq.heappush(self._events, (time, next(self._order), action))
@@ -125,11 +129,14 @@ class VirtualWorker:
         assert 0 < len(command.members) <= self.spec.batch_limit
         for member in command.members:
             assert (member.sampling is None) == (member.epoch in self.held)
-            held = self.held.setdefault(member.epoch, SimpleNamespace(kv={}, tokens=[], users=0))
+            held = self.held.setdefault(
+                member.epoch, SimpleNamespace(kv={}, tokens=[], users=0, sampling=member.sampling)
+            )
             held.slots, held.users = member.num_slots, held.users + 1
         assert sum(held.slots for held in self.held.values()) <= self.spec.num_slots
         assert len(self.held) <= self.spec.num_rows
         members = [member.epoch for member in command.members]
+        assert len({self.held[epoch].sampling.is_own for epoch in members}) == 1, "a mixed batch"
         self.prepared = SimpleNamespace(
             id=command.batch, members=members, awaited=set(members), work={}, restores=0, restored=0
         )
@@ -172,10 +179,10 @@ class VirtualWorker:
         assert all(held.kv[i] == tuple(tokens[: i + 1]) for i in range(work.trusted)), "trusted wrong KV"
         self.recomputed += len(tokens) - work.trusted
         outcome = Outcome(work.epoch, [])
-        if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT:
-            for _ in range(work.depth):
+        if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT and not held.sampling.is_own:
+            for _ in range(self.cluster.num_proposals(work.depth)):
                 wrong = self.cluster.rng.random() >= self.cluster.acceptance(work.epoch)
-                outcome.tokens.append(next_token(tokens + outcome.tokens) + wrong)
+                outcome.tokens.append(next_token(tokens + outcome.tokens, held.sampling.skipped) + wrong)
                 outcome.confidences.append(self.cluster.rng.random() ** (4 if wrong else 0.25))
             tokens += outcome.tokens[:-1]
         elif work.end == len(held.tokens):

@@ -19,6 +19,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
 def _number(is_valid: Callable[[float], bool], expected: str) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not is_valid(float(text)):
@@ -60,6 +64,9 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument("--rate", type=positive, help="Poisson arrivals a second; default: one burst")
     arrivals.add_argument("--clients", type=count, help="each sends a request when its last one ends")
+    parser.add_argument(
+        "--draft-load", type=positive, default=0.0, help="the draft model's own traffic, in drafters that it would fill"
+    )
     parser.add_argument("--seed", type=int, default=defaults.seed)
 
 

@@ -1,6 +1,7 @@
 """`plan`: what to deploy."""
 
 import argparse
+import math
 import shlex
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from sglang_nebula.cli.options import Output, add_workload, count, plot_file, positive, table, workload_from
+from sglang_nebula.core.messages import Stage
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.sim.baselines import replica_capacity
+from sglang_nebula.sim.baselines import num_replicas, replica_capacity
 from sglang_nebula.sim.pictures import plot_plan
 from sglang_nebula.sim.planner import DEPTHS, Option, Search
-from sglang_nebula.sim.scenario import Scenario
+from sglang_nebula.sim.scenario import MAX_OWN_REQUESTS, Scenario
 
 _NAMES = {"pooled": "Pooled speculation", "colocated": "Co-located speculation", "plain": "Plain decoding"}
 
@@ -59,10 +61,17 @@ def run(args: argparse.Namespace) -> Output:
     ]
     for policy in options:
         if policy not in found:
-            reason = f"none keeps to {limit_ms:g} ms a token" if options[policy] else "none fits these devices"
+            reason = (
+                f"none keeps to {limit_ms:g} ms a token" if options[policy] else "none fits these devices and this load"
+            )
             lines += ["", f"{_NAMES[policy]}: {reason}."]
     for policy in ranked:
         lines += ["", f"{_NAMES[policy]}:", f"  {launch_command(found[policy].scenario)}"]
+    if args.draft_load:
+        aside = math.ceil(args.draft_load) * profile.draft.devices
+        lines += ["", f"Only a pool shares its draft. The others set {aside} of the devices aside to serve it."]
+    if own := "pooled" in found and found["pooled"].summary.own:
+        lines += [f"In the pool, the draft model's own requests take {own.time_per_token_ms:,.1f} ms a token."]
     if "pooled" in found and profile.target.devices > 1:
         lines += ["", "The pooled layout is a forecast: --spec-mode nebula refuses --tp-size in this release."]
     return result, "\n".join(lines)
@@ -76,8 +85,10 @@ def _row(option: Option) -> list[str]:
     is_pooled = layout.policy == "pooled"
     return [
         layout.policy,
-        f"{layout.draft_workers}D+{layout.target_workers}T" if is_pooled else str(layout.target_workers),
-        f"{layout.draft_batch}/{layout.target_batch}" if is_pooled else str(replica_capacity(option.scenario)),
+        f"{layout.draft_workers}D+{layout.target_workers}T" if is_pooled else str(num_replicas(option.scenario)),
+        f"{option.scenario.batch_limit(Stage.DRAFT)}/{layout.target_batch}"
+        if is_pooled
+        else str(replica_capacity(option.scenario)),
         str(option.scenario.depth),
         str(layout.max_running),
         f"{summary.tokens_per_s:,.0f}",
@@ -112,13 +123,16 @@ def launch_command(scenario: Scenario) -> str:
             "nebula-depth": "fixed",
             "nebula-draft-workers": layout.draft_workers,
             "nebula-target-workers": layout.target_workers,
-            "nebula-draft-batch": layout.draft_batch,
+            "nebula-draft-batch": scenario.batch_limit(Stage.DRAFT),
             "nebula-target-batch": layout.target_batch,
             "max-running-requests": layout.max_running,
         }
+        if scenario.workload.draft_load:
+            # The server counts the requests of both ports.
+            flags |= {"nebula-draft-port": 30001, "max-running-requests": (layout.max_running or 0) + MAX_OWN_REQUESTS}
     else:
         # SGLang applies this limit to each replica.
-        flags |= {"dp-size": layout.target_workers, "max-running-requests": replica_capacity(scenario)}
+        flags |= {"dp-size": num_replicas(scenario), "max-running-requests": replica_capacity(scenario)}
     if layout.policy == "colocated":
         flags |= {
             "speculative-algorithm": "STANDALONE",

@@ -11,6 +11,7 @@ from sglang_nebula.cli.options import (
     plot_file,
     positive,
     table,
+    whole,
     workload_from,
 )
 from sglang_nebula.core.policy import Overlap
@@ -37,6 +38,9 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adaptive-depth", action="store_true", help="choose each round's depth, up to --depth")
     parser.add_argument("--selective", action="store_true", help="drop proposals that are not worth verifying")
     parser.add_argument("--overlap", choices=get_args(Overlap), default="off", help="draft while a target verifies")
+    parser.add_argument(
+        "--draft-priority", type=whole, default=defaults.draft_priority, help="as the server's; default: %(default)s"
+    )
     parser.add_argument("--kv-restore", choices=["missing", "full"], default="missing")
     parser.add_argument("--max-running", type=count, help="the most requests admitted at once")
     parser.add_argument("--prefill-chunk", type=count, default=defaults.prefill_chunk, help="default: %(default)s")
@@ -78,11 +82,20 @@ def _render(summary: Summary) -> str:
         ["tokens/s", f"{summary.tokens_per_s:,.1f}"],
         ["time to first token, ms", f"{summary.time_to_first_token_ms:,.1f}"],
         ["time per token, ms", f"{summary.time_per_token_ms:,.1f}"],
+        ["p99 time per token, ms", f"{summary.p99_time_per_token_ms:,.1f}"],
         ["SM-weighted utilisation", "unknown" if summary.sm_utilization is None else f"{summary.sm_utilization:.1%}"],
         ["service fraction", f"{summary.service_fraction:.1%}"],
         ["KV restored, GB", f"{summary.restored_bytes / 1e9:,.1f}"],
         ["migrations", f"{summary.migrations:,}"],
     ]
+    if own := summary.own:
+        overall += [
+            ["draft model's own tokens/s", f"{own.tokens_per_s:,.1f}"],
+            ["  asked for", f"{own.asked_tokens_per_s:,.1f}"],
+            ["  time per token, ms", f"{own.time_per_token_ms:,.1f}"],
+            ["  p99 time per token, ms", f"{own.p99_time_per_token_ms:,.1f}"],
+            ["  longest wait for a token, ms", f"{own.longest_wait_ms:,.1f}"],
+        ]
     labels = {
         "mean_batch": "mean batch",
         "mean_compute_ms": "mean compute, ms",

@@ -1,12 +1,14 @@
 """The working set: the live requests that device memory and the links can carry.
 
 The others are *parked*. They keep their KV on the host and wait, since running them too would only make every
-batch wait for restores. The oldest are always in the set, so none starves.
+batch wait for restores. The oldest are always in the set, so none starves. The draft model's own requests
+need no target, and are only counted.
 """
 
 from bisect import bisect_left
 from operator import attrgetter
 
+from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.policy import Policy, headroom
 from sglang_nebula.core.request import Request
 
@@ -20,7 +22,7 @@ class WorkingSet:
         self._policy = policy
         self._headroom = headroom(policy.depth)
         self._requests: list[Request] = []  # the first `size` are in the set
-        self.size = 0
+        self.size = self.num_own = 0
         # Device slots that the set needs. Only the requests that speculate need a drafter's.
         self.target_tokens = self.draft_tokens = 0
 
@@ -29,6 +31,9 @@ class WorkingSet:
         return len(self._requests) - self.size
 
     def add(self, request: Request) -> None:
+        if request.author is DRAFT:
+            self.num_own += 1
+            return
         index = bisect_left(self._requests, _ORDER(request), key=_ORDER)
         self._requests.insert(index, request)
         request.parked = index > self.size
@@ -36,13 +41,17 @@ class WorkingSet:
         self.recount(request)
 
     def remove(self, request: Request) -> None:
+        if request.author is DRAFT:
+            self.num_own -= 1
+            return
         del self._requests[bisect_left(self._requests, _ORDER(request), key=_ORDER)]
         self.size -= not request.parked
         self.recount(request)
 
     def recount(self, request: Request) -> None:
         """After any change to the request's length, depth or standing."""
-        target, draft = (0, 0) if request.parked or request.removed else self._demand(request)
+        is_outside = request.parked or request.removed or request.author is DRAFT
+        target, draft = (0, 0) if is_outside else self._demand(request)
         self.target_tokens += target - request.target_demand
         self.draft_tokens += draft - request.draft_demand
         request.target_demand, request.draft_demand = target, draft
@@ -70,4 +79,4 @@ class WorkingSet:
     def _demand(self, request: Request) -> tuple[int, int]:
         length = len(request.tokens)
         tokens = length + self._headroom
-        return tokens, tokens if request.depth_at(length, self._policy) else 0
+        return tokens, tokens - request.skipped if request.depth_at(length, self._policy) else 0

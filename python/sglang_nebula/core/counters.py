@@ -19,4 +19,7 @@ class Counters:
     probes: int = 0  # rounds that speculated only to measure acceptance
     reused_lookaheads: int = 0
     rolled_back_lookaheads: int = 0
+    own_tokens: int = 0  # of the draft model's own requests
+    late_drafts: int = 0  # that a request went on without
+    breaker_trips: int = 0
     dropped_proposals: int = 0  # drafted, but not worth verifying

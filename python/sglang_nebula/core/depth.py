@@ -70,7 +70,7 @@ class DepthControl:
 
     def _catch_up_s(self, request: Request) -> float:
         """What it costs to give the request the draft KV that plain steps, or a skipped prefill, left out."""
-        lag = len(request.tokens) - request.lanes[DRAFT].computed
+        lag = len((lane := request.lanes[DRAFT]).tokens) - lane.computed
         is_overlapped = not (request.prefilled or self._throughput.stages_share)
         if is_overlapped or lag <= self._policy.depth + 1:
             return 0.0
@@ -78,11 +78,12 @@ class DepthControl:
 
     def _probe(self, request: Request) -> int:
         """One proposal, when plain steps have saved up for it."""
-        can_draft = request.prefilled and len(request.tokens) + 2 * self._policy.depth < self._policy.draft_context
+        context = len(request.lanes[DRAFT].tokens)
+        can_draft = request.prefilled and context + 2 * self._policy.depth < self._policy.draft_context
         if not can_draft or not self._best(_HOPEFUL)[0]:
             return 0
         self._probe_credit_s += _PROBE_SHARE / self._rates[0]
-        cost_s = self._catch_up_s(request) + self._throughput.draft_s(Load(1, len(request.tokens)))
+        cost_s = self._catch_up_s(request) + self._throughput.draft_s(Load(1, context))
         if self._probe_credit_s < cost_s:
             return 0
         self._probe_credit_s -= cost_s

@@ -4,7 +4,6 @@ A request that keeps being there when workers die is a *suspect*. It then runs a
 else in flight, so one more death is its own doing, and a step that ends well clears it.
 """
 
-from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.request import Request
@@ -25,7 +24,7 @@ def blame(worker: WorkerView, throttle: Throttle) -> list[Request]:
     for request, batch in present.items():
         request.lanes[worker.stage].strikes += 1
         if batch.is_trial and not request.removed:
-            if worker.stage is DRAFT:
+            if worker.stage is not request.author:
                 request.speculate, request.depth = False, 0  # a target alone can still answer it
             else:
                 culprits.append(request)

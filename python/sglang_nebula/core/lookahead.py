@@ -42,11 +42,10 @@ class Lookaheads:
 
     def _settle(self, request: Request, ahead: Lookahead, outcome: Outcome | None) -> None:
         request.lookahead = request.in_flight = None
-        length = len(request.tokens)
-        if outcome is not None and outcome.tokens[0] == request.tokens[-1]:
-            kept = slice(1, 1 + request.depth_at(length, self._policy))
+        if outcome is not None and len(outcome.tokens) > 1 and outcome.tokens[0] == request.tokens[-1]:
+            kept = slice(1, 1 + request.depth_at(len(request.tokens), self._policy))
             request.propose(outcome.tokens[kept], outcome.confidences[kept], ahead.ticket.resident)
-            ahead.ticket.resident.valid = length
+            ahead.ticket.resident.valid = len(ahead.ticket.lane.tokens)
             self._counters.reused_lookaheads += 1
         else:
             request.turn = TARGET if self._control.steps_plainly else request.turn

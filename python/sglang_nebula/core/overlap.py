@@ -12,6 +12,16 @@ _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.7, 2, 256
 _MARGIN = 1.02  # by which working ahead must win
 
 
+def plain_share(rollback: float, acceptance: float) -> float:
+    """Of a request's overlapped steps, if each rollback is followed by a plain one."""
+    return rollback / (rollback + acceptance)
+
+
+def tokens_per_step(length: float, rollback: float, acceptance: float) -> float:
+    """Of those steps. A verification of proposals commits `length` tokens."""
+    return length - plain_share(rollback, acceptance) * (length - 1)
+
+
 class OverlapControl:
     def __init__(self, policy: Policy) -> None:
         self.is_on = False
@@ -44,9 +54,9 @@ class OverlapControl:
         length = 1 + self._accepted.chance(sum(acceptance**index for index in range(1, depth + 1)), _PRIOR_WEIGHT)
         rollback = 1 - self._reuses.chance(acceptance ** (depth + 1), _PRIOR_WEIGHT)
 
-        plain_share = rollback / (rollback + acceptance)
-        steps_per_s = throughput.rounds_per_s(requests, context, depth + 1, depth * (1 - plain_share), overlapped=True)
-        if_plain = (plain_share + (1 - plain_share) * length) * steps_per_s
+        verified = depth * (1 - plain_share(rollback, acceptance))
+        steps_per_s = throughput.rounds_per_s(requests, context, depth + 1, verified, overlapped=True)
+        if_plain = tokens_per_step(length, rollback, acceptance) * steps_per_s
 
         # Among batch-mates, a request that waits misses a whole step.
         steps_per_s, missed = throughput.rounds_per_s(requests, context, depth + 1, depth, overlapped=True), 1.0

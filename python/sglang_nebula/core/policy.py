@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sglang_nebula.core.costs import Curve, Load, choose_batch_limit
-from sglang_nebula.core.messages import DRAFT, Stage
+from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
+DRAFT_PRIORITY = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +16,10 @@ class Policy:
     adaptive: bool = False  # choose each round's depth, from 0 up
     selective: bool = False  # drop the proposals that are not worth verifying
     overlap: Overlap = "off"  # draft during verification
+    # Where drafters serve requests of their own: the most speculative batches in a row, or 0 to go by age alone.
+    draft_priority: int | None = None
     draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
+    draft_prompt: int = 1 << 31  # the most tokens of a prompt that a drafter sees
     prefill_chunk: int = 2048  # the most prefill tokens in one batch
     restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds, and admit everything
     # The g and delta of Eq. 7, in units of the worker's time for a round of one request. Waiting any longer
@@ -24,6 +28,11 @@ class Policy:
     slack: float = 0.1
     # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
     lead: float = 0.25
+
+    @property
+    def authors(self) -> tuple[Stage, ...]:
+        """The stages whose models have clients."""
+        return (TARGET,) if self.draft_priority is None else (TARGET, DRAFT)
 
     def batch_limits(self, stage: Stage, step: Curve, given: int | None, max_batch: int) -> tuple[int, int]:
         """A worker's most requests in a batch, and most tokens in its rounds. `max_batch` is at the full depth."""

@@ -59,8 +59,8 @@ class Progress:
         request, stage = ticket.request, ticket.batch.worker.stage
         if ticket.written:
             self._pages.mark(stage, ticket.written, state)
-        if not request.removed and (lane := ticket.lane).on_host < len(request.pages):
-            lane.on_host = self._pages.reach(stage, request.pages, lane.on_host, len(request.pages), VALID)
+        if not request.removed and (lane := ticket.lane).on_host < len(lane.pages):
+            lane.on_host = self._pages.reach(stage, lane.pages, lane.on_host, len(lane.pages), VALID)
         request.pinned_pages -= ticket.pinned_pages
         if request.removed:
             self._pages.num_lingering -= ticket.pinned_pages
@@ -78,14 +78,14 @@ class Progress:
 
     def _send_restore(self, ticket: Ticket) -> bool:
         request, stage, resident = ticket.request, ticket.batch.worker.stage, ticket.resident
-        start, planned = resident.valid, ticket.step.start
+        pages, start, planned = ticket.lane.pages, resident.valid, ticket.step.start
         end = planned if planned > start else start
         if start < planned and ticket.lane.on_host < planned:
-            end = self._pages.reach(stage, request.pages, max(start, ticket.lane.on_host), planned, VALID)
+            end = self._pages.reach(stage, pages, max(start, ticket.lane.on_host), planned, VALID)
             # Wait only for a copy in flight, which ends or is abandoned. Any other gap is recomputed.
-            if end < planned and self._pages.state(stage, request.pages[end]) == WRITING:
+            if end < planned and self._pages.state(stage, pages[end]) == WRITING:
                 return False
-        ticket.restore = Span(request.epoch, start, request.pages[start:end])
+        ticket.restore = Span(request.epoch, start, pages[start:end])
         if end > start:
             self._pin(ticket, ticket.restore.pages)
             self._outbox.restores[ticket.batch].append(ticket.restore)
@@ -95,33 +95,33 @@ class Progress:
     def _send_input(self, ticket: Ticket) -> None:
         request, stage, resident = ticket.request, ticket.batch.worker.stage, ticket.resident
         lane, chunk_end = ticket.lane, ticket.step.chunk_end
-        length = len(request.tokens)
+        length, pages = len(lane.tokens), lane.pages
         end = ticket.end = chunk_end or length
         proposals = request.proposals if stage is TARGET and not chunk_end else []
         trusted, assumed = resident.valid, None
         if ticket.step.looks_ahead:
             assumed = request.proposals
-            depth = 1 + request.depth_at(end + len(assumed) + 1, self._policy)
+            depth = 1 + request.depth_at(len(request.tokens) + len(assumed) + 1, self._policy)
             # Their drafter has the KV of all proposals but the last, which is computed for its logits anyway.
             reach = end + len(assumed) - 1
             trusted = reach if resident is request.proposer and trusted == end else min(trusted, reach)
         else:
-            depth = request.depth_at(end, self._policy) if stage is DRAFT and not chunk_end else 0
+            depth = request.depth_at(len(request.tokens), self._policy) if stage is DRAFT and not chunk_end else 0
         ticket.depth = depth + len(proposals)
 
         write_end = end + len(proposals)
-        if len(request.pages) < write_end:
-            raise RuntimeError(f"epoch {request.epoch} has {len(request.pages)} host pages of {write_end}")
+        if len(pages) < write_end:
+            raise RuntimeError(f"epoch {request.epoch} has {len(pages)} host pages of {write_end}")
         # Whatever is recomputed is offered again, which fills a gap left by a writer that was dropped.
         write_start, claimed = lane.on_host, []
         if write_start < write_end:
             offer_from = max(min(lane.offered, resident.valid), write_start)
-            write_start = self._pages.reach(stage, request.pages, offer_from, write_end, CLAIMED)
-            claimed = self._pages.claim(stage, request.pages[write_start:write_end])
+            write_start = self._pages.reach(stage, pages, offer_from, write_end, CLAIMED)
+            claimed = self._pages.claim(stage, pages[write_start:write_end])
             self._pin(ticket, claimed)
         ticket.write_back = Span(request.epoch, write_start, claimed)
 
-        new_tokens = request.tokens[resident.known_tokens :]
+        new_tokens = lane.tokens[resident.known_tokens :]
         self._outbox.inputs[ticket.batch].append(
             Work(request.epoch, new_tokens, trusted, end, depth, proposals, ticket.write_back, assumed=assumed)
         )

@@ -7,7 +7,6 @@ import math
 from collections.abc import Container, Iterator
 from itertools import chain
 
-from sglang_nebula.core.messages import DRAFT, TARGET
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
 from sglang_nebula.core.policy import Policy, round_load
 from sglang_nebula.core.pool import Candidate, Pool
@@ -31,6 +30,8 @@ class Reconstruction:
         self._interval_s = policy.service_interval * round_s
         self._restore_token_s = worker.costs.restore_s(1)
         self._slack_s = policy.slack * round_s
+        # After `select`: when its most urgent request is ready, even if that must wait for room, and when all are.
+        self.ready_at, self.starts_at = math.inf, self._free_at
 
     def select(self, pool: Pool, limit: int, peers: Container[WorkerView] = ()) -> list[Step]:
         """Build a batch of at most `limit`. `peers` are workers still to plan, which may want their residents."""
@@ -47,6 +48,8 @@ class Reconstruction:
             step = self._step(request, prefill_budget)
             if step is None:
                 continue
+            if not considered:
+                self.ready_at = ready_at
             considered += 1
 
             slots, rows = worker.demand(request, step.num_slots)
@@ -86,6 +89,7 @@ class Reconstruction:
             host_at, restore_s, deadline = all_written_at, restore_s + own_restore_s, bound
             prefill_budget -= step.prefill_tokens
             token_budget -= 1 + request.depth if step.chunk_end is None else 0
+        self.starts_at = inputs_at
         return steps
 
     def _ranked(self, pool: Pool, peers: Container[WorkerView]) -> Iterator[Candidate]:
@@ -121,8 +125,8 @@ class Reconstruction:
         stage, policy = self._worker.stage, self._policy
         lane = request.lanes[stage]
         # The fewest and the most committed tokens once the step in flight has ended.
-        shortest = longest = len(request.tokens)
-        if request.in_flight and request.turn is TARGET:
+        shortest = longest = len(lane.tokens)
+        if request.in_flight and request.turn is request.author:
             shortest, longest = shortest + 1, longest + 1 + len(request.proposals)
         resident = None if policy.restore_full else request.residents.get(self._worker)
         held = resident.valid if resident else 0
@@ -132,18 +136,19 @@ class Reconstruction:
         if held > start:
             start = held
         if start < last:
-            start = self._pages.reach(stage, request.pages, start, last, WRITING)
-            if start < last and self._pages.state(stage, request.pages[start]) == CLAIMED:
+            start = self._pages.reach(stage, lane.pages, start, last, WRITING)
+            if start < last and self._pages.state(stage, lane.pages[start]) == CLAIMED:
                 return None  # another batch is about to compute this very KV
 
         behind = shortest - start
         if request.upcoming(policy) is stage:
             # A drafter is up to a whole verdict behind in every round; a target, only in a prefill.
-            slots, ahead = longest + policy.depth, request.overlaps and stage is DRAFT
-            if behind <= (policy.depth + 1 if stage is DRAFT else 1):
+            proposes = stage is not request.author
+            slots, ahead = longest + policy.depth, request.overlaps and proposes
+            if behind <= (policy.depth + 1 if proposes else 1):
                 return Step(request, lane, held, start, None, slots, shortest, 0, ahead)
             if behind <= prefill_budget:
-                context_tokens = shortest if stage is DRAFT else 0
+                context_tokens = shortest if proposes else 0
                 return Step(request, lane, held, start, None, slots, context_tokens, behind, ahead)
-        end = min(start + prefill_budget, len(request.tokens) - 1)
+        end = min(start + prefill_budget, len(lane.tokens) - 1)
         return Step(request, lane, held, start, end, end, 0, end - start) if end > start else None

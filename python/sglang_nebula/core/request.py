@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sglang_nebula.core.compression import Spliced, tail_length
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.evidence import Evidence
 from sglang_nebula.core.messages import DRAFT, TARGET, Outcome, Sampling, Span, Stage
@@ -24,8 +26,11 @@ SUSPECT_STRIKES = 2
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """A request's standing in one stage."""
+    """A request as one stage sees it, and its standing there. Positions count along these tokens."""
 
+    tokens: Sequence[int]
+    pages: Sequence[int]
+    sampling: Sampling
     prepared: Ticket | None = None
     running: Ticket | None = None
     home: WorkerView | None = None  # the worker that served it last
@@ -39,7 +44,7 @@ class Lane:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One admission of a request. Its stages take turns, starting with the target's prefill."""
+    """One admission of a request. Its stages take turns, starting with its author's prefill."""
 
     epoch: int
     tokens: MutableSequence[int]  # committed: the prompt, then the output
@@ -48,7 +53,9 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     speculate: bool = True
     rank: int = 0  # when memory is short, a lower one runs first
+    author: Stage = TARGET  # the model that answers it. A drafter does so in plain steps.
 
+    skipped: int = 0  # tokens of the prompt that drafters do not see
     depth: int = 0  # of its next round; chosen as a target starts on the round before
     acceptance: Evidence = field(default_factory=Evidence)
     parked: bool = False  # outside the working set, and so in no pool
@@ -66,8 +73,26 @@ class Request:
     proposals: list[int] = field(default_factory=list)
     confidences: Sequence[float] = ()  # of the whole draft, which `proposals` may stop short of
     proposer: Resident | None = None  # holds the KV of `proposals`
-    lanes: dict[Stage, Lane] = field(default_factory=lambda: {DRAFT: Lane(), TARGET: Lane()})
+    lanes: dict[Stage, Lane] = field(init=False)
     residents: dict[WorkerView, Resident] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.author is DRAFT:
+            self.turn, self.speculate, self.sampling = DRAFT, False, replace(self.sampling, is_own=True)
+        self.lanes = {stage: Lane(self.tokens, self.pages, self.sampling) for stage in (DRAFT, TARGET)}
+
+    def spare_pages_needed(self, policy: Policy) -> int:
+        """If there are any, the owner must `compress` the request before admitting it, or else not speculate."""
+        return tail_length(policy.draft_prompt) if self.speculate and len(self.tokens) > policy.draft_prompt else 0
+
+    def compress(self, spare_pages: Sequence[int], policy: Policy) -> None:
+        """The owner frees these pages with the request's own, but never caches them."""
+        head, self.skipped = policy.draft_prompt - len(spare_pages), len(self.tokens) - policy.draft_prompt
+        self.lanes[DRAFT] = Lane(
+            Spliced(self.tokens, head, self.skipped),
+            Spliced(self.pages, head, self.skipped, spare_pages),
+            replace(self.sampling, skipped=self.skipped),
+        )
 
     def pages_needed(self, policy: Policy) -> int:
         """Enough for the committed tokens and the next round's proposals."""
@@ -78,22 +103,26 @@ class Request:
         self.proposals, self.confidences, self.proposer, self.turn = tokens, confidences, proposer, TARGET
 
     def commit(self, tokens: list[int], policy: Policy) -> None:
-        """End the target's turn."""
+        """End the author's turn."""
         self.tokens.extend(tokens)
         self.proposals, self.overlaps = [], False
         self.confidences, self.proposer, self.prefilled = (), None, True
-        self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else TARGET
+        self.turn = DRAFT if self.depth_at(len(self.tokens), policy) else self.author
 
     def remap(self, pages: Sequence[int]) -> None:
         """Follow the prefix cache to pages that another request filled, perhaps with no draft KV."""
         self.pages = pages
         for lane in self.lanes.values():
             lane.offered = lane.on_host = 0
+            if isinstance(lane.pages, Spliced):
+                lane.pages.whole = pages
+            else:
+                lane.pages = pages
 
     def depth_at(self, length: int, policy: Policy) -> int:
         """How many tokens to propose after `length` committed ones. At 0 the target takes a plain step."""
         room = self.max_length - length - 1
-        if room <= 0 or length + policy.depth > policy.draft_context:
+        if room <= 0 or length - self.skipped + policy.depth > policy.draft_context:
             return 0
         return self.depth if self.depth < room else room
 
@@ -101,12 +130,12 @@ class Request:
         """The stage whose turn is the next to start, as far as can be known."""
         if self.in_flight is None:
             return self.turn
-        if self.turn is DRAFT or self.lookahead:
+        if self.turn is not self.author or self.lookahead:
             return TARGET
         length = len(self.tokens) + 1
         if length >= self.max_length:
             return None
-        return DRAFT if self.depth_at(length, policy) else TARGET
+        return DRAFT if self.depth_at(length, policy) else self.author
 
 
 class Step(Struct, eq=False):
@@ -182,7 +211,7 @@ class Batch:
                 restored_tokens += step.start - step.restore_from
                 depths.append(ticket.depth)
         if stage is DRAFT:
-            self.load = Load(rounds, context_tokens, prefill_tokens, steps=max(depths))
+            self.load = Load(rounds, context_tokens, prefill_tokens, steps=max(depths) or 1)
         else:
             self.load = Load(rounds, context_tokens, prefill_tokens, proposals=sum(depths))
         self.ends_at = now + costs.compute_s(self.load)

@@ -31,6 +31,7 @@ class WorkerView:
         self.running: Batch | None = None
         self.batches: dict[int, Batch] = {}  # from PREPARE to WRITTEN
         self.retired = False  # it finishes its batches, and gets no more
+        self.speculative_streak = 0  # batches since its last one of a draft model's own requests
         self.slots_in_use = 0
         self.rows_in_use = 0
         self.slots_pinned = 0

@@ -20,37 +20,38 @@ class Router:
     def route(self, request: Request, now: float) -> None:
         """A request is in the pool of its upcoming stage, and in the draft pool while both models prefill."""
         upcoming = request.upcoming(self._policy)
-        if upcoming is DRAFT and not (self._drafters and request.speculate) and not request.lanes[DRAFT].prepared:
+        wants_draft = upcoming is DRAFT and request.author is TARGET
+        if wants_draft and not (self._drafters and request.speculate) and not request.lanes[DRAFT].prepared:
             request.depth, request.turn, request.overlaps, upcoming = 0, TARGET, False, TARGET
             self._working_set.recount(request)
         for stage, planner in self._planners:
             lane = request.lanes[stage]
             if lane.prepared:
                 continue
+            pool = planner.pool_of(request)
             is_due = stage is upcoming or (not request.prefilled and self._prefills(request, stage))
             # A step can follow one of its own stage at once only on the same device, if that keeps the KV.
             if not is_due or request.parked or (lane.running and self._policy.restore_full):
-                planner.pool.discard(request)
+                pool.discard(request)
                 continue
             awaited = request.in_flight if stage is upcoming and not (request.overlaps and stage is DRAFT) else None
             if lane.running and (awaited is None or lane.running.batch.ends_at >= awaited.batch.ends_at):
                 awaited = lane.running
             if awaited:
-                planner.pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
+                pool.add_pending(request, awaited.batch.ends_at, awaited.batch.load.prefill_tokens > 0)
             elif request.overlaps and request.in_flight:
-                planner.pool.add_pending(request, now)  # it is ready, but ranks after certain work
+                pool.add_pending(request, now)  # it is ready, but ranks after certain work
             else:
-                planner.pool.add_finished(request, now)
+                pool.add_finished(request, now)
             planner.changed = True
 
     def count_prefill(self, request: Request) -> None:
-        is_over = request.prefilled or request.removed or request.parked
+        is_over = request.prefilled or request.removed or request.parked or request.author is DRAFT
         remaining = 0 if is_over else len(request.tokens) - request.lanes[TARGET].computed
         self.prefill_backlog += remaining - request.prefill_backlog
         request.prefill_backlog = remaining
 
     def _prefills(self, request: Request, stage: Stage) -> bool:
         """Whether a drafter has work to do beside the target's prefill."""
-        length = len(request.tokens)
-        is_behind = stage is DRAFT and request.lanes[stage].computed < length - 1
-        return is_behind and bool(self._drafters) and request.depth_at(length + 1, self._policy) > 0
+        is_behind = stage is DRAFT and (lane := request.lanes[stage]).computed < len(lane.tokens) - 1
+        return is_behind and bool(self._drafters) and request.depth_at(len(request.tokens) + 1, self._policy) > 0

@@ -27,7 +27,7 @@ _OF_A_BATCH = (Started, Done, Written)
 
 
 class Verdict(Struct, gc=False):
-    """A target's result for a live request. Its tokens, if any, are already in `request.tokens`."""
+    """Its author's result for a live request. Its tokens, if any, are already in `request.tokens`."""
 
     request: Request
     outcome: Outcome
@@ -43,9 +43,9 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.counters = Counters()
         self._fenced: dict[str, WorkerView] = {}
-        self._governor = Governor(policy, self.counters)
-        self._working_set = self._governor.working_set
         self._outbox = Outbox()
+        self._governor = Governor(policy, self._outbox, self.counters)
+        self._working_set, self._deadlines = self._governor.working_set, self._governor.deadlines
         self._lookaheads = Lookaheads(policy, self._governor.overlap, self._outbox, self.counters)
         self._progress = Progress(pages, policy, self._outbox)
         self._planners = {stage: StagePlanner(stage, pages, policy, self._outbox, self.counters) for stage in Stage}
@@ -57,7 +57,7 @@ class Scheduler:
 
     @property
     def pool_depths(self) -> dict[Stage, int]:
-        return {stage: len(planner.pool) for stage, planner in self._planners.items()}
+        return {stage: len(planner.pool) + len(planner.own_pool) for stage, planner in self._planners.items()}
 
     @property
     def wants_prefill(self) -> bool:
@@ -72,14 +72,14 @@ class Scheduler:
     @property
     def wake_at(self) -> float | None:
         """When `plan` will have work, even if nothing has happened by then."""
-        time = min(planner.wake_at for planner in self._planners.values())
+        time = min(self._deadlines.wake_at, *(planner.wake_at for planner in self._planners.values()))
         return None if time == math.inf else time
 
     def admit(self, request: Request, now: float) -> None:
         """Start a request, before its prefill or after. The KV of a cached prefix is whatever its pages hold."""
         self.requests[request.epoch] = request
         for stage, lane in request.lanes.items():
-            lane.computed = lane.on_host = self.pages.reach(stage, request.pages, 0, len(request.tokens) - 1, VALID)
+            lane.computed = lane.on_host = self.pages.reach(stage, lane.pages, 0, len(lane.tokens) - 1, VALID)
         self._working_set.add(request)
         self._governor.choose_depths([request], now)
         if request.prefilled:
@@ -94,10 +94,11 @@ class Scheduler:
         request = self.requests.pop(epoch)
         request.removed = True
         self._working_set.remove(request)
+        self._deadlines.forget(request)
         self._router.count_prefill(request)
         self.pages.num_lingering += request.pinned_pages
         for stage, lane in request.lanes.items():
-            self._planners[stage].pool.discard(request)
+            self._planners[stage].pool_of(request).discard(request)
             if lane.prepared:
                 self._outbox.drop(lane.prepared)
         for worker in [worker for worker, resident in request.residents.items() if not resident.pins]:
@@ -128,9 +129,13 @@ class Scheduler:
     def plan(self, now: float) -> Commands:
         """The planning path: give a batch to each worker that has none prepared, if anything has changed."""
         self._balance(now)
+        for request in self._deadlines.expire(now):
+            if successor := request.lanes[TARGET].prepared:
+                self._progress.revisit(successor)
+            self._router.route(request, now)
         # A device that the stages share goes to the one with the longest wait.
-        for planner in sorted(self._planners.values(), key=lambda planner: planner.pool.waiting_since()):
-            for batch in planner.plan(now, self._working_set.size):
+        for planner in sorted(self._planners.values(), key=StagePlanner.waiting_since):
+            for batch in planner.plan(now, self._working_set):
                 self._progress.revisit(*batch.tickets)
         return self.progress()
 
@@ -219,7 +224,7 @@ class Scheduler:
         self._planners[worker.stage].throttle.survived(worker.spec.batch_limit)
         worker.costs.observe_compute(batch.load, report.seconds)
         outcomes = {outcome.epoch: outcome for outcome in report.outcomes}
-        verdicts, drafted, writing = [], [], []
+        verdicts, drafted, writing, is_shared = [], [], [], self.policy.draft_priority is not None
         for ticket in batch.tickets:
             request, ends_turn, prefilled = ticket.request, ticket.ends_turn, ticket.request.prefilled
             outcome = outcomes.get(request.epoch)
@@ -229,10 +234,12 @@ class Scheduler:
             if outcome is None or request.removed:
                 continue
             ticket.lane.running = None
-            if worker.stage is TARGET:
+            if worker.stage is request.author:
                 verdicts.append(Verdict(request, outcome, len(request.proposals), ends_turn and not prefilled))
             if ends_turn or (request.lookahead and request.lookahead.ticket is ticket):
                 self._end_step(ticket, outcome)
+                if is_shared:
+                    self._deadlines.step_ended(request, worker.stage, now)
                 if request.confidences and not request.lookahead:
                     drafted.append(request)
                 if (
@@ -258,7 +265,7 @@ class Scheduler:
         ticket.lane.strikes = 0
         if ahead and ahead.ticket is ticket:
             self._lookaheads.drafted(request, ahead, outcome)
-        elif request.turn is DRAFT:
+        elif request.turn is not request.author:
             request.in_flight = None
             request.propose(outcome.tokens, outcome.confidences, ticket.resident)
         else:
@@ -268,7 +275,8 @@ class Scheduler:
                 ticket.resident.valid = ticket.end + accepted
                 if request.proposer:
                     # A drafter does not compute KV for its last proposal.
-                    request.proposer.valid = ticket.end + min(accepted, max(len(request.proposals) - 1, 0))
+                    drafted = min(accepted, max(len(request.proposals) - 1, 0))
+                    request.proposer.valid = ticket.end - request.skipped + drafted
             request.commit(outcome.tokens, self.policy)
             self._working_set.recount(request)
             if ahead:

@@ -13,7 +13,7 @@ from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
 
-from sglang_nebula.core.messages import TARGET, Heartbeat, Ready, Report, Stage
+from sglang_nebula.core.messages import Heartbeat, Ready, Report, Stage
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler, Verdict
 
@@ -23,7 +23,7 @@ class Limits:
     silence_s: float = 10.0  # with no message from a worker
     batch_s: float = 300.0  # from a batch's last input to its WRITTEN
     start_s: float = 900.0  # from a worker's start to its READY
-    outage_s: float = 300.0  # with no target, before requests are refused
+    outage_s: float = 300.0  # with no worker of a model, before its requests are refused
     # The wait before a restart doubles, until a worker has stayed up for `stable_s`.
     first_wait_s: float = 0.5
     longest_wait_s: float = 30.0
@@ -68,7 +68,7 @@ class Kill(NamedTuple):
 
 
 class Fail(NamedTuple):
-    """This request crashes targets. The caller ends it."""
+    """This request crashes the workers that must answer it. The caller ends it."""
 
     request: Request
 
@@ -88,22 +88,20 @@ class Supervisor:
         self._orders: list[Order] = []
         self._reviewed_at: float | None = None
         self._clock = 0.0  # the time for which we have been watching
-        self._had_target_at = 0.0
+        self._served_at = dict.fromkeys(scheduler.policy.authors, 0.0)
+
+    def ready(self, stage: Stage) -> list[Post]:
+        return [post for post in self.posts.values() if post.stage is stage and post.state is State.READY]
+
+    def is_responsive(self, stage: Stage) -> bool:
+        """Whether it has a worker that is not deep into a batch, and so cannot be hanging unnoticed."""
+        return any(self._clock - post.owed_since < self.limits.silence_s for post in self.ready(stage))
 
     @property
-    def has_target(self) -> bool:
-        return any(post.stage is TARGET and post.state is State.READY for post in self.posts.values())
-
-    @property
-    def has_responsive_target(self) -> bool:
-        """One that is not deep into a batch, and so cannot be hanging unnoticed."""
-        targets = (post for post in self.posts.values() if post.stage is TARGET and post.state is State.READY)
-        return any(self._clock - post.owed_since < self.limits.silence_s for post in targets)
-
-    @property
-    def is_out_of_service(self) -> bool:
-        """Whether requests have waited long enough for a target."""
-        return self._clock - self._had_target_at > self.limits.outage_s and not self.has_target
+    def out_of_service(self) -> list[Stage]:
+        """The authors for which requests have waited long enough."""
+        overdue = (stage for stage, time in self._served_at.items() if self._clock - time > self.limits.outage_s)
+        return [stage for stage in overdue if not self.ready(stage)]
 
     def add(self, stage: Stage) -> str:
         worker_id = next(name for number in count() if (name := f"{stage}-{number}") not in self.posts)
@@ -114,9 +112,8 @@ class Supervisor:
     def drain(self, worker_id: str, now: float) -> None:
         """Remove a worker, once it has finished its batches and written their KV back."""
         post = self.posts[worker_id]
-        others = [each for each in self.posts.values() if each.stage is TARGET and each is not post]
-        if post.stage is TARGET and post.wanted and not any(each.state is State.READY for each in others):
-            raise ResizeError(f"no target but {worker_id} could serve: add another, and wait until it is ready")
+        if post.stage in self._served_at and post.wanted and all(each is post for each in self.ready(post.stage)):
+            raise ResizeError(f"no {post.stage} but {worker_id} could serve: add another, and wait until it is ready")
         post.wanted = False
         if post.state is State.READY:
             self._enter(post, State.DRAINING)
@@ -153,8 +150,7 @@ class Supervisor:
             # A longer gap means that this process was stalled, which is not the workers' fault.
             self._clock += min(now - self._reviewed_at, self.limits.silence_s / 4, self.limits.batch_s / 4)
         self._reviewed_at = now
-        if self.has_target:
-            self._had_target_at = self._clock
+        self._served_at |= {stage: self._clock for stage in self._served_at if self.ready(stage)}
         for worker_id, post in self.posts.items():
             if post.state is State.WAITING and self._clock - post.since >= post.wait_s:
                 post.restarts += 1

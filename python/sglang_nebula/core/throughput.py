@@ -40,6 +40,8 @@ class Throughput:
     def room(self, stage: Stage, link_s: float) -> float:
         """The tokens that a stage's devices hold, and those that its links restore in `link_s`."""
         sample = self._samples[stage]
+        if not all(each.spec.profile.token_bytes for each in sample):
+            return math.inf
         tokens_per_s = sum(1 / each.costs.restore_s(1) for each in sample) / max(len(sample), 1)
         return self._slots[stage] + len(self.pools[stage]) * tokens_per_s * link_s
 

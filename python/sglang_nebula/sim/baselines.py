@@ -6,8 +6,11 @@ A replica keeps a batch of requests, refills it as they end, and runs one thing 
 - colocated: a draft beside each target, as in SGLang's own speculation;
 - paired: a drafter and a target on devices of their own, where the target verifies each draft batch in pieces
   while the drafter waits. This is the paper's Native Distributed.
+
+None can share a draft, so each gives up whole devices to a separate server for the draft model's own requests.
 """
 
+import math
 from random import Random
 
 from sglang_nebula.core.costs import Load
@@ -20,9 +23,14 @@ from sglang_nebula.sim.scenario import UNLIMITED, Scenario, ScenarioError
 
 
 def num_replicas(scenario: Scenario) -> int:
-    layout = scenario.layout
+    layout, profile = scenario.layout, scenario.profile
     if layout.policy != "paired":
-        return scenario.devices // scenario.profile.target.devices
+        spare = scenario.devices - math.ceil(scenario.workload.draft_load) * profile.draft.devices
+        if spare < profile.target.devices:
+            raise ScenarioError("no device is left for a target beside those that serve --draft-load")
+        return spare // profile.target.devices
+    if scenario.workload.draft_load:
+        raise ScenarioError("--policy paired has no device for --draft-load")
     if layout.draft_workers != layout.target_workers:
         raise ScenarioError("--policy paired needs as many draft workers as target workers")
     return layout.target_workers
@@ -94,8 +102,9 @@ class _Replica:
 
 
 def simulate_baseline(scenario: Scenario) -> Records:
-    if scenario.layout.adaptive_depth or scenario.layout.selective or scenario.layout.restore_full:
-        raise ScenarioError("--adaptive-depth, --selective and --kv-restore full need --policy pooled")
+    layout = scenario.layout
+    if layout.adaptive_depth or layout.selective or layout.restore_full or layout.overlap != "off":
+        raise ScenarioError("--adaptive-depth, --selective, --overlap and --kv-restore full need --policy pooled")
     clock, records = Clock(), Records()
     clients = Clients(scenario.workload, records)
     replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]

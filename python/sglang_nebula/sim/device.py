@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from random import Random
 
 from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import Outcome, Ready, Stage, Work
+from sglang_nebula.core.messages import Outcome, Ready, Work
 from sglang_nebula.core.policy import Policy
 from sglang_nebula.sim.scenario import Workload
 
@@ -16,8 +16,7 @@ _CONCENTRATION, _CERTAIN = 2.0, 1000
 class Device:
     def __init__(self, worker_id: str, spec: Ready, workload: Workload, policy: Policy) -> None:
         self._profile = spec.profile
-        self._is_drafter = spec.stage is Stage.DRAFT
-        self._round_lag = policy.depth + 1 if self._is_drafter else 1
+        self._draft_lag = policy.depth + 1
         self._selective = policy.selective
         self._workload = workload
         self._rng = Random(f"{workload.seed} {worker_id}")
@@ -28,18 +27,18 @@ class Device:
         rounds = context_tokens = prefill_tokens = proposals = steps = 0
         for work, ends_turn in jobs:
             lag = work.end - work.trusted
-            if not ends_turn or lag > self._round_lag:
+            if not ends_turn or lag > (self._draft_lag if work.depth else 1):
                 prefill_tokens += lag
-            if ends_turn and (self._is_drafter or lag == 1):
+            if ends_turn and (work.depth or lag == 1):
                 rounds += 1
                 context_tokens += work.end
-            if self._is_drafter or not ends_turn:
+            if work.depth or not ends_turn:
                 steps = work.depth if work.depth > steps else steps
                 outcomes.append(self._draft(work))
             else:
                 proposals += len(work.proposals)
                 outcomes.append(self._verify(work))
-        load = Load(rounds, context_tokens, prefill_tokens, proposals, steps if self._is_drafter else 1)
+        load = Load(rounds, context_tokens, prefill_tokens, proposals, steps or 1)
         return outcomes, self._profile.compute_s(load)
 
     def _draft(self, work: Work) -> Outcome:

@@ -9,7 +9,7 @@ from sglang_nebula.cluster.processes import describe_exit, spawn, stop
 from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.core.messages import Heartbeat
 from sglang_nebula.sim.host import Host
-from sglang_nebula.sim.records import Clients, Records
+from sglang_nebula.sim.records import Records
 from sglang_nebula.sim.scenario import Scenario
 from sglang_nebula.sim.summary import Summary, summarize
 
@@ -43,7 +43,7 @@ def emulate(scenario: Scenario) -> tuple[Summary, Records]:
         while len(host.core.workers) < len(processes):
             listen(None)
         hub.stop_listening()
-        host.clients = Clients(scenario.workload, host.records, start=time.monotonic())
+        host.start(time.monotonic())
         # A batch reports what it moved after its results, so wait for the last ones too.
         while host.clients.unfinished or any(worker.batches for worker in host.core.workers.values()):
             now = time.monotonic()

@@ -6,14 +6,15 @@ Host memory is unlimited, and no two requests share a prefix.
 from array import array
 from itertools import count
 
-from sglang_nebula.core.messages import Report, Stage
+from sglang_nebula.core.messages import DRAFT, Report, Stage
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
 from sglang_nebula.core.timeline import Timeline
+from sglang_nebula.sim.background import Background
 from sglang_nebula.sim.records import Clients, Life, Records
-from sglang_nebula.sim.scenario import UNLIMITED, Scenario
+from sglang_nebula.sim.scenario import MAX_OWN_REQUESTS, UNLIMITED, Scenario
 
 
 class Host:
@@ -22,19 +23,29 @@ class Host:
         self._scenario = scenario
         self._length = workload.prompt_tokens + workload.new_tokens
         self.records = Records()
-        self.clients = Clients(workload, self.records)
-        self.core = Scheduler(scenario.core_policy(), PageLedger(self._pages(workload.requests - 1)[-1]))
+        last_page = self._pages(workload.requests - 1)[-1]
+        own_pages = range(last_page + 1, last_page + 1 + MAX_OWN_REQUESTS * self._length * bool(workload.draft_load))
+        self.core = Scheduler(scenario.core_policy(), PageLedger(own_pages.stop - 1))
+        self._background = Background(scenario, self.core.pages, own_pages, self.records.own_lives)
         for stage in Stage if scenario.ideal else ():
             self.core.pages.mark(stage, self._pages(0), VALID)
         self._lives: dict[int, Life] = {}
-        self._epochs = count()
+        self._epochs, self._own_epochs = count(), count(workload.requests)
         self._timeline = Timeline()
+
+    def start(self, now: float) -> None:
+        self.clients = Clients(self._scenario.workload, self.records, now)
+        self._background.start(now)
 
     def receive(self, worker_id: str, report: Report, now: float) -> None:
         if worker := self.core.workers.get(worker_id):
             self._timeline.observe(worker, report, now)
         for verdict in self.core.receive(worker_id, report, now):
             request = verdict.request
+            if request.author is DRAFT:
+                if verdict.outcome.tokens and self._background.answered(request, now):
+                    self.core.remove(request.epoch)
+                continue
             if verdict.ends_prefill:
                 self._lives[request.epoch].first_token_at = now
             if len(request.tokens) >= request.max_length:
@@ -47,11 +58,14 @@ class Host:
             if (life := self.clients.take(now)) is None:
                 break
             self._admit(life, now)
-        return self.core.plan(now)
+        if self._background.next_burst_at is not None:
+            for request in self._background.arrivals(self._own_epochs, now):
+                core.admit(request, now)
+        return core.plan(now)
 
     def wake_at(self, now: float) -> float | None:
         """When to call `commands` again, even if no report has come."""
-        times = (self.core.wake_at, self.clients.next_arrival())
+        times = (self.core.wake_at, self.clients.next_arrival(), self._background.next_burst_at)
         return min((time for time in times if time is not None and time > now), default=None)
 
     def close(self) -> Records:
@@ -82,3 +96,5 @@ class Host:
         life = self._lives.pop(request.epoch)
         life.tokens = len(request.tokens) - self._scenario.workload.prompt_tokens
         self.clients.finish(life, now)
+        if not self.clients.unfinished:
+            self._background.stop(now)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sglang_nebula.core.depth import tokens_per_round
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.core.overlap import tokens_per_step
 from sglang_nebula.core.policy import round_load
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity
@@ -46,10 +47,14 @@ class Search:
             raise ScenarioError(f"one target needs {self.profile.target.devices} devices")
         scenarios = [each for policy in POLICIES for limit in self._limits() for each in self._finalists(policy, limit)]
         if not scenarios:
-            raise ScenarioError("a request of this length does not fit in a target's memory")
+            beside = ", or --draft-load leaves no device for one" if self.workload.draft_load else ""
+            raise ScenarioError(f"a request of this length does not fit in a target's memory{beside}")
         options: dict[str, list[Option]] = {policy: [] for policy in POLICIES}
         for scenario in track(scenarios):
-            options[scenario.layout.policy].append(Option(scenario, simulate(scenario)[0]))
+            if _serves_own_load(option := Option(scenario, simulate(scenario)[0])):
+                options[scenario.layout.policy].append(option)
+        if not any(options.values()):
+            raise ScenarioError("no layout of these devices keeps up with --draft-load")
         return options
 
     def best(self, options: list[Option], max_time_per_token_ms: float | None = None) -> Option | None:
@@ -107,13 +112,16 @@ class Search:
                 continue
             for targets in range(1, most_targets + 1):
                 if drafters := (self.devices - targets * target_devices) // draft_devices:
-                    for draft_batch, target_batch in product(_batches(limit, drafters), _batches(limit, targets)):
+                    # The draft load is a share of a drafter with its default limit.
+                    draft_batches = [None] if self.workload.draft_load else _batches(limit, drafters)
+                    for draft_batch, target_batch in product(draft_batches, _batches(limit, targets)):
                         yield Layout(
                             draft_workers=drafters,
                             target_workers=targets,
                             draft_batch=draft_batch,
                             target_batch=target_batch,
                             depth=depth,
+                            overlap="auto",
                         )
 
 
@@ -123,6 +131,13 @@ def _limited(scenario: Scenario, limit: int) -> Scenario:
     if scenario.layout.policy != "pooled":
         limit = replica_capacity(scenario) * num_replicas(scenario)
     return replace(scenario, layout=replace(scenario.layout, max_running=limit))
+
+
+def _serves_own_load(option: Option) -> bool:
+    """By Little's law, whether the draft model's own requests fit in the drafters' batches, and so do not pile up."""
+    scenario, own = option.scenario, option.summary.own
+    places = scenario.num_workers(Stage.DRAFT) * scenario.batch_limit(Stage.DRAFT)
+    return own is None or scenario.own_tokens_per_s * own.time_per_token_ms / 1e3 <= places
 
 
 def frontier(options: list[Option]) -> list[Option]:
@@ -164,6 +179,16 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
         stage: min(scenario.batch_limit(stage), max(scenario.requests_that_fit(scenario.kv_tokens(stage)) // 2, 1))
         for stage in Stage
     }
+    batches = {stage: min(batch, running) for stage, batch in batches.items()}
     seconds_by_stage = {stage: round_s(stage, batches[stage]) for stage in Stage}
-    capacities = [scenario.num_workers(stage) * batches[stage] / seconds_by_stage[stage] for stage in Stage]
-    return gain * min(*capacities, running / sum(seconds_by_stage.values()))
+    workers = {
+        Stage.DRAFT: scenario.layout.draft_workers - workload.draft_load,
+        Stage.TARGET: scenario.layout.target_workers,
+    }
+    capacities = [workers[stage] * batches[stage] / seconds_by_stage[stage] for stage in Stage]
+    rate = gain * min(*capacities, running / sum(seconds_by_stage.values()))
+    if workload.draft_load or any(running > workers[stage] * batches[stage] for stage in Stage):
+        return rate
+    step_s = max(seconds_by_stage[Stage.TARGET], seconds_by_stage[Stage.DRAFT] * (1 + 1 / scenario.depth))
+    rollback = 1 - workload.acceptance ** (scenario.depth + 1)
+    return max(rate, running * tokens_per_step(gain, rollback, workload.acceptance) / step_s)

@@ -111,6 +111,7 @@ def simulate_pooled(scenario: Scenario) -> Records:
     for worker_id, spec in scenario.pooled_workers().items():
         workers[worker_id] = _Worker(machine, worker_id, spec)
         host.receive(worker_id, spec, 0.0)
+    host.start(0.0)
     alarms: set[float] = set()
     clock.at(0.0, lambda: None)
     while clock.advance():

@@ -15,11 +15,13 @@ class Life:
     first_token_at: float = 0.0
     ended_at: float = 0.0
     tokens: int = 0
+    longest_wait_s: float = 0.0  # for a token; kept only for the draft model's own requests
 
 
 @dataclass
 class Records:
     lives: list[Life] = field(default_factory=list)
+    own_lives: list[Life] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     restored_bytes: int = 0

@@ -7,14 +7,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sglang_nebula.core.costs import Profile
+from sglang_nebula.core.costs import Load, Profile
 from sglang_nebula.core.messages import Ready, Stage
-from sglang_nebula.core.policy import Overlap, Policy, headroom
+from sglang_nebula.core.policy import DRAFT_PRIORITY, Overlap, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 
 Arrangement = Literal["pooled", "colocated", "paired", "plain"]
 UNLIMITED = 1 << 40
+MAX_OWN_REQUESTS = 1024  # of the draft model's that run at once
 
 
 class ScenarioError(ValueError):
@@ -29,6 +30,7 @@ class Workload:
     acceptance: float = 0.7  # the chance for each proposal, given that those before it passed
     rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
     clients: int | None = None  # each sends its next request when its last one ends
+    draft_load: float = 0.0  # the draft model's own requests, as a share of what one drafter could serve
     seed: int = 0
 
     def arrivals(self) -> list[float]:
@@ -58,6 +60,7 @@ class Layout:
     adaptive_depth: bool = False  # `depth` is then the limit
     selective: bool = False
     overlap: Overlap = "off"
+    draft_priority: int = DRAFT_PRIORITY
     restore_full: bool = False
     max_running: int | None = None
     prefill_chunk: int = 2048
@@ -79,6 +82,16 @@ class Scenario:
     @property
     def devices(self) -> int:
         return sum(self.num_workers(stage) * model_of(self.profile, stage).devices for stage in Stage)
+
+    @property
+    def own_tokens_per_s(self) -> float:
+        """What the draft model's own clients ask for. A drafter's capacity is its rate in full batches."""
+        workload, batch = self.workload, self.batch_limit(Stage.DRAFT)
+        costs = stage_costs(self.profile, Stage.DRAFT, self.layout.draft_speeds[0])
+        context = workload.prompt_tokens + workload.new_tokens // 2
+        prompt_s = workload.prompt_tokens * costs.prefill(self.layout.prefill_chunk) / self.layout.prefill_chunk
+        token_s = costs.compute_s(Load(batch, batch * context)) / batch + prompt_s / workload.new_tokens
+        return workload.draft_load / token_s
 
     def num_workers(self, stage: Stage) -> int:
         return self.layout.draft_workers if stage is Stage.DRAFT else self.layout.target_workers
@@ -113,6 +126,7 @@ class Scenario:
             adaptive=self.layout.adaptive_depth,
             selective=self.layout.selective,
             overlap=self.layout.overlap,
+            draft_priority=self.layout.draft_priority if self.workload.draft_load else None,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
             prefill_chunk=self.layout.prefill_chunk,
             # When moving is free, there is no reason to keep a request where its KV is.
@@ -122,11 +136,12 @@ class Scenario:
     def pooled_workers(self) -> dict[str, Ready]:
         self.requests_that_fit(self.kv_tokens(Stage.TARGET))
         workers, cores = {}, self.profile.parallel_workers
+        rows = self.workload.requests + (MAX_OWN_REQUESTS if self.workload.draft_load else 0)
         for stage in Stage:
             (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
             for index in range(self.num_workers(stage)):
                 device = str(index % min(cores, self.layout.target_workers)) if cores else None
                 workers[f"{stage}-{index}"] = Ready(
-                    stage, batch_limit, slots, self.workload.requests, 1, self.costs(stage, index), token_limit, device
+                    stage, batch_limit, slots, rows, 1, self.costs(stage, index), token_limit, device
                 )
         return workers

@@ -12,6 +12,8 @@ from sglang_nebula.sim.summary import Summary, summarize
 def simulate(scenario: Scenario) -> tuple[Summary, Records]:
     if scenario.ideal and scenario.workload.new_tokens < 2:
         raise ScenarioError("--ideal starts after the first token, so it needs --new-tokens of 2 or more")
+    if scenario.ideal and scenario.workload.draft_load:
+        raise ScenarioError("--ideal has no prefill and no host pages, so it cannot have --draft-load")
     # A run allocates millions of short-lived objects and few cycles. Collecting would take a third of its time.
     was_enabled = gc.isenabled()
     gc.disable()

@@ -4,6 +4,7 @@ Rates of rounds and per-batch means cover the *window*, the middle 80% of all ro
 requests' latencies cover the whole run.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from itertools import accumulate, pairwise
@@ -14,7 +15,7 @@ from msgspec import Struct
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.timeline import Pass
 from sglang_nebula.profiles.scaling import model_of, sm_active
-from sglang_nebula.sim.records import Records
+from sglang_nebula.sim.records import Life, Records
 from sglang_nebula.sim.scenario import Scenario
 
 
@@ -23,6 +24,16 @@ class StageSummary(Struct, frozen=True):
     mean_compute_ms: float
     mean_gap_ms: float  # between one batch of a worker and its next
     exposed_kv_wait_ms: float  # Eq. G.1, for each batch
+
+
+class OwnSummary(Struct, frozen=True):
+    """The draft model's own requests, up to the end of the run."""
+
+    asked_tokens_per_s: float
+    tokens_per_s: float
+    time_per_token_ms: float
+    p99_time_per_token_ms: float
+    longest_wait_ms: float  # for any one token, the first included
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -35,12 +46,14 @@ class Summary(Struct, frozen=True, kw_only=True):
     tokens_per_s: float
     time_to_first_token_ms: float
     time_per_token_ms: float
+    p99_time_per_token_ms: float  # of the requests' means
     sm_utilization: float | None  # Eq. H.1, if the profile has SM activity
     service_fraction: float  # Eq. H.2
     restored_bytes: int
     migrations: int
     draft: StageSummary | None
     target: StageSummary | None
+    own: OwnSummary | None
 
 
 def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
@@ -55,7 +68,8 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
     # A batch that straddles an edge counts in proportion.
     passes = [(each, seconds) for each in records.passes if (seconds := inside(each.start, each.end))]
     rounds = sum(each.rounds * inside(each.start, each.end) / (each.end - each.start) for each in verifications)
-    waiting_s = sum(inside(life.arrived_at, life.ended_at) for life in lives)
+    waiting_s = sum(inside(life.arrived_at, life.ended_at) for life in (*lives, *records.own_lives))
+    mean_ms, p99_ms = _time_per_token_ms(lives)
     return Summary(
         method=method,
         profile=scenario.profile.describe(),
@@ -65,14 +79,30 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
         rounds_per_s=rounds / (end - start),
         tokens_per_s=sum(life.tokens for life in lives) / (ended - began),
         time_to_first_token_ms=1e3 * fmean(life.first_token_at - life.arrived_at for life in lives),
-        time_per_token_ms=1e3
-        * fmean((life.ended_at - life.first_token_at) / max(life.tokens - 1, 1) for life in lives),
+        time_per_token_ms=mean_ms,
+        p99_time_per_token_ms=p99_ms,
         sm_utilization=_sm_utilization(scenario, passes, end - start),
         service_fraction=sum(seconds * each.size for each, seconds in passes) / waiting_s,
         restored_bytes=records.restored_bytes,
         migrations=records.migrations,
         draft=_summarize_stage([each for each, _ in passes if each.stage is Stage.DRAFT]),
         target=_summarize_stage([each for each, _ in passes if each.stage is Stage.TARGET]),
+        own=_summarize_own(scenario, records.own_lives, ended - began) if records.own_lives else None,
+    )
+
+
+def _time_per_token_ms(lives: list[Life]) -> tuple[float, float]:
+    """The mean, and the 99th percentile."""
+    times = sorted(1e3 * (life.ended_at - life.first_token_at) / max(life.tokens - 1, 1) for life in lives) or [0.0]
+    return fmean(times), times[math.ceil(0.99 * len(times)) - 1]
+
+
+def _summarize_own(scenario: Scenario, lives: list[Life], seconds: float) -> OwnSummary:
+    return OwnSummary(
+        len(lives) * scenario.workload.new_tokens / seconds,
+        sum(life.tokens for life in lives) / seconds,
+        *_time_per_token_ms([life for life in lives if life.tokens > 1]),
+        1e3 * max(life.longest_wait_s for life in lives),
     )
 
 

@@ -12,7 +12,7 @@ from sglang_nebula.core.supervisor import Limits
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
-    server_args: dict[str, Any]  # each worker is an SGLang runner of its own model
+    server_args: dict[str, Any]  # each worker is an SGLang runner of its own model; empty for n-gram lookup
     weight_bytes: int
     token_bytes: int
     pool_tokens: int
@@ -29,6 +29,16 @@ class WorkerPlan:
     environment: dict[str, str]
 
 
+@dataclass(frozen=True)
+class DraftService:
+    """The draft model, as its own clients get it."""
+
+    server_args: dict[str, Any]  # of its HTTP server
+    vocab_size: int
+    eos_token_ids: set[int] | None
+    max_length: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
     policy: Policy
@@ -39,6 +49,7 @@ class Deployment:
     max_running_requests: int
     target_vocab_size: int
     gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
+    draft_service: DraftService | None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.server_args import ServerArgs
 
+from sglang_nebula.core.policy import DRAFT_PRIORITY
 from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.srt.errors import LaunchError
 
@@ -17,6 +18,9 @@ class NebulaServerArgs(ServerArgs):
     spec_mode: Annotated[
         Literal["nebula"] | None, Arg(help="Speculate with separate pools of draft and target workers.")
     ] = None
+    nebula_drafter: Annotated[
+        Literal["model", "ngram"], Arg(help="Draft with a model, or by n-gram lookup in each request's own tokens.")
+    ] = "model"
     nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
     nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = None
     nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPU of each draft worker.")] = None
@@ -33,6 +37,13 @@ class NebulaServerArgs(ServerArgs):
         Literal["auto", "float16", "bfloat16", "float32"] | None,
         Arg(help="The draft model's dtype. Default: as --dtype."),
     ] = None
+    nebula_draft_prompt_tokens: Annotated[
+        int | None, Arg(help="Of a longer prompt, drafters see this many tokens of the head and tail. Default: all.")
+    ] = None
+    nebula_draft_port: Annotated[int | None, Arg(help="Also serve the draft model itself, on this port.")] = None
+    nebula_draft_priority: Annotated[
+        int, Arg(help="The most speculative batches before one of the draft port's. With 0, the oldest goes first.")
+    ] = DRAFT_PRIORITY
     nebula_depth: Annotated[
         Literal["adaptive", "fixed"],
         Arg(help="Choose each round's depth, from 0 to --speculative-num-steps, or always use that."),
@@ -55,7 +66,7 @@ class NebulaServerArgs(ServerArgs):
     ] = Limits.silence_s
     nebula_start_timeout: Annotated[float, Arg(help="Seconds that a worker may take to load.")] = Limits.start_s
     nebula_outage_timeout: Annotated[
-        float, Arg(help="Seconds for which requests wait with no target ready, before they get a 503.")
+        float, Arg(help="Seconds for which requests wait with no worker to answer them, before they get a 503.")
     ] = Limits.outage_s
 
     @classmethod

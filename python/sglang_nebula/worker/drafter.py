@@ -9,23 +9,30 @@ from sglang_nebula.kv.streams import upload
 from sglang_nebula.worker.model import Model, Segment, decode_segments
 from sglang_nebula.worker.sampling import Sampler
 from sglang_nebula.worker.sequences import Job
+from sglang_nebula.worker.verifier import Verifier
 
 # After a fully accepted round, a drafter lacks its last proposal and the target's own token.
 USUAL_LAG = 2
 
 
 class ModelDrafter:
-    """Catches up with the committed tokens, then proposes. It waits for the device once, at the end."""
+    """Catches up with the committed tokens, then proposes. It waits for the device once, at the end.
+
+    A batch of the draft model's own requests is answered as a target would answer it.
+    """
 
     def __init__(self, model: Model, max_depth: int, target_vocab_size: int, *, confidences: bool = False) -> None:
         self._confidences = confidences
         self._model = model
+        self._answer = Verifier(model)
         self._max_depth = max_depth
         # The two vocabularies may differ by padding, and a token that the target lacks must not be proposed.
         self._vocab_size = min(model.vocab_size, target_vocab_size)
 
     @torch.inference_mode()
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
+        if jobs[0].sequence.sampling.is_own:
+            return self._answer(jobs)
         drafting = [job for job in jobs if job.ends_turn]
         # A short lag goes through a decode pass, a row a token, because only that pass has a CUDA graph.
         longest_lag = self._max_depth + 1

@@ -28,7 +28,8 @@ class Sampler:
         if self._noisy:
             self._temperatures = upload([each.temperature for each in params], device, torch.float32)
             keys = [
-                [noise_key(job.sequence.sampling.seed, job.end + offset) for offset in range(width)] for job in jobs
+                [noise_key(job.sequence.sampling.seed, job.position + offset) for offset in range(width)]
+                for job in jobs
             ]
             self._keys = upload(keys, device)
 
@@ -63,7 +64,7 @@ class _Penalties:
         seen = [
             index * vocab_size + token
             for index, job in enumerate(jobs[row] for row in rows)
-            for token in job.tokens(job.sequence.sampling.prompt_length, job.end)
+            for token in job.output
             if token < vocab_size
         ]
         counts = torch.zeros(len(rows) * vocab_size, device=device)
@@ -95,7 +96,7 @@ class _Edits:
             additions = [
                 (row, token, value)
                 for row, job in enumerate(jobs)
-                for token, value in _additions_at(job.sequence.sampling, job.end + offset).items()
+                for token, value in _additions_at(job.sequence.sampling, job.position + offset).items()
                 if 0 <= token < vocab_size
             ]
             if additions:

@@ -6,7 +6,7 @@ from sgl_kernel_nebula.kv_copy import page_slots
 from sglang_nebula.core.messages import Member, Sampling, Work
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """A request on this worker. Its lists only grow, so a running batch may read them as the next is prepared."""
 
@@ -27,8 +27,18 @@ class Job:
 
     @property
     def end(self) -> int:
-        """The position of its first new token."""
+        """Where its first new token goes."""
         return self.work.end + len(self.work.assumed or ())
+
+    @property
+    def position(self) -> int:
+        """The same in the whole request, of which a drafter may see less."""
+        return self.end + self.sequence.sampling.skipped
+
+    @property
+    def output(self) -> list[int]:
+        sampling = self.sequence.sampling
+        return self.tokens(max(sampling.prompt_length - sampling.skipped, 0), self.end)
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Committed ones, then assumed ones. The sequence may have been told more since this job was given."""

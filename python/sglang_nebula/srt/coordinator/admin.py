@@ -45,10 +45,10 @@ class Admin:
         success = status < HTTPStatus.BAD_REQUEST
         return RpcReqOutput(rid=call.rid, success=success, message=f"{status.value} {json.dumps(body)}")
 
-    def _health(self) -> Reply:
-        if self._fleet.supervisor.has_target:
+    def _health(self, role: str) -> Reply:
+        if self._fleet.supervisor.ready(Stage(role)):
             return HTTPStatus.OK, {}
-        return HTTPStatus.SERVICE_UNAVAILABLE, error_body("no target worker is ready")
+        return HTTPStatus.SERVICE_UNAVAILABLE, error_body(f"no {role} worker is ready")
 
     def _add_worker(self, role: str, gpu: int | None) -> Reply:
         return HTTPStatus.ACCEPTED, {"id": self._fleet.add(Stage(role), gpu)}

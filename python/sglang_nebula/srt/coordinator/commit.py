@@ -20,6 +20,7 @@ class LiveRequest:
     req: Any
     core: Request
     pages: list[int]  # a copy of its row of SGLang's page table, which the core reads as it grows
+    spare_pages: Any = None  # for the tail of a compressed prompt
     prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
 
 

@@ -21,6 +21,7 @@ from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.srt.coordinator.resizing import plan_new_worker
 from sglang_nebula.srt.deployment import Assignment, Deployment
+from sglang_nebula.worker import lookup
 
 logger = logging.getLogger(__name__)
 
@@ -114,13 +115,19 @@ class Fleet:
     def _start(self, worker_id: str) -> None:
         worker, own = self.plans[worker_id], self.supervisor.posts[worker_id].spec
         costs = own.profile if own else self._costs[worker.stage]
+        deployment, plan = self.deployment, self.deployment.stages[worker.stage]
 
-        def call() -> tuple[str, Assignment]:
+        def call() -> tuple[str, object]:
             address = self.hub.invite(worker_id)
-            return f"{_RUNNER}:run_worker", Assignment(self.deployment, worker, address, costs)
+            if plan.server_args:
+                return f"{_RUNNER}:run_worker", Assignment(deployment, worker, address, costs)
+            sizes = plan.batch_limit or plan.max_batch, plan.pool_tokens, deployment.max_running_requests
+            spec = Ready(worker.stage, *sizes, lookup.PAGE_SIZE, lookup.COSTS)
+            return f"{lookup.__name__}:run", (address, spec, deployment.policy.selective)
 
-        turn = [self._turns[worker.device].join()] if self._turns else []
-        descriptors, variables = [self._arenas[worker.stage], *turn], {**self._environment, **worker.environment}
+        turn = [self._turns[worker.device].join()] if self._turns and plan.server_args else []
+        descriptors = [self._arenas[worker.stage], *turn] if plan.server_args else []
+        variables = {**self._environment, **worker.environment}
         try:
             forked = self._template and self._template.spawn(*call(), descriptors)
             self.processes[worker_id] = forked or spawn(*call(), variables, descriptors)

@@ -27,7 +27,13 @@ HOOKS = {
 
 
 def run_coordinator(
-    server_args: Any, port_args: Any, environment: dict[str, str], directory: str, lease: Connection, ready: Connection
+    server_args: Any,
+    port_args: Any,
+    draft_port_args: Any,
+    environment: dict[str, str],
+    directory: str,
+    lease: Connection,
+    ready: Connection,
 ) -> None:
     """`environment` is the launcher's, in which the GPUs are still visible. `directory` lasts while `lease` is open."""
     # First, as workers on a CPU start from a copy of this process.
@@ -38,7 +44,7 @@ def run_coordinator(
         install_hooks(HOOKS)
         rendezvous.keep_local()
         torch.set_num_threads(1)
-        scheduler.Scheduler = partial(Coordinator, fleet=fleet)
+        scheduler.Scheduler = partial(Coordinator, fleet=fleet, draft_port_args=draft_port_args)
         scheduler.run_scheduler_process(server_args, port_args, 0, 0, 0, None, ready)
     finally:
         fleet.stop()

@@ -31,6 +31,11 @@ FIELDS = {
         "reused": "Drafts made during a verification that were then proposed",
         "rolled_back": "Drafts made during a verification that were thrown away",
     },
+    "sharing": {
+        "own_tokens": "Tokens for the draft port's requests",
+        "late_drafts": "Drafts that a request went on without",
+        "breaker_trips": "Pauses in asking for drafts",
+    },
     "pool": {"depth": "Requests that a worker of the stage could take next"},
     "scheduler": {
         "parked_requests": "Requests that wait for device memory",
@@ -60,7 +65,7 @@ class Metrics:
 
     def update(self, status: Status) -> None:
         rows: list[tuple[str, tuple[str, ...], Status]] = [
-            (name, (), status[name]) for name in ("kv", "overlap", "scheduler")
+            (name, (), status[name]) for name in ("kv", "overlap", "sharing", "scheduler")
         ]
         rows += [("pool", (role,), {"depth": depth}) for role, depth in status["scheduler"]["pool_depths"].items()]
         rows += [

@@ -17,7 +17,7 @@ import zmq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
-from sglang_nebula.core.messages import Input
+from sglang_nebula.core.messages import DRAFT, TARGET, Input, Stage
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.scheduler import Verdict
 from sglang_nebula.srt.coordinator.admin import Admin
@@ -28,7 +28,7 @@ from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
 from sglang_nebula.srt.coordinator.metrics import Metrics
 from sglang_nebula.srt.coordinator.monitor import Monitor
-from sglang_nebula.srt.coordinator.queues import BoundedScheduler
+from sglang_nebula.srt.coordinator.ports import TwoPortScheduler, author_of
 from sglang_nebula.srt.coordinator.status import Status, describe
 from sglang_nebula.srt.coordinator.translation import to_request
 
@@ -39,15 +39,16 @@ _TICK_S = 0.1
 _FLUSH_WAIT_S = 5.0
 
 
-class Coordinator(BoundedScheduler):
-    def __init__(self, server_args: Any, port_args: Any, *, fleet: Fleet) -> None:
+class Coordinator(TwoPortScheduler):
+    def __init__(self, server_args: Any, port_args: Any, *, fleet: Fleet, draft_port_args: Any) -> None:
         self.fleet = fleet
         self.core = fleet.core
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
         self._followers = Followers()
         self._epochs = count(1)
-        super().__init__(server_args, port_args)
+        self._has_own_waiting = False
+        super().__init__(server_args, port_args, fleet.deployment.draft_service, draft_port_args)
         self._seeds = Random(self.random_seed)
         self.running_batch = LiveBatch.init_new(
             [],
@@ -87,8 +88,7 @@ class Coordinator(BoundedScheduler):
 
     def event_loop_normal(self) -> None:
         poller = zmq.Poller()
-        channels = self.ipc_channels
-        for socket in (self.fleet.hub.socket, channels.recv_from_tokenizer, channels.recv_from_rpc):
+        for socket in (self.fleet.hub.socket, *self.input_sockets):
             poller.register(socket, zmq.POLLIN)
         while not self.gracefully_exit:
             poller.poll(math.ceil(self._longest_sleep_s() * 1e3))
@@ -124,6 +124,7 @@ class Coordinator(BoundedScheduler):
         """Every retraction comes through here: ours, and SGLang's for a pause or a higher priority."""
         if req in self._epoch_of:
             self._forget(req)
+        self._has_own_waiting |= author_of(req) is DRAFT
         super()._add_request_to_queue(req, is_retracted)
 
     def handle_rpc_request(self, recv_req: Any) -> Any:
@@ -169,24 +170,31 @@ class Coordinator(BoundedScheduler):
     def _supervise(self) -> None:
         culprits = [self._live[request.epoch] for request in self.fleet.supervise()]
         for live in culprits:
-            logger.error("Request %s has crashed target workers three times in a row: failing it", live.req.rid)
-            live.req.to_finish = FINISH_ABORT("This request crashes target workers.", HTTPStatus.INTERNAL_SERVER_ERROR)
+            role = live.core.author
+            logger.error("Request %s has crashed %s workers three times in a row: failing it", live.req.rid, role)
+            live.req.to_finish = FINISH_ABORT(f"This request crashes {role} workers.", HTTPStatus.INTERNAL_SERVER_ERROR)
         self._end_marked(culprits)
         # SGLang leaves a probe to be answered by the next result, but one worker's batch may be hanging.
-        while self.return_health_check_ipcs and self.fleet.supervisor.has_responsive_target:
+        while self.return_health_check_ipcs and self.fleet.supervisor.is_responsive(TARGET):
             self.maybe_send_health_check_signal()
-        if self.fleet.supervisor.is_out_of_service:
-            self.refuse_all(f"No target worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
+        for author in self.fleet.supervisor.out_of_service:
+            self._refuse_all_of(author)
+
+    def _refuse_all_of(self, author: Stage) -> None:
+        with self.showing(lambda req: author_of(req) is author):
+            self.refuse_all(f"No {author} worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
 
     def _plan(self) -> None:
         """A paused server finishes the batches that it has prepared."""
         self._send(self.core.progress() if self._engine_paused else self.core.plan(time.monotonic()))
 
     def _send(self, commands: Commands) -> None:
-        for _, command in commands:
+        for worker_id, command in commands:
             for work in command.work if isinstance(command, Input) else ():
                 live = self._live[work.epoch]
-                if live.req.grammar is not None and work.end == len(live.core.tokens) and not work.assumed:
+                if live.req.grammar is None or work.assumed:
+                    continue
+                if work.end == len(live.core.lanes[self.core.workers[worker_id].stage].tokens):
                     work.masks = masks_along(live.req.grammar, work.proposals, self.model_config.vocab_size)
         self.fleet.hub.send_all(commands)
 
@@ -197,7 +205,7 @@ class Coordinator(BoundedScheduler):
         return self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked)
 
     def _admit(self) -> None:
-        while self._can_admit():
+        while self._can_admit() or (self._has_own_waiting and not self.running_batch.batch_is_full):
             if (batch := self._next_prompts()) is None:
                 return
             self.running_batch.reqs += batch.reqs
@@ -207,13 +215,20 @@ class Coordinator(BoundedScheduler):
             self._publish_load(force=True)
 
     def _next_prompts(self) -> Any:
-        """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache."""
+        """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache.
+
+        The draft port's requests need no target, so they do not wait for the targets to have room.
+        """
         queue = self.waiting_queue
-        followers = self._followers.among(queue) if queue and not self.tree_cache.disable else []
-        if followers:
-            self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
+        if self._can_admit():
+            held = self._followers.among(queue) if queue and not self.tree_cache.disable else []
+        else:
+            held = [req for req in queue if author_of(req) is TARGET]
+            self._has_own_waiting = len(held) < len(queue)
+        if held:
+            self.waiting_queue = list(filterfalse(set(held).__contains__, queue))
         batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
-        self.waiting_queue[:0] = followers
+        self.waiting_queue[:0] = held
         return batch
 
     def _start(self, req: Any) -> LiveRequest:
@@ -221,13 +236,24 @@ class Coordinator(BoundedScheduler):
         req.kv.kv_committed_len = req.prefix_len
         epoch = self._epoch_of[req] = next(self._epochs)
         pages = self._row(req).tolist()
-        live = LiveRequest(req, to_request(req, epoch, pages, self._seeds), pages)
+        live = LiveRequest(req, to_request(req, epoch, pages, self._seeds, author_of(req)), pages)
+        if needed := live.core.spare_pages_needed(self.core.policy):
+            self._compress(live, needed)
         if self.enable_priority_scheduling:
             live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
         self._live[epoch] = live
         self._followers.prefilling.add(live)
         self.core.admit(live.core, time.monotonic())
         return live
+
+    def _compress(self, live: LiveRequest, num_pages: int) -> None:
+        """With no room for the spare pages, the request takes plain steps."""
+        if live.core.max_length + num_pages < self.max_total_num_tokens:
+            live.spare_pages = self._take_pages(num_pages)
+        if live.spare_pages is None:
+            live.core.speculate = False
+        else:
+            live.core.compress(live.spare_pages.tolist(), self.core.policy)
 
     def _commit(self, verdicts: list[Verdict]) -> None:
         answered: list[LiveRequest] = []
@@ -239,7 +265,7 @@ class Coordinator(BoundedScheduler):
             answered.append(live)
             if verdict.ends_prefill:
                 self._share_prompt(live)
-            else:
+            elif live.core.author is TARGET:
                 rounds, num_tokens = rounds + 1, num_tokens + kept
         if rounds:
             self._report_rounds(rounds, num_tokens)
@@ -277,8 +303,10 @@ class Coordinator(BoundedScheduler):
 
     def _forget(self, req: Any) -> None:
         epoch = self._epoch_of.pop(req)
-        self._followers.prefilling.discard(self._live.pop(epoch))
+        self._followers.prefilling.discard(live := self._live.pop(epoch))
         self.core.remove(epoch)
+        if live.spare_pages is not None:
+            self.token_to_kv_pool_allocator.free(live.spare_pages)
         self.running_batch.batch_is_full = False
 
     def _grow(self, live: LiveRequest) -> None:
@@ -286,13 +314,16 @@ class Coordinator(BoundedScheduler):
         req, request = live.req, live.core
         missing = request.pages_needed(self.core.policy) - len(request.pages)
         while missing > 0 and not request.removed:
-            evict_from_tree_cache(self.tree_cache, missing)
-            if (pages := self.token_to_kv_pool_allocator.alloc(missing)) is not None:
+            if (pages := self._take_pages(missing)) is not None:
                 req.kv.kv_allocated_len += missing
                 self._row(req)[-missing:] = pages
                 live.pages += pages.tolist()
                 return
             self._retract_one()
+
+    def _take_pages(self, count: int) -> Any:
+        evict_from_tree_cache(self.tree_cache, count)
+        return self.token_to_kv_pool_allocator.alloc(count)
 
     def _retract_one(self) -> None:
         batch, reporter = self.running_batch, self.metrics_reporter

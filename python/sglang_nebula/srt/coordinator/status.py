@@ -34,6 +34,11 @@ def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
             "dropped_messages": counters.stale_reports + fleet.hub.dropped_frames,
         },
         "overlap": {"reused": counters.reused_lookaheads, "rolled_back": counters.rolled_back_lookaheads},
+        "sharing": {
+            "own_tokens": counters.own_tokens,
+            "late_drafts": counters.late_drafts,
+            "breaker_trips": counters.breaker_trips,
+        },
         # `--spec-mode nebula` does not speculate inside a pipeline.
         "pipeline": {"accepted": 0, "rejected": 0},
     }

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
-from sglang_nebula.core.messages import LogprobQuery, Sampling
+from sglang_nebula.core.messages import LogprobQuery, Sampling, Stage
 from sglang_nebula.core.request import Request
 
 # A key of `custom_params`. False opts a request out of speculation.
@@ -15,7 +15,7 @@ SPECULATE_PARAM = "nebula_speculate"
 _HOTTEST = 1e30
 
 
-def to_request(req: Any, epoch: int, pages: list[int], seeds: Random) -> Request:
+def to_request(req: Any, epoch: int, pages: list[int], seeds: Random, author: Stage) -> Request:
     params = req.sampling_params
     if params.sampling_seed is None:
         # Kept on the Req, so that a retraction does not change it.
@@ -27,6 +27,7 @@ def to_request(req: Any, epoch: int, pages: list[int], seeds: Random) -> Request
         max_length=len(req.origin_input_ids) + params.max_new_tokens,
         sampling=_sampling(req),
         speculate=(params.custom_params or {}).get(SPECULATE_PARAM, True),
+        author=author,
     )
 
 

@@ -18,6 +18,7 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 # A power of two takes the largest weight just below 2**15. Then float16 holds every bfloat16 down to 2**-32 of
 # that one exactly, and is off by half of its smallest step below, which is far less than float32 rounds away.
 _TOP_EXPONENT, _HALF_STEP = 15, 2.0**-25
+_ROW_BITS = 4
 # The bare operator. Its wrapper searches the arguments in Python on every call.
 _HALF_PRODUCT = torch.ops.quantized.linear_dynamic_fp16.default._op
 
@@ -45,7 +46,10 @@ class PackedWeight:
         if self._in_16_bits:
             product: torch.Tensor = _HALF_PRODUCT(x, self._matrix)
         else:
-            product = torch.ops.mkldnn._linear_pointwise.default(x, self._matrix, None, "none", [], "")
+            # oneDNN keeps half a megabyte for each shape that it has seen, so let it see few.
+            spare_rows = -len(x) % (1 << max(len(x).bit_length() - _ROW_BITS, 0))
+            padded = torch.cat((x, x[:spare_rows])) if spare_rows else x
+            product = torch.ops.mkldnn._linear_pointwise.default(padded, self._matrix, None, "none", [], "")[: len(x)]
         product.mul_(self._unscale)
         return product if bias is None else product.add_(bias)
 

@@ -62,7 +62,7 @@ def _only_in_nebula(hook: Hook) -> Hook:
 
     @wraps(hook)
     def guarded(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(manager.server_args, "spec_mode", None):
+        if hasattr(manager.server_args, "_deployment"):
             return hook(original, manager, *args, **kwargs)
         return original(manager, *args, **kwargs)
 

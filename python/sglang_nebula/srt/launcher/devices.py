@@ -20,23 +20,24 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in named.split(",")[:count]] if named else [str(gpu) for gpu in range(count)]
 
 
-def place_workers(args: Any, num_gpus: int) -> list[Placement]:
-    listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in Stage}
-    counts = {stage: getattr(args, f"nebula_{stage}_workers") or len(listed[stage]) for stage in Stage}
-    for stage in Stage:
+def place_workers(args: Any, num_gpus: int, stages: Sequence[Stage] = tuple(Stage)) -> list[Placement]:
+    """`stages` are those that have a model."""
+    listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in stages}
+    counts = {stage: getattr(args, f"nebula_{stage}_workers") or len(listed[stage]) for stage in stages}
+    for stage in stages:
         if listed[stage] and counts[stage] != len(listed[stage]):
             raise LaunchError(
                 f"--nebula-{stage}-devices must name a GPU for each of the {counts[stage]} {stage} workers"
             )
     if num_gpus == 0:
-        return [Placement(stage, None) for stage in Stage for _ in range(counts[stage] or 1)]
+        return [Placement(stage, None) for stage in stages for _ in range(counts[stage] or 1)]
 
     unlisted = [gpu for gpu in range(num_gpus) if not any(gpu in gpus for gpus in listed.values())]
-    missing = {stage: 0 if listed[stage] else counts[stage] for stage in Stage}
+    missing = {stage: 0 if listed[stage] else counts[stage] for stage in stages}
     # A drafter can feed about three targets. Otherwise a pool of unstated size takes the GPUs that are left.
-    if not any(counts.values()):
+    if Stage.DRAFT in stages and not any(counts.values()):
         missing[Stage.DRAFT] = counts[Stage.DRAFT] = max(num_gpus // 4, 1)
-    for stage in Stage:
+    for stage in stages:
         if not counts[stage]:
             missing[stage] = max(len(unlisted) - sum(missing.values()), 1)
     if num_gpus == 1 and max(missing.values()) <= 1:
@@ -48,7 +49,9 @@ def place_workers(args: Any, num_gpus: int) -> list[Placement]:
         )
     free = iter(unlisted)
     return [
-        Placement(stage, gpu) for stage in Stage for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
+        Placement(stage, gpu)
+        for stage in stages
+        for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
     ]
 
 

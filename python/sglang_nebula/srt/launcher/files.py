@@ -1,5 +1,6 @@
 """Keeps a server's socket files private, and sees that none of its files outlives it."""
 
+import copy
 import multiprocessing
 import os
 import tempfile
@@ -24,6 +25,14 @@ def make_private(port_args: Any) -> tuple[str, Connection]:
         os.unlink(getattr(port_args, f"{name}_ipc_name").removeprefix("ipc://"))
         setattr(port_args, f"{name}_ipc_name", f"ipc://{directory}/{name}")
     return directory, lease
+
+
+def beside(port_args: Any) -> Any:
+    """Sockets for the draft port, in the same directory. It reads the same load reports."""
+    twin = copy.copy(port_args)
+    for name in _SOCKETS:
+        setattr(twin, f"{name}_ipc_name", getattr(port_args, f"{name}_ipc_name") + "-draft")
+    return twin
 
 
 def remove_metrics_at_exit() -> None:

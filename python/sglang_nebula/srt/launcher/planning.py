@@ -8,7 +8,7 @@ from sglang.srt import platforms
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.utils.common import get_free_cpu_memory
 
-from sglang_nebula.cluster.budget import MIN_TOKENS, BudgetError, Footprint, split_memory
+from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, BudgetError, Footprint, split_memory
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy, headroom
@@ -17,11 +17,13 @@ from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profil
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
-from sglang_nebula.srt.deployment import Deployment, StagePlan
+from sglang_nebula.srt.deployment import Deployment, StagePlan, WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.launcher import draft_port
 from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers, visible_gpus
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
+from sglang_nebula.worker import lookup
 from sglang_nebula.worker.drafter import USUAL_LAG
 
 logger = logging.getLogger(__name__)
@@ -45,22 +47,26 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             "machine with no accelerator visible"
         )
     visible = [] if on_cpu else visible_gpus()
-    placements = place_workers(args, len(visible))
-    flags = {stage: _model_flags(stage, args, given, depth) for stage in Stage}
-    configs = {stage: load_config(flags[stage]) for stage in reversed(Stage)}
-    if not args.skip_tokenizer_init:
+    lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
+    modelled = [Stage.TARGET] if lookups else list(Stage)
+    placements = place_workers(args, len(visible), modelled)
+    flags = {stage: _model_flags(stage, args, given, depth) for stage in modelled}
+    configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
+    if not (args.skip_tokenizer_init or lookups):
         check_tokenizers(args)
 
     footprints = {
-        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in Stage
+        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in modelled
     }
     profile = _matching_profile(args, footprints) if args.nebula_profile else None
     rooms = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))]
+    host_bytes = int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9))
+    host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
     try:
         budget = split_memory(
             placements,
             footprints,
-            host_bytes=int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9)),
+            host_bytes=host_bytes,
             gpu_bytes={each.gpu: rooms[each.gpu] for each in placements if each.gpu is not None},
             arena_tokens=given.get("max_total_tokens"),
             cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
@@ -82,9 +88,22 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             max_running=max_running,
             costs=stage_costs(profile, stage) if profile else None,
         )
-        for stage in Stage
+        for stage in modelled
     }
-    workers = plan_workers(placements, visible, stages_apart=args.nebula_overlap == "on")
+    workers = plan_workers(placements, visible, stages_apart=args.nebula_overlap == "on" and not lookups)
+    if lookups:
+        stages[Stage.DRAFT] = _plan_lookup(args, stages[Stage.TARGET], len(workers), max_running)
+        workers += [WorkerPlan(stage=Stage.DRAFT, device="none", environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
+    service = None
+    if args.nebula_draft_port:
+        # SGLang's scheduler applies the target's limit to every request.
+        longest = min(*(plan.max_length for plan in stages.values()), budget.arena_tokens)
+        service = draft_port.plan_service(args, given, flags[Stage.DRAFT], configs[Stage.DRAFT], longest)
+    if args.nebula_draft_prompt_tokens and args.nebula_draft_prompt_tokens + depth >= stages[Stage.DRAFT].max_length:
+        raise LaunchError(
+            f"--nebula-draft-prompt-tokens must leave room for output in the {stages[Stage.DRAFT].max_length} tokens "
+            "that a drafter holds of one request"
+        )
     drafting, verifying = ({each.device for each in workers if each.stage is stage} for stage in Stage)
     if args.nebula_overlap == "on" and (shared := drafting & verifying):
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
@@ -95,7 +114,9 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=args.nebula_overlap,
+            draft_priority=args.nebula_draft_priority if service else None,
             draft_context=stages[Stage.DRAFT].max_length,
+            draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=_prefill_chunk(args),
             restore_full=args.nebula_kv_restore == "full",
         ),
@@ -111,6 +132,22 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,
+        draft_service=service,
+    )
+
+
+def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: int) -> StagePlan:
+    """Its pool only limits the tokens that it keeps, so it has room for all that the targets hold."""
+    pages = -(-target.pool_tokens * num_targets // lookup.PAGE_SIZE) + max_running
+    return StagePlan(
+        server_args={},
+        weight_bytes=0,
+        token_bytes=0,
+        pool_tokens=pages * lookup.PAGE_SIZE,
+        max_length=target.max_length,
+        max_batch=_MAX_BATCH["cuda"][Stage.DRAFT],
+        batch_limit=args.nebula_draft_batch,
+        costs=lookup.COSTS,
     )
 
 

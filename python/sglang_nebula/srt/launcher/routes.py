@@ -56,7 +56,7 @@ class _Caller:
         return Response(body, int(status), media_type="application/json")
 
 
-def add_routes(http_server: ModuleType, rpc_endpoint: str) -> None:
+def add_routes(http_server: ModuleType, rpc_endpoint: str, author: Stage) -> None:
     router, call = APIRouter(), _Caller(rpc_endpoint)
     for_admins = auth_level(AuthLevel.ADMIN_OPTIONAL)
 
@@ -79,9 +79,9 @@ def add_routes(http_server: ModuleType, rpc_endpoint: str) -> None:
     async def trace(seconds: Annotated[float, Query(gt=0)] = 10.0) -> Response:
         return await call("trace", seconds=seconds)
 
-    # SGLang takes any message from its scheduler as a sign of health, even a refusal for want of a target.
+    # SGLang takes any message from its scheduler as a sign of health, even a refusal for want of a worker.
     async def if_serving(check: Callable[[], Awaitable[Response]]) -> Response:
-        reply = await call("health")
+        reply = await call("health", role=str(author))
         return await check() if reply.status_code == HTTPStatus.OK else reply
 
     @router.get("/health", include_in_schema=False)

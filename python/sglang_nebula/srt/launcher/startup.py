@@ -15,12 +15,13 @@ from sglang.srt.entrypoints import engine
 from sglang.srt.environ import envs
 
 from sglang_nebula.cluster.processes import run_until_orphaned
+from sglang_nebula.core.messages import TARGET
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.coordinator.main import run_coordinator
 from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.hooks import install_hooks
-from sglang_nebula.srt.launcher import api, files
+from sglang_nebula.srt.launcher import api, draft_port, files
 from sglang_nebula.srt.launcher.planning import plan_deployment
 from sglang_nebula.srt.launcher.routes import add_routes
 from sglang_nebula.srt.launcher.supported import check_flags
@@ -42,7 +43,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
             raise LaunchError(f"{name} is not supported with --spec-mode nebula")
     depth = check_flags(server_args)
     # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
-    install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS)
+    install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS | (draft_port.HOOKS if server_args.nebula_draft_port else {}))
     declare_resolution(server_args, "nebula", **algorithm_flags(depth))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
@@ -71,27 +72,39 @@ def _launch(
     if server_args.enable_metrics:
         files.remove_metrics_at_exit()
     if http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
-        add_routes(http_server, port_args.rpc_ipc_name)
+        add_routes(http_server, port_args.rpc_ipc_name, TARGET)
 
-    context = multiprocessing.get_context("spawn")
-    reader, writer = context.Pipe(duplex=False)
-    arguments = (server_args, port_args, dict(os.environ), directory, lease, writer)
+    context, deployment = multiprocessing.get_context("spawn"), server_args._deployment
+    (reader, writer), (for_front, to_front) = context.Pipe(duplex=False), context.Pipe(duplex=False)
+    arguments = (server_args, port_args, files.beside(port_args), dict(os.environ), directory, lease, writer)
     process = context.Process(target=run_until_orphaned, args=(os.getpid(), run_coordinator, *arguments))
+    processes = [process]
+    if deployment.draft_service:
+        call = (os.getpid(), draft_port.run_front, deployment, files.beside(port_args), for_front)
+        processes.append(context.Process(target=run_until_orphaned, args=call, name=draft_port.PROCESS_NAME))
     # The coordinator computes nothing. Hiding the GPUs keeps its memory off them, and its code the same anywhere.
     # Workers on a CPU inherit its OpenMP settings.
-    settings = server_args._deployment.workers[0].environment
+    settings = deployment.workers[0].environment
     with _environment(**settings | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": detect.NAME}):
-        process.start()
-    writer.close()
-    lease.close()
+        for each in processes:
+            each.start()
+    for end in (writer, lease, for_front):
+        end.close()
     infos: list[dict[str, Any]] = []
+
+    def wait_for_ready() -> None:
+        with to_front:
+            infos.extend(engine._wait_for_scheduler_ready([reader], [process]))
+            if deployment.draft_service:
+                to_front.send(infos)
+
     result = engine.SchedulerInitResult(
         scheduler_infos=infos,
-        all_child_pids=[process.pid],
-        wait_for_ready=lambda: infos.extend(engine._wait_for_scheduler_ready([reader], [process])),
+        all_child_pids=[each.pid for each in processes],
+        wait_for_ready=wait_for_ready,
         block_until_scheduler_exits=process.join,
     )
-    return result, [process]
+    return result, processes
 
 
 def _launch_detokenizer(

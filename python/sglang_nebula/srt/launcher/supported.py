@@ -81,6 +81,10 @@ _REFUSED = {
     "enable_eplb",
     "expert_distribution_recorder_mode",
 }
+_NEED_A_DRAFT_MODEL = (
+    "speculative_draft_",
+    *(f"nebula_draft_{name}" for name in ("devices", "dtype", "kv_tokens", "prompt_tokens", "port")),
+)
 DEFAULT_DEPTH = 4
 MAX_DEPTH = 32
 _SHORTEST_TIMEOUT_S = 1  # two heartbeats
@@ -108,9 +112,15 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode nebula")
         if name in NEBULA_FIELDS:
             _check_value(name, value)
+        if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
+            raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
+    if "nebula_draft_priority" in given and "nebula_draft_port" not in given:
+        raise LaunchError("--nebula-draft-priority needs --nebula-draft-port")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
-    if not server_args.speculative_draft_model_path:
-        raise LaunchError("--spec-mode nebula needs a draft model: add --speculative-draft-model-path")
+    if server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
+        raise LaunchError(
+            "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
+        )
     for name in ("model_path", "speculative_draft_model_path"):
         path = str(given.get(name))
         if path.startswith(("/", ".")) and not os.path.exists(path):
@@ -135,8 +145,9 @@ def _check_value(name: str, value: Any) -> None:
     kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
-    if kind is int and not (isinstance(value, int) and value > 0):
-        raise LaunchError(f"{flag_name(name)} must be a positive integer, not {value!r}")
+    least = int(name != "nebula_draft_priority")
+    if kind is int and not (isinstance(value, int) and value >= least):
+        raise LaunchError(f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
     if kind is float:
         _check_timeout(name, value)
 

@@ -1,0 +1,123 @@
+"""SGLang's Scheduler behind a second HTTP server too, whose requests the draft model answers.
+
+SGLang carries a return route with each request, for servers with several tokenizer workers. Ours marks the draft port.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import zmq
+from sglang.srt.managers.io_struct import HealthCheckOutput, ShutdownReq, sock_recv, sock_send
+from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+from sglang.srt.managers.tokenizer_manager import stamp_http_worker_ipc
+from sglang.srt.managers.utils import is_health_check_generate_req
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+
+from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.srt.coordinator.queues import BoundedScheduler
+from sglang_nebula.srt.deployment import DraftService
+
+# A client can set a request's route and its cache key, so this must not be guessed.
+_ROUTE = secrets.token_hex(16)
+
+
+def author_of(item: Any) -> Stage:
+    """Of a request or a message. A batch of outputs is all for one port."""
+    routes = getattr(item, "http_worker_ipcs", None) or [getattr(item, "http_worker_ipc", None)]
+    return DRAFT if routes[0] == _ROUTE else TARGET
+
+
+class _Switch:
+    def __init__(self, main: Any, draft: Any) -> None:
+        self._main, self._draft = main, draft
+
+    def send_output(self, output: Any, recv_obj: Any = None) -> None:
+        (self._draft if DRAFT in (author_of(output), author_of(recv_obj)) else self._main).send_output(output, recv_obj)
+
+
+class _Streamer(SchedulerOutputStreamer):
+    def stream_output(self, reqs: list[Any], *args: Any, **kwargs: Any) -> None:
+        for author in Stage:
+            if part := [req for req in reqs if author_of(req) is author]:
+                super().stream_output(part, *args, **kwargs)
+
+
+class TwoPortScheduler(BoundedScheduler):
+    ipc_channels: Any
+
+    def __init__(self, server_args: Any, port_args: Any, service: DraftService | None, draft_port_args: Any) -> None:
+        self._service, self._draft_port_args = service, draft_port_args
+        self._channels: Any = None
+        super().__init__(server_args, port_args)
+        self._draft_tokenizer = None
+        if service and not self.skip_tokenizer_init:
+            options = {name: service.server_args.get(name) for name in ("revision", "trust_remote_code")}
+            self._draft_tokenizer = get_tokenizer(service.server_args["model_path"], **options)
+
+    @property
+    def input_sockets(self) -> list[Any]:
+        ports = filter(None, (self.ipc_channels, self._channels))
+        return [socket for each in ports for socket in (each.recv_from_tokenizer, each.recv_from_rpc)]
+
+    def init_ipc_channels(self, port_args: Any) -> None:
+        super().init_ipc_channels(port_args)
+        if self._service:
+            self._channels = SchedulerIpcChannels.create(
+                port_args=self._draft_port_args,
+                is_rank_zero=True,
+                skip_tokenizer_init=self.skip_tokenizer_init,
+                metrics_enabled=False,
+                enable_scripted_runtime=False,
+            )
+            senders = {
+                name: _Switch(getattr(self.ipc_channels, name), getattr(self._channels, name))
+                for name in ("send_to_tokenizer", "send_to_detokenizer")
+            }
+            self.ipc_channels = replace(self.ipc_channels, **senders)
+
+    def get_output_streamer_class(self) -> Any:
+        return _Streamer if self._service else SchedulerOutputStreamer
+
+    def ingest_requests(self) -> None:
+        super().ingest_requests()
+        if not self._service:
+            return
+        for call in _arrived(self._channels.recv_from_rpc):
+            sock_send(self._channels.recv_from_rpc, self.handle_rpc_request(call))
+        for message in _arrived(self._channels.recv_from_tokenizer):
+            stamp_http_worker_ipc(message, _ROUTE)
+            if is_health_check_generate_req(message):
+                # Its route has just asked whether a drafter is ready.
+                self._channels.send_to_tokenizer.send_output(HealthCheckOutput())
+            elif not isinstance(message, ShutdownReq):
+                self.request_receiver.unwrap_pickle_wrapper([message])
+                self.process_input_requests([message])
+
+    def init_req_max_new_tokens(self, req: Any) -> None:
+        """SGLang calls this for each new request, which it has set up for the target."""
+        if self._service and author_of(req) is DRAFT:
+            req.tokenizer, req.vocab_size = self._draft_tokenizer, self._service.vocab_size
+            req.eos_token_ids = self._service.eos_token_ids
+            req.extra_key = f"{_ROUTE}{req.extra_key or ''}"  # its cached pages hold no KV of the target's
+            params, room = req.sampling_params, self._service.max_length - len(req.origin_input_ids)
+            params.max_new_tokens = room if params.max_new_tokens is None else min(params.max_new_tokens, room)
+        super().init_req_max_new_tokens(req)
+
+    def abort_request(self, recv_req: Any) -> None:
+        """A client aborts only requests of its own port. The scheduler's own aborts come with a reason."""
+        if self._service and not recv_req.finished_reason:
+            with self.showing(lambda req: author_of(req) is author_of(recv_req)):
+                super().abort_request(recv_req)
+        else:
+            super().abort_request(recv_req)
+
+
+def _arrived(socket: Any) -> Iterator[Any]:
+    while True:
+        try:
+            yield sock_recv(socket, zmq.NOBLOCK)
+        except zmq.Again:
+            return
