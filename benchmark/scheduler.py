@@ -7,14 +7,13 @@ All use the built-in profile, and the paper's 2D+2T with batch limits of 128 and
 
 import contextlib
 import statistics
-import sys
 import time
 import tracemalloc
 from dataclasses import replace
 from unittest import mock
 
 from paper import AS_BUILT, POOLED, PROFILE
-from tables import print_header, print_row
+from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.core.messages import Prepare
 from sglang_nebula.core.scheduler import Scheduler
@@ -133,7 +132,4 @@ if __name__ == "__main__":
         "planning": print_planning,
         "growth": print_growth,
     }
-    if unknown := set(sys.argv[1:]) - set(tables):
-        sys.exit(f"no table {unknown.pop()!r}\n\n{__doc__}")
-    for name in sys.argv[1:] or tables:
-        tables[name]()
+    print_chosen(tables, __doc__)

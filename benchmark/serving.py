@@ -2,13 +2,16 @@
 
     python benchmark/serving.py speed [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
     python benchmark/serving.py kv
+    python benchmark/serving.py compression --dataset question.jsonl
 
 `speed` is SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, under SGLang's serving benchmark: greedy, 48 new
-tokens, after the model-written chat prompts of prompts.jsonl. `kv` is the 360M model on two targets.
+tokens, after the model-written chat prompts of prompts.jsonl. `kv` is the 360M model on two targets. `compression`
+asks the 360M model to summarise the longest prompts of a Spec-Bench or ShareGPT file, joined and cut to 2,000 tokens.
 """
 
 import argparse
 import shlex
+import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,6 +23,7 @@ import psutil
 import requests
 from huggingface_hub import snapshot_download
 from tables import print_header, print_row
+from transformers import AutoTokenizer
 
 from sglang_nebula.sweep.datasets import read_exchanges
 from sglang_nebula.sweep.points import Level, Traffic
@@ -108,9 +112,61 @@ def print_kv(logs):
             print_row(rule, count, f"{prompt_tokens:,}", *(f"{each:,.0f}" for each in figures))
 
 
+def long_prompts(dataset, count=6, length=2000):
+    tokenizer = AutoTokenizer.from_pretrained(smol("360M"))
+    texts = sorted((each.prompt for each in read_exchanges(dataset)), key=len, reverse=True)
+    head = tokenizer.encode("<|im_start|>user\n")
+    tail = tokenizer.encode("\n\nSummarise the text above.<|im_end|>\n<|im_start|>assistant\n")
+    for index in range(count):
+        body = tokenizer.encode("\n\n".join(texts[4 * index : 4 * index + 4]))
+        yield head + body[: length - len(head) - len(tail)] + tail
+
+
+def print_compression(logs, dataset):
+    def drafter(url):
+        return requests.get(f"{url}/nebula/status", timeout=60).json()["workers"][0]
+
+    draft = "Draft prefill, s", "Draft round, ms", "Draft KV, tokens"
+    print_header("The drafter sees", *draft, "Accepted", "Tokens a round", "Request, s")
+    for kept in (None, 1024, 256):
+        flags = [
+            *nebula("360M"),
+            "--nebula-depth",
+            "fixed",
+            *(["--nebula-draft-prompt-tokens", str(kept)] * bool(kept)),
+        ]
+        with launched(flags, logs / f"{kept}.log") as url, ThreadPoolExecutor(1) as thread:
+            began, held, metas = time.perf_counter(), [], []
+            for prompt in long_prompts(dataset):
+                body = {"input_ids": prompt, "sampling_params": {"temperature": 0, "max_new_tokens": 64}}
+                reply = thread.submit(requests.post, f"{url}/generate", json=body, timeout=3600)
+                while wait([reply], timeout=1).not_done:
+                    held.append(drafter(url)["kv_tokens_in_use"])
+                metas.append(reply.result().json()["meta_info"])
+            seconds = time.perf_counter() - began
+            events = requests.get(f"{url}/nebula/trace", {"seconds": seconds}, timeout=60).json()["traceEvents"]
+        # The drafter is the trace's first process.
+        prefills, rounds = (
+            [each["dur"] / 1e6 for each in events if (each["pid"], each["name"]) == (1, name)]
+            for name in ("prefill", "round")
+        )
+        accepted, proposed, tokens, verified = (
+            sum(meta[name] for meta in metas)
+            for name in ("spec_num_correct_drafts", "spec_num_proposed_drafts", "completion_tokens", "spec_verify_ct")
+        )
+        # A prompt's last chunk may be computed in its first round, so count all time beyond a typical round.
+        round_s = statistics.median(rounds)
+        prefill_s = (sum(prefills) + sum(rounds) - round_s * len(rounds)) / len(metas)
+        figures = f"{accepted / proposed:.0%}", f"{tokens / verified:.2f}", f"{seconds / len(metas):.1f}"
+        print_row(
+            f"{kept:,}" if kept else "All", f"{prefill_s:.1f}", f"{1e3 * round_s:.0f}", f"{max(held):,}", *figures
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["speed", "kv"])
+    parser.add_argument("table", choices=["speed", "kv", "compression"])
+    parser.add_argument("--dataset", type=Path, help="for compression")
     # Plain runs twice, which shows how far the machine drifts.
     order = ["plain", "nebula", "useless", "plain", "stock"]
     parser.add_argument("--servers", nargs="*", choices=sorted(set(order)), default=order)
@@ -119,8 +175,10 @@ def main():
     print(f"Measured. The logs are in {logs}.")
     if args.table == "speed":
         print_speed(logs, args.servers, args.llama_cpp)
-    else:
+    elif args.table == "kv":
         print_kv(logs)
+    else:
+        print_compression(logs, args.dataset or parser.error("compression needs --dataset"))
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ BUGS = {
         "foreign|trusted",
     ),
     "a compressed tail is cached": (Request.compress, ", spare_pages),", "),", "trusted"),
-    "a late draft is still awaited": (Deadlines._give_up, "ticket.ends_turn = False", "pass", "."),
+    "a late draft is still awaited": (Deadlines._give_up, "ticket.ends_turn = False", "pass", "1: not the target"),
     "a repeated DONE is believed": (Scheduler.receive, " and batch is batch.worker.running", "", "6: a stale"),
     "a successor waits for a lost step": (failover.recall, "outbox.drop(other.prepared)", "pass", "no progress"),
     "requests wait for a drafter": (Router.route, "self._drafters and ", "", "no progress"),

@@ -97,7 +97,7 @@ def test_the_draft_port_has_sglangs_api_and_the_drafts_own_limits(models, draft)
 def test_an_abort_stays_on_its_port(ports, aborted):
     server, lengths = ports[0], (500, 120)
     streams = [
-        port.stream(small_prompt(4), length, {"rid": "same"}, ignore_eos=True)
+        port.stream(small_prompt(4), length, {"rid": f"same{aborted}"}, ignore_eos=True)
         for port, length in zip(ports, lengths, strict=True)
     ]
     for stream in streams:
@@ -105,7 +105,7 @@ def test_an_abort_stays_on_its_port(ports, aborted):
     server.post("/pause_generation", {"mode": "in_place"})
     try:
         assert server.status()["requests"]["active"] == 2
-        ports[aborted].post("/abort_request", {"rid": "same"})
+        ports[aborted].post("/abort_request", {"rid": f"same{aborted}"})
         wait_for(lambda: server.status()["requests"]["active"] < 2)
     finally:
         server.post("/continue_generation", {})

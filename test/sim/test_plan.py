@@ -37,6 +37,12 @@ def test_the_verdict_comes_first_and_a_plot_is_written(capsys, tmp_path):
     assert (tmp_path / "plan.svg").stat().st_size > 0
 
 
+def test_only_a_pool_serves_a_draft_load_without_setting_a_device_aside(capsys):
+    result = json.loads(plan(capsys, "--devices", 2, *SMALL, "--depth", 2, "--draft-load", 0.02, "--json"))
+    assert "--nebula-draft-port" in result["pooled"]["command"]
+    assert "--dp-size 1" in result["plain"]["command"]
+
+
 @pytest.fixture
 def fast_draft(tmp_path):
     profile = load_profile("rtx4090-qwen3")

@@ -112,7 +112,8 @@ class FaultyCluster(VirtualCluster):
 
     def run(self):
         rng, began = self.rng, 0.4  # by which time the first workers have loaded
-        prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 24))] for _ in range(4)]
+        prompts = [[rng.randrange(50) for _ in range(rng.randint(1, 24))] for _ in range(3)]
+        prompts += [each[: rng.randint(1, len(each))] for each in prompts[:2]]
         clients = [self._client(rng.choice(prompts)) for _ in range(12)]
         for client in clients:
             self.at(began + rng.random() * 0.6, partial(self._admit, client, client.prompt))

@@ -1,6 +1,7 @@
 """Plays the coordinator's part around the core: host pages, a small prefix cache, and ending requests."""
 
 from itertools import count
+from os.path import commonprefix
 
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Heartbeat, Ready, Sampling, Stage
@@ -43,7 +44,9 @@ class Frontend:
         self._epochs = count(1)
 
     def admit(self, prompt, new_tokens, now=0.0, speculate=True, rank=0, author=Stage.TARGET, **sampling):
-        shared = (self.cache or {}).get((author, *prompt), [])[:-1]
+        key = (author, *prompt[:-1])
+        hits = [pages[: max(len(commonprefix([key, each])) - 1, 0)] for each, pages in (self.cache or {}).items()]
+        shared = max(hits, key=len, default=[])
         request = Request(
             next(self._epochs),
             list(prompt),

@@ -176,7 +176,7 @@ class VirtualWorker:
         held = self.held[work.epoch]
         tokens = held.tokens[: work.end] + (work.assumed or [])
         assert work.trusted < work.end + len(work.assumed or ()) == len(tokens)
-        assert all(held.kv[i] == tuple(tokens[: i + 1]) for i in range(work.trusted)), "trusted wrong KV"
+        assert all(held.kv.get(i) == tuple(tokens[: i + 1]) for i in range(work.trusted)), "trusted wrong KV"
         self.recomputed += len(tokens) - work.trusted
         outcome = Outcome(work.epoch, [])
         if work.end == len(held.tokens) and self.spec.stage is Stage.DRAFT and not held.sampling.is_own:

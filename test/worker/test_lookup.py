@@ -1,0 +1,48 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_nebula.worker.lookup import LookupDrafter
+from support.toy import job
+
+
+def propose(tokens, depth=4):
+    return LookupDrafter()([job(tokens, depth=depth)])[0].tokens
+
+
+@pytest.mark.parametrize(
+    ("tokens", "proposals"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2], [3, 4, 5, 6]),
+        ([1, 2, 3, 9, 1, 2, 4, 9, 9, 9, 1, 2], [4, 9, 9, 9]),
+        ([0, 1, 2, 3, 8, 1, 2, 4, 9, 0, 1, 2], [3, 8, 1, 2]),
+        ([5, 6, 5, 6], [5, 6, 5, 6]),
+        ([0xD800, 200_000, 7, 0xD800, 200_000], [7, 0xD800, 200_000, 7]),
+        ([1, 2, 3, 1], []),
+        ([1], []),
+    ],
+    ids=["a repeat", "the latest", "the longest", "a loop", "any id", "one token is too few", "nothing"],
+)
+def test_it_proposes_what_followed_the_best_match(tokens, proposals):
+    assert propose(tokens) == proposals
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=40))
+def test_its_search_equals_a_plain_one(tokens):
+    matches = [
+        (length, end)
+        for length in range(2, 9)
+        for end in range(length, len(tokens))
+        if tokens[end - length : end] == tokens[-length:]
+    ]
+    assert propose(tokens, depth=1) == ([tokens[max(matches)[1]]] if matches else [])
+
+
+def test_it_follows_a_growing_request_and_forgets_what_a_lookahead_assumed():
+    drafter, step = LookupDrafter(confidences=True), job([1, 2, 3, 4, 5, 1], depth=2)
+    step.work.assumed = [2, 3]
+    (outcome,) = drafter([step])
+    assert (outcome.tokens, outcome.confidences) == ([4, 5], pytest.approx([2 / 3, 3 / 4]))
+    step.sequence.tokens += [3, 4]
+    step.work.assumed, step.work.end = None, 8
+    assert drafter([step])[0].tokens == [5, 1]
