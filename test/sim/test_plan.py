@@ -70,7 +70,8 @@ def test_a_limit_that_nothing_meets_is_reported_with_the_best_there_is(capsys):
 def test_printed_figures_are_those_of_the_whole_workload(capsys, fast_draft, load):
     common = ["--profile", fast_draft, "--requests", 64, "--new-tokens", 24, "--depth", 4, "--json"]
     pooled = json.loads(plan(capsys, *common, "--devices", 2, *load))["pooled"]
-    layout = [f"--{name.replace('_', '-')}={pooled[name]}" for name in ("draft_batch", "target_batch", "max_running")]
+    names = "draft_batch", "target_batch", "max_running", "overlap"
+    layout = [f"--{name.replace('_', '-')}={pooled[name]}" for name in names]
     main(["simulate", *map(str, common + (load if "--rate" in load else [])), *layout])
     alone = json.loads(capsys.readouterr().out)
     assert (pooled["max_running"] == 64) == ("--rate" in load)

@@ -60,18 +60,18 @@ def test_even_forced_overlap_takes_nothing_from_certain_work(case):
     assert on[: len(off) // 2] == off[: len(off) // 2]
 
 
-BUSY = Workload(requests=48, clients=8, new_tokens=64, acceptance=0.8, draft_load=0.3)
+BUSY = Workload(requests=48, clients=8, acceptance=0.8, draft_load=0.3)
 
 
 def test_priority_shields_speculation_at_the_cost_of_own_requests():
-    first, fair = (simulate(scenario(workload=BUSY, draft_batch=24, draft_priority=each)) for each in (10, 0))
-    alone = simulate(scenario(workload=replace(BUSY, draft_load=0), draft_batch=24))
+    first, fair = (simulate(scenario(workload=BUSY, draft_batch=128, draft_priority=each)) for each in (10, 0))
+    alone = simulate(scenario(workload=replace(BUSY, draft_load=0), draft_batch=128))
     assert first[0].tokens_per_s > 0.98 * alone[0].tokens_per_s > fair[0].tokens_per_s
     assert 0 < first[0].own.tokens_per_s < fair[0].own.tokens_per_s
 
 
 def test_emulation_serves_both_kinds_of_client_as_simulated():
-    case = scenario(workload=replace(BUSY, requests=8, clients=4), draft_batch=32, overlap="auto")
+    case = scenario(workload=replace(BUSY, requests=8, clients=4, new_tokens=48), draft_batch=32, overlap="auto")
     emulated, simulated = emulate(case)[0], simulate(case)[0]
     assert emulated.own.tokens_per_s > 0.3 * simulated.own.tokens_per_s
     assert emulated.tokens_per_s > 0.3 * simulated.tokens_per_s

@@ -13,7 +13,9 @@ from sglang_nebula.srt.launcher.devices import plan_workers
 
 def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10):
     monkeypatch.setattr(resizing, "get_free_cpu_memory", lambda: free_gib * GIB)
-    workers = plan_workers([Placement(Stage.TARGET, each) for each in used], gpus)
+    workers = plan_workers(
+        [Placement(stage, each) for each in used for stage in ([Stage.TARGET] if gpus else Stage)], gpus
+    )
     plan = SimpleNamespace(weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
     deployment = SimpleNamespace(
         gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan)

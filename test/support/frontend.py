@@ -1,7 +1,7 @@
 """Plays the coordinator's part around the core: host pages, a small prefix cache, and ending requests."""
 
-from itertools import count
-from os.path import commonprefix
+from itertools import count, takewhile
+from operator import eq
 
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Heartbeat, Ready, Sampling, Stage
@@ -44,8 +44,11 @@ class Frontend:
         self._epochs = count(1)
 
     def admit(self, prompt, new_tokens, now=0.0, speculate=True, rank=0, author=Stage.TARGET, **sampling):
-        key = (author, *prompt[:-1])
-        hits = [pages[: max(len(commonprefix([key, each])) - 1, 0)] for each, pages in (self.cache or {}).items()]
+        hits = [
+            pages[: len(list(takewhile(bool, map(eq, prompt[:-1], tokens))))]
+            for (owner, *tokens), pages in (self.cache or {}).items()
+            if owner is author
+        ]
         shared = max(hits, key=len, default=[])
         request = Request(
             next(self._epochs),

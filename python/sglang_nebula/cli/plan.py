@@ -100,7 +100,7 @@ def _row(option: Option) -> list[str]:
 
 def _describe(option: Option) -> dict[str, Any]:
     layout, summary = option.scenario.layout, option.summary
-    settings = ("draft_workers", "target_workers", "draft_batch", "target_batch", "max_running")
+    settings = ("draft_workers", "target_workers", "draft_batch", "target_batch", "max_running", "overlap")
     figures = ("tokens_per_s", "rounds_per_s", "time_per_token_ms", "time_to_first_token_ms")
     return {
         **{name: getattr(layout, name) for name in settings},

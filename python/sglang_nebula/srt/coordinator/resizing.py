@@ -21,7 +21,7 @@ def plan_new_worker(
     if needed > free:
         raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
 
-    if not deployment.stages[stage].server_args:
+    if not deployment.stages[stage].weight_bytes:
         if gpu is not None:
             raise ResizeError("an n-gram drafter takes no device")
         return next(each for each in deployment.workers if each.stage is stage)

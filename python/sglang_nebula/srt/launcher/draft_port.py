@@ -28,6 +28,7 @@ from sglang_nebula.srt.launcher.supported import flag_group
 
 PROCESS_NAME = "draft-port"
 NUM_PROCESSES = 2
+_LAST_PORT = 65535
 _MODEL_FLAGS = {"model_path", "revision", "trust_remote_code", "download_dir", "json_model_override_args"}
 # Of the main port's flags for serving, all apply here but those that describe the target, or a port.
 _NOT_SHARED = (
@@ -48,7 +49,7 @@ _ALSO_SHARED = {"log_level", "log_level_http", "enable_priority_scheduling", "de
 def plan_service(args: Any, given: dict[str, Any], flags: dict[str, Any], config: Any, max_length: int) -> DraftService:
     """`flags` and `config` are the drafters'."""
     port = args.nebula_draft_port
-    if port == args.port or not is_port_available(port):
+    if port == args.port or port > _LAST_PORT or not is_port_available(port):
         raise LaunchError(f"--nebula-draft-port {port} is not a free port, other than --port")
     shared = {
         name: value
