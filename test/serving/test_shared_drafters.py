@@ -16,7 +16,7 @@ from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
 from support.server import Server, concurrently, launch, nebula_flags, request, wait_for
 
-KEPT, DRAFT_CONTEXT, OUTAGE_S = 32, 128, 3
+KEPT, DRAFT_CONTEXT, OUTAGE_S, RUNNING = 32, 128, 3, 6
 OVERLAPS = len(os.sched_getaffinity(0)) > 1
 
 
@@ -28,6 +28,7 @@ def ports(models):
         *nebula_flags(models.qwen3, models.qwen3_draft, 2, 1),
         *("--nebula-draft-port", port, "--nebula-draft-prompt-tokens", KEPT, "--max-total-tokens", 4000),
         *("--nebula-overlap", "on" if OVERLAPS else "off", "--nebula-outage-timeout", OUTAGE_S),
+        *("--max-running-requests", RUNNING, "--nebula-draft-running-requests", RUNNING),
     ]
     with launch(*flags, api_key="key") as server:
         wait_for(lambda: server.log().count("fired up") == 2)
@@ -89,8 +90,23 @@ def test_the_draft_port_has_sglangs_api_and_the_drafts_own_limits(models, draft)
     assert [draft.get(path).status_code for path in ("/health", "/server_info", "/v1/loads")] == [200] * 3
     assert Server(None, draft.port, None, None).get("/v1/models").status_code == 401
     assert draft.post("/generate", request(small_prompt(DRAFT_CONTEXT))).status_code == 400
+    assert draft.post("/pause_generation", {}).status_code == 400
     assert draft.post("/generate", request([330])).status_code == 400, "a token that only the target has"
     assert len(draft.generate(small_prompt(100), None, ignore_eos=True)["output_ids"]) == DRAFT_CONTEXT - 100
+
+
+@pytest.mark.parametrize("flooded", [0, 1])
+def test_a_backlog_on_one_port_does_not_hold_up_the_other(ports, flooded):
+    prompts = [small_prompt(4, index) for index in range(40 * RUNNING)]
+    with ThreadPoolExecutor(1) as thread:
+        backlog = thread.submit(ports[flooded].generate, prompts, 120, ignore_eos=True)
+        wait_for(lambda: ports[0].status()["requests"]["queued"] > 30 * RUNNING)
+        assert len(ports[1 - flooded].generate(small_prompt(4), 4, regex=f"[a-c]{{{4 + flooded}}}")["text"]) > 1
+        requests = ports[0].status()["requests"]
+        assert (requests["active"] <= RUNNING, requests["queued"] > RUNNING) == (True, True)
+        ports[flooded].post("/abort_request", {"abort_all": True})
+    assert len(backlog.result()) == len(prompts)
+    ports[0].wait_until_idle()
 
 
 @pytest.mark.parametrize("aborted", [0, 1])

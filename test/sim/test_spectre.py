@@ -1,4 +1,4 @@
-"""Overlap and shared drafters in the simulator, against docs/overlap.md."""
+"""Overlap and shared drafters in the simulator, against docs/drafting.md."""
 
 from dataclasses import replace
 
@@ -51,8 +51,13 @@ def test_auto_keeps_up_with_the_better_fixed_mode(requests, acceptance, draft_ov
 
 @pytest.mark.parametrize(
     "case",
-    [{"draft_batch": 4}, {"profile": structs.replace(PROFILE, parallel_workers=1)}],
-    ids=["the drafter's batches are full", "the stages share a device"],
+    [
+        {"draft_batch": 4},
+        {"target_workers": 3},
+        {"draft_over_verify": 1.5},
+        {"profile": structs.replace(PROFILE, parallel_workers=1)},
+    ],
+    ids=["the drafter's batches are full", "it feeds three targets", "it is slow", "the stages share a device"],
 )
 def test_even_forced_overlap_takes_nothing_from_certain_work(case):
     workload = Workload(requests=16, new_tokens=32, acceptance=1.0)

@@ -33,6 +33,7 @@ def _number(is_valid: Callable[[float], bool], expected: str) -> Callable[[str],
 
 
 positive = _number(lambda value: 0 < value < math.inf, "a number above 0")
+load = _number(lambda value: 0 <= value < math.inf, "a number from 0 up")
 share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
 
 
@@ -65,7 +66,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     arrivals.add_argument("--rate", type=positive, help="Poisson arrivals a second; default: one burst")
     arrivals.add_argument("--clients", type=count, help="each sends a request when its last one ends")
     parser.add_argument(
-        "--draft-load", type=positive, default=0.0, help="the draft model's own traffic, in drafters that it would fill"
+        "--draft-load", type=load, default=0.0, help="the draft model's own traffic, in drafters that it would fill"
     )
     parser.add_argument("--seed", type=int, default=defaults.seed)
 

@@ -14,7 +14,7 @@ from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity
 from sglang_nebula.sim.pictures import plot_plan
 from sglang_nebula.sim.planner import DEPTHS, Option, Search
-from sglang_nebula.sim.scenario import MAX_OWN_REQUESTS, Scenario
+from sglang_nebula.sim.scenario import Scenario
 
 _NAMES = {"pooled": "Pooled speculation", "colocated": "Co-located speculation", "plain": "Plain decoding"}
 
@@ -128,8 +128,7 @@ def launch_command(scenario: Scenario) -> str:
             "max-running-requests": layout.max_running,
         }
         if scenario.workload.draft_load:
-            # The server counts the requests of both ports.
-            flags |= {"nebula-draft-port": 30001, "max-running-requests": (layout.max_running or 0) + MAX_OWN_REQUESTS}
+            flags["nebula-draft-port"] = 30001
     else:
         # SGLang applies this limit to each replica.
         flags |= {"dp-size": num_replicas(scenario), "max-running-requests": replica_capacity(scenario)}

@@ -18,7 +18,7 @@ from sglang_nebula.core.policy import Overlap
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.sim.emulate import emulate
 from sglang_nebula.sim.pictures import plot_run, write_trace
-from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario
+from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario, ScenarioError
 from sglang_nebula.sim.simulate import simulate
 from sglang_nebula.sim.summary import Summary
 
@@ -73,6 +73,8 @@ def run_emulate(args: argparse.Namespace) -> Output:
 def _scenario(args: argparse.Namespace) -> Scenario:
     given = {name: value for name, value in vars(args).items() if name in Layout.__dataclass_fields__}
     layout = Layout(**given, restore_full=args.kv_restore == "full")
+    if layout.draft_priority != Layout.draft_priority and not args.draft_load:
+        raise ScenarioError("--draft-priority needs --draft-load")
     return Scenario(load_profile(args.profile), layout, workload_from(args), getattr(args, "ideal", False))
 
 

@@ -1,6 +1,6 @@
 """Whether drafters work ahead of verifications (SPECTRE, arXiv 2605.08151), and what follows a rollback.
 
-docs/overlap.md derives the rates.
+docs/drafting.md derives the rates.
 """
 
 from sglang_nebula.core.evidence import Evidence
@@ -48,6 +48,7 @@ class OverlapControl:
         places = sum(each.spec.batch_limit for each in throughput.pools[DRAFT])
         ordinary = throughput.rounds_per_s(requests, context, depth, depth)
         self.is_on = bool(depth and ordinary) and requests <= places and not throughput.stages_share
+        self.is_on = self.is_on and throughput.drafters_keep_up(requests, context, depth)
         if not self.is_on:
             return
         acceptance = self._acceptance()
@@ -64,6 +65,8 @@ class OverlapControl:
             missed = (1 / ordinary - 1 / throughput.rounds_per_s(requests, context, 0, depth)) * steps_per_s
         if_waiting = length * steps_per_s / (1 + rollback * missed)
 
+        # Without lookaheads, the stages can still overlap by taking turns on two halves of the requests.
+        ordinary = max(ordinary, throughput.rounds_per_s(max(requests // 2, 1), context, depth, depth, requests > 1))
         self.steps_plainly = if_plain > if_waiting
         self.is_on = self._policy.overlap == "on" or max(if_plain, if_waiting) > _MARGIN * length * ordinary
 

@@ -8,6 +8,7 @@ from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
 DRAFT_PRIORITY = 10
+MAX_RUNNING_REQUESTS = 1024  # by default, for each author
 
 
 @dataclass(frozen=True, kw_only=True)

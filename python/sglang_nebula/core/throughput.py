@@ -37,6 +37,16 @@ class Throughput:
             (target_share_s + draft_share_s) / self._num_devices,
         )
 
+    def drafters_keep_up(self, requests: int, context: float, depth: int) -> bool:
+        """Whether they have time to spare: a drafter for each request, or a draft that fits beside each verification.
+
+        Targets drift apart, so each needs a draft batch of its own, and any may be verifying half of its share.
+        """
+        feeds = -(-min(requests, len(self.pools[TARGET])) // len(self.pools[DRAFT]))
+        draft_s, _ = self._stage_s(DRAFT, -(-requests // feeds), context, depth + (feeds > 1), 0)
+        target_s, _ = self._stage_s(TARGET, -(-requests // 2), context, 1, depth)
+        return requests <= len(self.pools[DRAFT]) or feeds * draft_s <= target_s
+
     def room(self, stage: Stage, link_s: float) -> float:
         """The tokens that a stage's devices hold, and those that its links restore in `link_s`."""
         sample = self._samples[stage]

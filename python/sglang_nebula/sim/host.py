@@ -9,12 +9,13 @@ from itertools import count
 from sglang_nebula.core.messages import DRAFT, Report, Stage
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
+from sglang_nebula.core.policy import MAX_RUNNING_REQUESTS
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
 from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.sim.background import Background
 from sglang_nebula.sim.records import Clients, Life, Records
-from sglang_nebula.sim.scenario import MAX_OWN_REQUESTS, UNLIMITED, Scenario
+from sglang_nebula.sim.scenario import UNLIMITED, Scenario
 
 
 class Host:
@@ -24,7 +25,8 @@ class Host:
         self._length = workload.prompt_tokens + workload.new_tokens
         self.records = Records()
         last_page = self._pages(workload.requests - 1)[-1]
-        own_pages = range(last_page + 1, last_page + 1 + MAX_OWN_REQUESTS * self._length * bool(workload.draft_load))
+        num_own = MAX_RUNNING_REQUESTS if workload.draft_load else 0
+        own_pages = range(last_page + 1, last_page + 1 + num_own * self._length)
         self.core = Scheduler(scenario.core_policy(), PageLedger(own_pages.stop - 1))
         self._background = Background(scenario, self.core.pages, own_pages, self.records.own_lives)
         for stage in Stage if scenario.ideal else ():

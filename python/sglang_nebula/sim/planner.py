@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sglang_nebula.core.depth import tokens_per_round
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.overlap import tokens_per_step
-from sglang_nebula.core.policy import round_load
+from sglang_nebula.core.policy import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity
 from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario, ScenarioError, Workload
@@ -103,9 +103,10 @@ class Search:
     def _layouts(self, policy: Arrangement, limit: int) -> Iterator[Layout]:
         draft_devices, target_devices = self.profile.draft.devices, self.profile.target.devices
         most_targets = self.devices // target_devices
+        replicas = (self.devices - math.ceil(self.workload.draft_load) * draft_devices) // target_devices
         for depth in [1] if policy == "plain" else self.depths:
             if policy != "pooled":
-                for batch in _batches(limit, most_targets):
+                for batch in _batches(limit, max(replicas, 1)):
                     yield Layout(
                         policy=policy, draft_workers=0, target_workers=most_targets, target_batch=batch, depth=depth
                     )
@@ -136,7 +137,7 @@ def _limited(scenario: Scenario, limit: int) -> Scenario:
 def _serves_own_load(option: Option) -> bool:
     """By Little's law, whether the draft model's own requests fit in the drafters' batches, and so do not pile up."""
     scenario, own = option.scenario, option.summary.own
-    places = scenario.num_workers(Stage.DRAFT) * scenario.batch_limit(Stage.DRAFT)
+    places = min(scenario.num_workers(Stage.DRAFT) * scenario.batch_limit(Stage.DRAFT), MAX_RUNNING_REQUESTS)
     return own is None or scenario.own_tokens_per_s * own.time_per_token_ms / 1e3 <= places
 
 
@@ -187,7 +188,11 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
     }
     capacities = [workers[stage] * batches[stage] / seconds_by_stage[stage] for stage in Stage]
     rate = gain * min(*capacities, running / sum(seconds_by_stage.values()))
-    if workload.draft_load or any(running > workers[stage] * batches[stage] for stage in Stage):
+    if (
+        workload.draft_load
+        or workers[Stage.DRAFT] < min(running, workers[Stage.TARGET])
+        or any(running > workers[stage] * batches[stage] for stage in Stage)
+    ):
         return rate
     step_s = max(seconds_by_stage[Stage.TARGET], seconds_by_stage[Stage.DRAFT] * (1 + 1 / scenario.depth))
     rollback = 1 - workload.acceptance ** (scenario.depth + 1)

@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from sglang_nebula.core.costs import Load, Profile
 from sglang_nebula.core.messages import Ready, Stage
-from sglang_nebula.core.policy import DRAFT_PRIORITY, Overlap, Policy, headroom
+from sglang_nebula.core.policy import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS, Overlap, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 
 Arrangement = Literal["pooled", "colocated", "paired", "plain"]
 UNLIMITED = 1 << 40
-MAX_OWN_REQUESTS = 1024  # of the draft model's that run at once
 
 
 class ScenarioError(ValueError):
@@ -136,7 +135,7 @@ class Scenario:
     def pooled_workers(self) -> dict[str, Ready]:
         self.requests_that_fit(self.kv_tokens(Stage.TARGET))
         workers, cores = {}, self.profile.parallel_workers
-        rows = self.workload.requests + (MAX_OWN_REQUESTS if self.workload.draft_load else 0)
+        rows = self.workload.requests + (MAX_RUNNING_REQUESTS if self.workload.draft_load else 0)
         for stage in Stage:
             (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
             for index in range(self.num_workers(stage)):

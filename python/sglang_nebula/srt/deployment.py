@@ -37,6 +37,7 @@ class DraftService:
     vocab_size: int
     eos_token_ids: set[int] | None
     max_length: int
+    max_running_requests: int  # of the deployment's
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.server_args import ServerArgs
 
-from sglang_nebula.core.policy import DRAFT_PRIORITY
+from sglang_nebula.core.policy import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS
 from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.srt.errors import LaunchError
 
@@ -41,6 +41,9 @@ class NebulaServerArgs(ServerArgs):
         int | None, Arg(help="Of a longer prompt, drafters see this many tokens of the head and tail. Default: all.")
     ] = None
     nebula_draft_port: Annotated[int | None, Arg(help="Also serve the draft model itself, on this port.")] = None
+    nebula_draft_running_requests: Annotated[
+        int, Arg(help="The most running requests of that port, beside --max-running-requests.")
+    ] = MAX_RUNNING_REQUESTS
     nebula_draft_priority: Annotated[
         int, Arg(help="The most speculative batches before one of the draft port's. With 0, the oldest goes first.")
     ] = DRAFT_PRIORITY

@@ -1,10 +1,13 @@
 """SGLang's Scheduler behind a second HTTP server too, whose requests the draft model answers.
 
 SGLang carries a return route with each request, for servers with several tokenizer workers. Ours marks the draft port.
+Each port has a queue and a limit on running requests of its own, and SGLang is shown one port at a time.
 """
 
+import math
 import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +25,8 @@ from sglang_nebula.srt.deployment import DraftService
 
 # A client can set a request's route and its cache key, so this must not be guessed.
 _ROUTE = secrets.token_hex(16)
+# The draft port admits no request while its own hold this share of the arenas.
+_OWN_SHARE = 0.25
 
 
 def author_of(item: Any) -> Stage:
@@ -51,6 +56,9 @@ class TwoPortScheduler(BoundedScheduler):
     def __init__(self, server_args: Any, port_args: Any, service: DraftService | None, draft_port_args: Any) -> None:
         self._service, self._draft_port_args = service, draft_port_args
         self._channels: Any = None
+        self._port = TARGET
+        self._queues: dict[Stage, list[Any]] = {stage: [] for stage in Stage}
+        self.admitted: dict[Stage, set[Any]] = {stage: set() for stage in Stage}
         super().__init__(server_args, port_args)
         self._draft_tokenizer = None
         if service and not self.skip_tokenizer_init:
@@ -61,6 +69,75 @@ class TwoPortScheduler(BoundedScheduler):
     def input_sockets(self) -> list[Any]:
         ports = filter(None, (self.ipc_channels, self._channels))
         return [socket for each in ports for socket in (each.recv_from_tokenizer, each.recv_from_rpc)]
+
+    @property
+    def waiting_queue(self) -> list[Any]:
+        return self._queues[self._port]
+
+    @waiting_queue.setter
+    def waiting_queue(self, reqs: list[Any]) -> None:
+        self._queues[self._port] = reqs
+
+    @property
+    def num_queued(self) -> int:
+        return sum(map(len, self._queues.values())) + len(self.grammar_manager)
+
+    def ports_by_age(self) -> list[Stage]:
+        """When the arenas are short, the port that has waited longer gets the next room."""
+
+        def since(port: Stage) -> float:
+            return min((req.time_stats.wait_queue_entry_time for req in self._queues[port][:1]), default=math.inf)
+
+        return sorted(Stage, key=since) if self._service else [TARGET]
+
+    @contextmanager
+    def queue_of(self, port: Stage) -> Iterator[None]:
+        before, self._port = self._port, port
+        try:
+            yield
+        finally:
+            self._port = before
+
+    @contextmanager
+    def only(self, port: Stage) -> Iterator[None]:
+        """For a call that may end requests, but starts none. It hides the other port's, wherever they are."""
+        places = [(self.grammar_manager, "grammar_queue"), (self.running_batch, "reqs")]
+        wholes = [getattr(*place) for place in places]
+        for place, whole in zip(places, wholes, strict=True):
+            setattr(*place, [req for req in whole if author_of(req) is port])
+        try:
+            with self.queue_of(port):
+                yield
+        finally:
+            for place, whole in zip(places, wholes, strict=True):
+                left = set(getattr(*place))
+                setattr(*place, [req for req in whole if req in left or author_of(req) is not port])
+
+    def next_batch(self) -> Any:
+        """Of the port whose queue is shown. Its reaching its own limit must not stop the other."""
+        was_full = self.running_batch.batch_is_full
+        batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
+        if self._service and self.waiting_queue and self._places_left() <= len(batch.reqs if batch else ()):
+            self.running_batch.batch_is_full = was_full
+        return batch
+
+    def _places_left(self) -> float:
+        if self._service is None:
+            return math.inf
+        admitted, own_limit = self.admitted[self._port], self._service.max_running_requests
+        if self._port is TARGET:
+            return int(self.max_running_requests) - own_limit - len(admitted)
+        has_its_share = sum(req.seqlen for req in admitted) >= _OWN_SHARE * self.max_total_num_tokens
+        return 0 if has_its_share else own_limit - len(admitted)
+
+    # What SGLang calls.
+
+    def get_num_allocatable_reqs(self, *args: Any, **kwargs: Any) -> Any:
+        return min(super().get_num_allocatable_reqs(*args, **kwargs), self._places_left())
+
+    def _add_request_to_queue(self, req: Any, is_retracted: bool = False) -> None:
+        with self.queue_of(author_of(req)):
+            super()._add_request_to_queue(req, is_retracted)
 
     def init_ipc_channels(self, port_args: Any) -> None:
         super().init_ipc_channels(port_args)
@@ -94,7 +171,8 @@ class TwoPortScheduler(BoundedScheduler):
                 self._channels.send_to_tokenizer.send_output(HealthCheckOutput())
             elif not isinstance(message, ShutdownReq):
                 self.request_receiver.unwrap_pickle_wrapper([message])
-                self.process_input_requests([message])
+                with self.queue_of(DRAFT):
+                    self.process_input_requests([message])
 
     def init_req_max_new_tokens(self, req: Any) -> None:
         """SGLang calls this for each new request, which it has set up for the target."""
@@ -109,7 +187,7 @@ class TwoPortScheduler(BoundedScheduler):
     def abort_request(self, recv_req: Any) -> None:
         """A client aborts only requests of its own port. The scheduler's own aborts come with a reason."""
         if self._service and not recv_req.finished_reason:
-            with self.showing(lambda req: author_of(req) is author_of(recv_req)):
+            with self.only(author_of(recv_req)):
                 super().abort_request(recv_req)
         else:
             super().abort_request(recv_req)

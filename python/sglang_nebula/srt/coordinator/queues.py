@@ -1,7 +1,5 @@
-"""SGLang's Scheduler, with `--max-queued-requests` on both of its queues, and ways to act on a part of its requests."""
+"""SGLang's Scheduler, with `--max-queued-requests` on both of its queues, and a way to refuse all that it holds."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
@@ -16,8 +14,6 @@ def _unavailable(message: str) -> dict[str, object]:
 
 
 class BoundedScheduler(Scheduler):
-    waiting_queue: list[Any]
-
     def handle_generate_request(self, *args: Any, **kwargs: Any) -> None:
         """SGLang does not count the requests that wait for a grammar to compile."""
         compiling = len(self.grammar_manager)
@@ -35,20 +31,6 @@ class BoundedScheduler(Scheduler):
             self._refuse(recv_req, _FULL)
             return True
         return bool(super()._abort_on_queued_limit(recv_req))
-
-    @contextmanager
-    def showing(self, is_shown: Callable[[Any], bool]) -> Iterator[None]:
-        """For a call that may end requests, but starts none, SGLang sees only these."""
-        places = [(self, "waiting_queue"), (self.grammar_manager, "grammar_queue"), (self.running_batch, "reqs")]
-        wholes = [getattr(*place) for place in places]
-        for place, whole in zip(places, wholes, strict=True):
-            setattr(*place, list(filter(is_shown, whole)))
-        try:
-            yield
-        finally:
-            for place, whole in zip(places, wholes, strict=True):
-                left = set(getattr(*place))
-                setattr(*place, [req for req in whole if req in left or not is_shown(req)])
 
     def refuse_all(self, message: str) -> None:
         """End every request, queued or running, with a 503."""

@@ -47,7 +47,6 @@ class Coordinator(TwoPortScheduler):
         self._epoch_of: dict[Any, int] = {}
         self._followers = Followers()
         self._epochs = count(1)
-        self._has_own_waiting = False
         super().__init__(server_args, port_args, fleet.deployment.draft_service, draft_port_args)
         self._seeds = Random(self.random_seed)
         self.running_batch = LiveBatch.init_new(
@@ -124,7 +123,6 @@ class Coordinator(TwoPortScheduler):
         """Every retraction comes through here: ours, and SGLang's for a pause or a higher priority."""
         if req in self._epoch_of:
             self._forget(req)
-        self._has_own_waiting |= author_of(req) is DRAFT
         super()._add_request_to_queue(req, is_retracted)
 
     def handle_rpc_request(self, recv_req: Any) -> Any:
@@ -139,14 +137,15 @@ class Coordinator(TwoPortScheduler):
         idle_tokens = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
         return describe(
             self.fleet,
-            queued=len(self.waiting_queue) + len(self.grammar_manager),
+            queued=self.num_queued,
             host_tokens_in_use=min(self.max_total_num_tokens - idle_tokens, self.max_total_num_tokens),
         )
 
     # Between the core and the workers.
 
     def _longest_sleep_s(self) -> float:
-        longest_s = 0.001 if self.grammar_manager.has_waiting_grammars() and self._can_admit() else _TICK_S
+        awaits_grammar = self.grammar_manager.has_waiting_grammars() and any(map(self._can_admit, self.ports_by_age()))
+        longest_s = 0.001 if awaits_grammar else _TICK_S
         if self._engine_paused or (wake_at := self.core.wake_at) is None:
             return longest_s
         return min(max(wake_at - time.monotonic(), 0.0), longest_s)
@@ -178,11 +177,8 @@ class Coordinator(TwoPortScheduler):
         while self.return_health_check_ipcs and self.fleet.supervisor.is_responsive(TARGET):
             self.maybe_send_health_check_signal()
         for author in self.fleet.supervisor.out_of_service:
-            self._refuse_all_of(author)
-
-    def _refuse_all_of(self, author: Stage) -> None:
-        with self.showing(lambda req: author_of(req) is author):
-            self.refuse_all(f"No {author} worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
+            with self.only(author):
+                self.refuse_all(f"No {author} worker has been ready for {self.fleet.supervisor.limits.outage_s:g} s.")
 
     def _plan(self) -> None:
         """A paused server finishes the batches that it has prepared."""
@@ -200,14 +196,19 @@ class Coordinator(TwoPortScheduler):
 
     # A request's life.
 
-    def _can_admit(self) -> bool:
+    def _can_admit(self, port: Stage) -> bool:
+        if port is DRAFT:
+            return True
         # While requests are parked, a new one would only be parked too, unless it may outrank them.
         return self.core.wants_prefill and (self.enable_priority_scheduling or not self.core.num_parked)
 
     def _admit(self) -> None:
-        while self._can_admit() or (self._has_own_waiting and not self.running_batch.batch_is_full):
-            if (batch := self._next_prompts()) is None:
-                return
+        for port in self.ports_by_age():
+            with self.queue_of(port):
+                self._admit_from(port)
+
+    def _admit_from(self, port: Stage) -> None:
+        while self._can_admit(port) and (batch := self._next_prompts()) is not None:
             self.running_batch.reqs += batch.reqs
             self.processed_tokens_counter += batch.extend_num_tokens  # by which a scheduling policy ages requests
             self._end_marked([self._start(req) for req in batch.reqs])
@@ -215,20 +216,13 @@ class Coordinator(TwoPortScheduler):
             self._publish_load(force=True)
 
     def _next_prompts(self) -> Any:
-        """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache.
-
-        The draft port's requests need no target, so they do not wait for the targets to have room.
-        """
+        """SGLang's choice from its queue, leaving those that will soon find much of their prompt in the cache."""
         queue = self.waiting_queue
-        if self._can_admit():
-            held = self._followers.among(queue) if queue and not self.tree_cache.disable else []
-        else:
-            held = [req for req in queue if author_of(req) is TARGET]
-            self._has_own_waiting = len(held) < len(queue)
-        if held:
-            self.waiting_queue = list(filterfalse(set(held).__contains__, queue))
-        batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
-        self.waiting_queue[:0] = held
+        followers = self._followers.among(queue) if queue and not self.tree_cache.disable else []
+        if followers:
+            self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
+        batch = self.next_batch()
+        self.waiting_queue[:0] = followers
         return batch
 
     def _start(self, req: Any) -> LiveRequest:
@@ -242,14 +236,14 @@ class Coordinator(TwoPortScheduler):
         if self.enable_priority_scheduling:
             live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
         self._live[epoch] = live
+        self.admitted[live.core.author].add(req)
         self._followers.prefilling.add(live)
         self.core.admit(live.core, time.monotonic())
         return live
 
     def _compress(self, live: LiveRequest, num_pages: int) -> None:
         """With no room for the spare pages, the request takes plain steps."""
-        if live.core.max_length + num_pages < self.max_total_num_tokens:
-            live.spare_pages = self._take_pages(num_pages)
+        live.spare_pages = self._take_pages(num_pages)
         if live.spare_pages is None:
             live.core.speculate = False
         else:
@@ -304,6 +298,7 @@ class Coordinator(TwoPortScheduler):
     def _forget(self, req: Any) -> None:
         epoch = self._epoch_of.pop(req)
         self._followers.prefilling.discard(live := self._live.pop(epoch))
+        self.admitted[live.core.author].remove(req)
         self.core.remove(epoch)
         if live.spare_pages is not None:
             self.token_to_kv_pool_allocator.free(live.spare_pages)

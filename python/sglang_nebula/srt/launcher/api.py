@@ -49,6 +49,7 @@ _REFUSED_CALLS = (
     "release_memory_occupation",
     "resume_memory_occupation",
     "start_profile",
+    "stop_profile",
     "start_expert_distribution_record",
     "stop_expert_distribution_record",
     "dump_expert_distribution_record",

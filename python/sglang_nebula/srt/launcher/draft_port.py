@@ -6,6 +6,7 @@ It has no scheduler of its own. The coordinator serves both.
 import asyncio
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -18,8 +19,8 @@ from sglang.srt.utils.network import is_port_available
 from sglang_nebula.cluster.processes import run_until_orphaned
 from sglang_nebula.core.messages import DRAFT
 from sglang_nebula.srt.coordinator import main
-from sglang_nebula.srt.deployment import Deployment, DraftService
-from sglang_nebula.srt.errors import LaunchError
+from sglang_nebula.srt.deployment import Deployment
+from sglang_nebula.srt.errors import LaunchError, UnsupportedError
 from sglang_nebula.srt.flags import NebulaServerArgs
 from sglang_nebula.srt.hooks import install_hooks
 from sglang_nebula.srt.launcher import api
@@ -46,8 +47,8 @@ _NOT_SHARED = (
 _ALSO_SHARED = {"log_level", "log_level_http", "enable_priority_scheduling", "default_priority_value"}
 
 
-def plan_service(args: Any, given: dict[str, Any], flags: dict[str, Any], config: Any, max_length: int) -> DraftService:
-    """`flags` and `config` are the drafters'."""
+def plan_front(args: Any, given: dict[str, Any], flags: dict[str, Any], max_length: int) -> dict[str, Any]:
+    """Its flags, from the server's and the drafters'."""
     port = args.nebula_draft_port
     if port == args.port or port > _LAST_PORT or not is_port_available(port):
         raise LaunchError(f"--nebula-draft-port {port} is not a free port, other than --port")
@@ -57,8 +58,7 @@ def plan_service(args: Any, given: dict[str, Any], flags: dict[str, Any], config
         if name in _ALSO_SHARED or (flag_group(name) == "serving" and not name.startswith(_NOT_SHARED))
     }
     model = {name: value for name, value in flags.items() if name in _MODEL_FLAGS}
-    server_args = shared | model | {"port": port, "context_length": max_length}
-    return DraftService(server_args, config.vocab_size, config.hf_eos_token_id, max_length)
+    return shared | model | {"port": port, "context_length": max_length}
 
 
 def run_front(deployment: Deployment, port_args: Any, scheduler_infos: Connection) -> None:
@@ -73,6 +73,9 @@ def run_front(deployment: Deployment, port_args: Any, scheduler_infos: Connectio
         infos: list[dict[str, Any]] = []
         return SchedulerInitResult(infos, wait_for_ready=lambda: infos.extend(scheduler_infos.recv())), []
 
+    def refuse_pause(*args: Any) -> None:
+        raise UnsupportedError("pausing or continuing from the draft port")
+
     load_plugins()
     http_server = importlib.import_module("sglang.srt.entrypoints.http_server")
     engine = "entrypoints.engine.Engine"
@@ -80,12 +83,15 @@ def run_front(deployment: Deployment, port_args: Any, scheduler_infos: Connectio
         f"{engine}._launch_subprocesses": launch,
         f"{engine}._launch_scheduler_processes": await_coordinator,
     }
+    for name in ("pause", "continue"):
+        hooks[f"managers.tokenizer_manager.TokenizerManager.{name}_generation"] = refuse_pause
     install_hooks({**main.HOOKS, **api.HOOKS, **hooks})
     server_args = NebulaServerArgs(**deployment.draft_service.server_args)
     server_args.resolve_once()
     server_args._deployment = deployment
     add_routes(http_server, port_args.rpc_ipc_name, DRAFT)
     http_server.launch_server(server_args)
+    sys.exit(1)  # unless the launcher asked for this, it must take it for a failure
 
 
 async def _drain_both(original: Callable[..., Any], manager: Any) -> None:

@@ -11,13 +11,13 @@ from sglang.srt.utils.common import get_free_cpu_memory
 from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, BudgetError, Footprint, split_memory
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.policy import Policy, headroom
+from sglang_nebula.core.policy import MAX_RUNNING_REQUESTS, Policy, headroom
 from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
-from sglang_nebula.srt.deployment import Deployment, StagePlan, WorkerPlan
+from sglang_nebula.srt.deployment import Deployment, DraftService, StagePlan, WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.launcher import draft_port
 from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers, visible_gpus
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 _GPU_BACKENDS = ("flashinfer", "fa3", "triton")
 # The largest batches that are profiled and captured, unless the user sets a limit.
 _MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
-_MAX_RUNNING_REQUESTS = 1024
 _WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "random_seed", "forward_hooks"}
 _DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
 
@@ -76,7 +75,9 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
     if budget.arena_tokens < MIN_TOKENS:
         raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
 
-    max_running = min(args.max_running_requests or _MAX_RUNNING_REQUESTS, budget.arena_tokens // 2)
+    # SGLang allows one request for every two tokens at most.
+    own_running = min(args.nebula_draft_running_requests, budget.arena_tokens // 4) if args.nebula_draft_port else 0
+    max_running = min((args.max_running_requests or MAX_RUNNING_REQUESTS) + own_running, budget.arena_tokens // 2)
     context = configs[Stage.TARGET].context_len
     stages = {
         stage: _plan_stage(
@@ -98,7 +99,8 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
     if args.nebula_draft_port:
         # SGLang's scheduler applies the target's limit to every request.
         longest = min(*(plan.max_length for plan in stages.values()), budget.arena_tokens)
-        service = draft_port.plan_service(args, given, flags[Stage.DRAFT], configs[Stage.DRAFT], longest)
+        front, config = draft_port.plan_front(args, given, flags[Stage.DRAFT], longest), configs[Stage.DRAFT]
+        service = DraftService(front, config.vocab_size, config.hf_eos_token_id, longest, own_running)
     if args.nebula_draft_prompt_tokens and args.nebula_draft_prompt_tokens + depth >= stages[Stage.DRAFT].max_length:
         raise LaunchError(
             f"--nebula-draft-prompt-tokens must leave room for output in the {stages[Stage.DRAFT].max_length} tokens "

@@ -114,8 +114,8 @@ def check_flags(server_args: Any) -> int:
             _check_value(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
             raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
-    if "nebula_draft_priority" in given and "nebula_draft_port" not in given:
-        raise LaunchError("--nebula-draft-priority needs --nebula-draft-port")
+        if name in ("nebula_draft_priority", "nebula_draft_running_requests") and "nebula_draft_port" not in given:
+            raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
         raise LaunchError(

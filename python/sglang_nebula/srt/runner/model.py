@@ -24,7 +24,7 @@ class SrtModel:
         self._table = runner.req_to_token_pool.req_to_token
         is_target = runner.spec_algorithm.is_speculative()
         self._decoding = PlainDecoding(runner, depth + 1).selected if is_target else nullcontext
-        self._plan_buffers = PlanBuffers(runner.attn_backend, depth)
+        self._plan_buffers = PlanBuffers(runner.attn_backend, depth + 1)  # a lookahead has one step more
         self.device: torch.device = self._table.device
         self.vocab_size: int = runner.model_config.vocab_size
         self.context_length: int = runner.model_config.context_len
