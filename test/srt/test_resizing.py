@@ -11,32 +11,37 @@ from sglang_nebula.srt.coordinator import resizing
 from sglang_nebula.srt.launcher.devices import plan_workers
 
 
-def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10):
+def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10, ranks=1):
     monkeypatch.setattr(resizing, "get_free_cpu_memory", lambda: free_gib * GIB)
-    workers = plan_workers(
-        [Placement(stage, each) for each in used for stage in ([Stage.TARGET] if gpus else Stage)], gpus
-    )
-    plan = SimpleNamespace(weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
+    placements = [Placement(stage, each) for stage in Stage for each in used]
+    workers = plan_workers(placements, gpus, dict.fromkeys(Stage, 1))
+    plan = SimpleNamespace(ranks=ranks, weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
     deployment = SimpleNamespace(
         gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan)
     )
-    return resizing.plan_new_worker(deployment, Stage.DRAFT, gpu, workers, loading)
+    return resizing.plan_new_worker(deployment, Stage.DRAFT, gpu, workers[len(used) :], loading)
 
 
 @pytest.mark.parametrize(("gpu", "name"), [(None, "6"), (0, "4")])
 def test_it_gets_the_first_free_gpu_or_the_one_named(monkeypatch, gpu, name):
     plan = add(monkeypatch, ["4", "6", "7"], [0, 2], gpu)
-    assert (plan.stage, plan.device, plan.environment["CUDA_VISIBLE_DEVICES"]) == (Stage.DRAFT, f"cuda:{name}", name)
+    assert (plan.devices, plan.environment["CUDA_VISIBLE_DEVICES"]) == ((f"cuda:{name}",), name)
+
+
+def test_each_rank_needs_a_gpu(monkeypatch):
+    assert add(monkeypatch, ["0", "1", "2"], [1], ranks=2).environment["CUDA_VISIBLE_DEVICES"] == "0,2"
+    with pytest.raises(ResizeError, match="needs 2 of the GPUs, and there are 1"):
+        add(monkeypatch, ["0", "1", "2"], [1], gpu=2, ranks=2)
 
 
 def test_a_gpu_is_shared_only_when_it_is_named_and_has_room(monkeypatch):
-    with pytest.raises(ResizeError, match="every visible GPU has a worker"):
+    with pytest.raises(ResizeError, match="needs 1 of the GPUs, and there are 0"):
         add(monkeypatch, ["0"], [0])
     with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 9.50 GiB of 9.00"):
         add(monkeypatch, ["0"], [0], gpu=0, gpu_gib=9)
 
 
 def test_on_a_cpu_it_needs_memory_beside_those_that_are_still_loading(monkeypatch):
-    assert add(monkeypatch, [], [None], free_gib=6).device == "cpu:0"
+    assert add(monkeypatch, [], [None], free_gib=6).devices == ("cpu:0",)
     with pytest.raises(ResizeError, match=r"10.50 GiB needed, 6.00 GiB free"):
         add(monkeypatch, [], [None], loading=[Stage.TARGET], free_gib=6)

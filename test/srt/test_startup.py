@@ -73,7 +73,10 @@ def resolve(models):
         ({"nebula_draft_priority": 3}, "--nebula-draft-priority needs --nebula-draft-port"),
         ({"nebula_draft_priority": -1}, "--nebula-draft-priority must be 0 or a positive integer"),
         ({"nebula_draft_prompt_tokens": 8192}, "--nebula-draft-prompt-tokens must leave room"),
-        ({"tp_size": 2}, "--tp-size is not supported"),
+        ({"tp_size": 3}, "4 heads and 2 KV heads: 3 ranks cannot split them"),
+        ({"nebula_draft_tp_size": 8}, "8 ranks cannot split them"),
+        ({"tp_size": 0}, "--tp-size must be a positive integer"),
+        ({"pp_size": 2}, "--pp-size is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
         ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
         ({"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
@@ -132,7 +135,7 @@ def test_overlap_is_not_forced_on_stages_that_share_a_device(resolve, monkeypatc
 
 def test_ngram_drafters_leave_every_gpu_to_the_targets():
     args = SimpleNamespace(nebula_target_workers=None, nebula_target_devices=None)
-    assert place_workers(args, 4, [Stage.TARGET]) == [Placement(Stage.TARGET, gpu) for gpu in range(4)]
+    assert place_workers(args, 4, {Stage.TARGET: 1}) == [Placement(Stage.TARGET, gpu) for gpu in range(4)]
 
 
 def test_each_model_gets_its_own_flags(resolve):
@@ -187,9 +190,10 @@ def test_weights_are_estimated_closely_from_the_config():
     assert footprint(load_config(flags), flags, None).weight_bytes == pytest.approx(134_515_008 * 4, rel=0.01)
 
 
-def place(num_gpus, **flags):
+def place(num_gpus, ranks=(1, 1), **flags):
     args = NebulaServerArgs(model_path="", **{f"nebula_{name}": value for name, value in flags.items()})
-    return [[each.gpu for each in place_workers(args, num_gpus) if each.stage is stage] for stage in Stage]
+    placements = place_workers(args, num_gpus, dict(zip(Stage, ranks, strict=True)))
+    return [[each.gpu for each in placements if each.stage is stage] for stage in Stage]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +207,11 @@ def place(num_gpus, **flags):
         (4, {"draft_workers": 1, "target_workers": 1}, [[0], [1]]),
         (3, {"draft_devices": ["1"]}, [[1], [0, 2]]),
         (2, {"draft_devices": ["0,1"], "target_devices": [1, 0]}, [[0, 1], [1, 0]]),
+        (0, {"ranks": (1, 2)}, [[None], [None, None]]),
+        (2, {"ranks": (1, 2)}, [[0], [0, 1]]),
+        (8, {"ranks": (1, 2)}, [[0, 1], [2, 3, 4, 5, 6, 7]]),
+        (8, {"ranks": (2, 4)}, [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (5, {"ranks": (1, 2), "target_devices": ["0,1", "3,4"]}, [[2], [0, 1, 3, 4]]),
     ],
 )
 def test_workers_take_devices_in_order_unless_told(num_gpus, flags, expected):
@@ -212,7 +221,10 @@ def test_workers_take_devices_in_order_unless_told(num_gpus, flags, expected):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"draft_workers": 2, "target_workers": 2}, "4 workers need a GPU each, but 2"),
+        ({"draft_workers": 2, "target_workers": 2}, "need 4 GPUs, but 2"),
+        ({"ranks": (1, 4)}, "need 5 GPUs, but 2"),
+        ({"ranks": (1, 2), "target_devices": ["0,0"]}, "2 different GPUs for each of the 1"),
+        ({"ranks": (1, 2), "target_devices": ["0,1,0"]}, "2 different GPUs for each of the 2"),
         ({"target_devices": ["2"]}, "names GPU 2, but 2 GPUs"),
         ({"target_devices": ["cuda:0"]}, "takes GPU numbers"),
         ({"target_workers": 2, "target_devices": ["0"]}, "a GPU for each of the 2"),
@@ -230,8 +242,10 @@ def test_drafters_take_turns_on_the_targets_cores(monkeypatch, cores, targets, d
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    workers = plan_workers([Placement(Stage.DRAFT, None)] * 2 + [Placement(Stage.TARGET, None)] * targets, [])
-    assert [worker.device for worker in workers] == [f"cpu:{share}" for share in devices]
+    workers = plan_workers(
+        [Placement(Stage.DRAFT, None)] * 2 + [Placement(Stage.TARGET, None)] * targets, [], dict.fromkeys(Stage, 1)
+    )
+    assert [worker.devices for worker in workers] == [(f"cpu:{share}",) for share in devices]
     assert {worker.environment["OMP_NUM_THREADS"] for worker in workers} == {threads}
 
 

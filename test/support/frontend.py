@@ -11,7 +11,17 @@ from sglang_nebula.core.scheduler import Scheduler
 
 
 def ready(
-    stage, *, batch_limit=8, num_slots=4096, num_rows=256, page_size=1, round_s=0.01, free_tokens=4096, link=1e9, **more
+    stage,
+    *,
+    batch_limit=8,
+    num_slots=4096,
+    num_rows=256,
+    page_size=1,
+    round_s=0.01,
+    free_tokens=4096,
+    link=1e9,
+    device=None,
+    **more,
 ):
     """A worker whose round of depth 4 takes `round_s`, and longer in proportion for passes past `free_tokens`.
 
@@ -19,7 +29,9 @@ def ready(
     """
     step_s = round_s / 4 if stage is Stage.DRAFT else round_s
     profile = Profile(Curve((free_tokens,), (step_s,)), Curve((100,), (round_s,)), 0.0, 1000, link, link)
-    return Ready(stage, batch_limit, num_slots, num_rows, page_size, profile, **more)
+    return Ready(
+        stage, batch_limit, num_slots, num_rows, page_size, profile, devices=(device,) if device else (), **more
+    )
 
 
 def layout(drafters, targets, devices=None, **spec):

@@ -153,8 +153,8 @@ class VirtualWorker:
         batch, cluster = self.prepared, self.cluster
         if batch is None or batch.awaited or batch.restores or self.busy:
             return
-        if batch.work and self.spec.device and not self.fenced:
-            users = [each for each in cluster.workers.values() if each.spec.device == self.spec.device]
+        if batch.work and self.spec.devices and not self.fenced:
+            users = [each for each in cluster.workers.values() if each.spec.devices == self.spec.devices]
             assert not any(each.busy and each.history[-1][1] and not each.fenced for each in users), (
                 "two batches on one device"
             )

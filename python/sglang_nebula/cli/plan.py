@@ -72,8 +72,6 @@ def run(args: argparse.Namespace) -> Output:
         lines += ["", f"Only a pool shares its draft. The others set {aside} of the devices aside to serve it."]
     if own := "pooled" in found and found["pooled"].summary.own:
         lines += [f"In the pool, the draft model's own requests take {own.time_per_token_ms:,.1f} ms a token."]
-    if "pooled" in found and profile.target.devices > 1:
-        lines += ["", "The pooled layout is a forecast: --spec-mode nebula refuses --tp-size in this release."]
     return result, "\n".join(lines)
 
 
@@ -127,6 +125,8 @@ def launch_command(scenario: Scenario) -> str:
             "nebula-target-batch": layout.target_batch,
             "max-running-requests": layout.max_running,
         }
+        if profile.draft.devices > 1:
+            flags["nebula-draft-tp-size"] = profile.draft.devices
         if scenario.workload.draft_load:
             flags["nebula-draft-port"] = 30001
     else:

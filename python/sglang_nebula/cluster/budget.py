@@ -20,13 +20,18 @@ class BudgetError(ValueError):
 
 @dataclass(frozen=True)
 class Footprint:
+    """Of one rank of a worker."""
+
     weight_bytes: int
     token_bytes: int  # KV of one token
     requested_tokens: int | None = None  # the user's size for each worker's pool
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Of one rank. Those of a worker are listed together."""
+
     stage: Stage
     gpu: int | None  # None is the CPU
 
@@ -53,7 +58,7 @@ def split_memory(
     """
     on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
     host_room = host_bytes - (len(placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
-    arena = Footprint(0, sum(each.token_bytes for each in footprints.values()), arena_tokens)
+    arena = Footprint(0, sum(each.ranks * each.token_bytes for each in footprints.values()), arena_tokens)
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 
     shares = {None: min(host_share, cpu_pool_tokens)} | {
@@ -72,6 +77,7 @@ def split_memory(
         )
         # Twice what the targets hold leaves a prefix cache. Pinned memory cannot be swapped: take half at most.
         useful = 2 * sum(pool_tokens[each.stage] for each in placements if each.stage is Stage.TARGET)
+        useful //= footprints[Stage.TARGET].ranks
         arena_tokens = max(min(useful, host_room // (2 if gpu_bytes else 1) // arena.token_bytes), MIN_TOKENS)
     return Budget(pool_tokens, arena_tokens)
 

@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 import msgspec
 import zmq
 
-from sglang_nebula.core.messages import Command, Heartbeat, Report
+from sglang_nebula.cluster.ranks import Quorum
+from sglang_nebula.core.messages import Command, Done, Heartbeat, Report
 
 MAX_FRAME_BYTES = 1 << 29
 _Message = TypeVar("_Message")
@@ -26,16 +27,16 @@ class _ToCoordinator(msgspec.Struct, array_like=True):
 
 
 class Address(msgspec.Struct, frozen=True):
-    """What a worker needs to reach the coordinator. A generation is one process's life under a worker id."""
+    """What a worker needs to reach the coordinator. A generation is one life of its processes."""
 
     endpoint: str
     worker_id: str
     generation: int
+    ranks: int = 1
 
-
-def _routing_id(worker_id: str, generation: int) -> bytes:
-    """New for each generation: ZeroMQ ignores a peer with the id of one whose death it has yet to notice."""
-    return f"{worker_id}/{generation}".encode()
+    def routing_id(self, rank: int) -> bytes:
+        """New for each generation: ZeroMQ ignores a peer with the id of one whose death it has yet to notice."""
+        return f"{self.worker_id}/{self.generation}/{rank}".encode()
 
 
 class _End(Generic[_Message]):
@@ -78,14 +79,15 @@ class Hub(_End[_ToCoordinator]):
         self._endpoint = f"ipc://{self._directory}/hub"
         self.socket.bind(self._endpoint)
         self._addresses: dict[str, Address] = {}
-        self._senders: dict[bytes, Address] = {}
+        self._senders: dict[bytes, tuple[Address, int, Quorum]] = {}
 
-    def invite(self, worker_id: str) -> Address:
+    def invite(self, worker_id: str, ranks: int = 1) -> Address:
         """Start a worker's next generation. Frames of earlier ones are dropped from now on."""
         last = self._addresses[worker_id].generation if worker_id in self._addresses else 0
-        self._senders.pop(_routing_id(worker_id, last), None)
-        address = Address(self._endpoint, worker_id, last + 1)
-        self._addresses[worker_id] = self._senders[_routing_id(worker_id, last + 1)] = address
+        self._senders = {key: sender for key, sender in self._senders.items() if sender[0].worker_id != worker_id}
+        address, quorum = Address(self._endpoint, worker_id, last + 1, ranks), Quorum(ranks)
+        self._addresses[worker_id] = address
+        self._senders |= {address.routing_id(rank): (address, rank, quorum) for rank in range(ranks)}
         return address
 
     def stop_listening(self) -> None:
@@ -93,9 +95,10 @@ class Hub(_End[_ToCoordinator]):
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def send(self, worker_id: str, command: Command) -> None:
-        generation = self._addresses[worker_id].generation
-        frame = self._encoder.encode(_ToWorker(generation, command))
-        self.socket.send_multipart([_routing_id(worker_id, generation), frame])
+        address = self._addresses[worker_id]
+        frame = self._encoder.encode(_ToWorker(address.generation, command))
+        for rank in range(address.ranks):
+            self.socket.send_multipart([address.routing_id(rank), frame])
 
     def send_all(self, commands: Iterable[tuple[str, Command]]) -> None:
         for worker_id, command in commands:
@@ -108,9 +111,11 @@ class Hub(_End[_ToCoordinator]):
     def receive(self) -> Iterator[tuple[str, Report]]:
         """The reports that have arrived, without waiting."""
         for sender, *frames in self._arrived():
-            address = self._senders.get(sender)
-            if address and (message := self.decode(frames)) and message.generation == address.generation:
-                yield address.worker_id, message.report
+            known = self._senders.get(sender)
+            if known and (message := self.decode(frames)) and message.generation == known[0].generation:
+                address, rank, quorum = known
+                if report := quorum.add(rank, message.report):
+                    yield address.worker_id, report
             else:
                 self.dropped_frames += 1
 
@@ -120,15 +125,19 @@ class Hub(_End[_ToCoordinator]):
 
 
 class Link(_End[_ToWorker]):
-    """A worker's end."""
+    """A worker's end, or that of one of its ranks."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, rank: int = 0) -> None:
         super().__init__(zmq.DEALER, _ToWorker, MAX_FRAME_BYTES)
+        self.ranks = address.ranks
+        self._rank = rank
         self._generation = address.generation
-        self.socket.routing_id = _routing_id(address.worker_id, address.generation)
+        self.socket.routing_id = address.routing_id(rank)
         self.socket.connect(address.endpoint)
 
     def send(self, report: Report) -> None:
+        if self._rank and isinstance(report, Done):
+            report = Done(report.batch, [], report.seconds)  # the first rank has the same outcomes
         frame = self._encoder.encode(_ToCoordinator(self._generation, report))
         if len(frame) > self._max_frame_bytes:
             raise ValueError(f"a report of {len(frame)} bytes would be dropped, and its batch would never end")

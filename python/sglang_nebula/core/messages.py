@@ -108,7 +108,7 @@ class Input(Struct, array_like=True, tag=True):
 
 
 class Drop(Struct, array_like=True, tag=True):
-    """Leave these members out, unless the batch has already started."""
+    """Leave these members out. One that has had its INPUT may still run."""
 
     batch: int
     epochs: list[int]
@@ -136,7 +136,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     page_size: int
     profile: Profile
     token_limit: int = 1 << 31  # in one pass of rounds, so that a batch of shallow ones can be larger
-    device: str | None = None  # workers that name the same one take turns on it
+    devices: tuple[str, ...] = ()  # workers that have one in common take turns
 
 
 class Started(Struct, array_like=True, tag=True):

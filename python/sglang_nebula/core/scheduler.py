@@ -182,7 +182,7 @@ class Scheduler:
 
     def _add_worker(self, worker: WorkerView) -> None:
         for other in self.workers.values():
-            if worker.spec.device is not None and other.spec.device == worker.spec.device:
+            if not set(worker.spec.devices).isdisjoint(other.spec.devices):
                 worker.neighbours.append(other)
                 other.neighbours.append(worker)
         self.workers[worker.id] = worker

@@ -11,13 +11,22 @@ from sglang_nebula.core.residency import WorkerView
 _SAMPLE = 4
 
 
+def _at_once(workers: Sequence[WorkerView]) -> int:
+    """How many of them can compute at the same time."""
+    running: set[WorkerView] = set()
+    for worker in workers:
+        if running.isdisjoint(worker.neighbours):
+            running.add(worker)
+    return max(len(running), 1)
+
+
 class Throughput:
     def __init__(self, pools: Mapping[Stage, Sequence[WorkerView]]) -> None:
         self.pools = pools
         self.stages_share = any(each.stage is TARGET for worker in pools[DRAFT] for each in worker.neighbours)
         self._samples = {stage: pool[:_SAMPLE] for stage, pool in pools.items()}
-        self._devices = {stage: {each.spec.device or each.id for each in pool} for stage, pool in pools.items()}
-        self._num_devices = max(len(self._devices[DRAFT] | self._devices[TARGET]), 1)
+        self._at_once = {stage: _at_once(pool) for stage, pool in pools.items()}
+        self._all_at_once = _at_once([*pools[DRAFT], *pools[TARGET]])
         self._slots = {stage: sum(each.spec.num_slots for each in pool) for stage, pool in pools.items()}
 
     def rounds_per_s(
@@ -32,9 +41,9 @@ class Throughput:
         draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
         return 1 / max(
             (max(target_s, draft_s) if overlapped else target_s + draft_s) / requests,
-            target_share_s / max(len(self._devices[TARGET]), 1),
-            draft_share_s / max(len(self._devices[DRAFT]), 1),
-            (target_share_s + draft_share_s) / self._num_devices,
+            target_share_s / self._at_once[TARGET],
+            draft_share_s / self._at_once[DRAFT],
+            (target_share_s + draft_share_s) / self._all_at_once,
         )
 
     def drafters_keep_up(self, requests: int, context: float, depth: int) -> bool:

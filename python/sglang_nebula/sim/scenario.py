@@ -139,8 +139,8 @@ class Scenario:
         for stage in Stage:
             (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
             for index in range(self.num_workers(stage)):
-                device = str(index % min(cores, self.layout.target_workers)) if cores else None
+                devices = (str(index % min(cores, self.layout.target_workers)),) if cores else ()
                 workers[f"{stage}-{index}"] = Ready(
-                    stage, batch_limit, slots, rows, 1, self.costs(stage, index), token_limit, device
+                    stage, batch_limit, slots, rows, 1, self.costs(stage, index), token_limit, devices
                 )
         return workers

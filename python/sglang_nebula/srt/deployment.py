@@ -1,5 +1,6 @@
 """What the launcher decides, for the coordinator and the workers to carry out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from sglang_nebula.core.supervisor import Limits
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
     server_args: dict[str, Any]  # each worker is an SGLang runner of its own model; empty for n-gram lookup
-    weight_bytes: int
+    ranks: int
+    weight_bytes: int  # of one rank, as is the next
     token_bytes: int
     pool_tokens: int
     max_length: int  # of one request
@@ -25,8 +27,14 @@ class StagePlan:
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
     stage: Stage
-    device: str  # a GPU, or a share of the CPU's cores; workers with the same one take turns
+    devices: tuple[str, ...]  # a GPU for each rank, or one share of the CPU's cores
     environment: dict[str, str]
+
+
+def on_gpus(stage: Stage, names: Sequence[str], environment: dict[str, str]) -> WorkerPlan:
+    """Its ranks see these GPUs and no others."""
+    environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+    return WorkerPlan(stage=stage, devices=tuple(f"cuda:{name}" for name in names), environment=environment)
 
 
 @dataclass(frozen=True)
@@ -60,4 +68,5 @@ class Assignment:
     deployment: Deployment
     worker: WorkerPlan
     address: Address
+    rank: int
     costs: Profile | None  # None: it measures its own

@@ -23,8 +23,9 @@ class NebulaServerArgs(ServerArgs):
     ] = "model"
     nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
     nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = None
-    nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPU of each draft worker.")] = None
-    nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPU of each target worker.")] = None
+    nebula_draft_tp_size: Annotated[int, Arg(help="The GPUs that each drafter spans, as --tp-size for a target.")] = 1
+    nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPUs of each draft worker.")] = None
+    nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPUs of each target worker.")] = None
     nebula_draft_batch: Annotated[int | None, Arg(help="A drafter's batch limit. Default: measured.")] = None
     nebula_target_batch: Annotated[int | None, Arg(help="A target's batch limit. Default: measured.")] = None
     nebula_draft_kv_tokens: Annotated[

@@ -5,7 +5,15 @@ import os
 from sglang.srt.environ import envs
 
 
-def keep_local() -> None:
-    """Meet in an anonymous file in place of a TCP store, and have Gloo use loopback."""
-    envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.set(f"file:///proc/self/fd/{os.memfd_create('nebula-rendezvous')}")
+def new_place() -> int:
+    """The descriptor of an anonymous file, in which the ranks that are handed it meet."""
+    return os.memfd_create("nebula-rendezvous")
+
+
+def keep_local(place: int | None = None) -> None:
+    """Meet in a file in place of a TCP store, and have Gloo and NCCL use loopback."""
+    envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.set(f"file:///proc/self/fd/{place or new_place()}")
+    # It is for SGLang's own scheduler loop, and would leave a file in /dev/shm when a worker is killed.
+    envs.SGLANG_USE_MESSAGE_QUEUE_BROADCASTER.set(False)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

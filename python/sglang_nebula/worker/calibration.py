@@ -48,6 +48,9 @@ class Calibration:
     num_slots: int
     page_size: int
     arena_pages: int
+    ranks: int = 1
+    # Ranks must take the same path through every pass, so all of them go by the first one's clock.
+    agree: Callable[[float], float] = float
     effort: Effort = AT_START_UP
     on_point: Callable[[], object] = lambda: None
 
@@ -62,7 +65,8 @@ class Calibration:
     def measure(self) -> Measurement:
         # The link comes first, while the pool is all zeros: other workers are using the same host pages.
         count = min(max(CHUNK_BYTES // self.dma.token_bytes, 1), self.num_slots, self.arena_pages)
-        places, num_bytes = range(1, count + 1), count * self.dma.token_bytes
+        token_bytes = self.ranks * self.dma.token_bytes
+        places, num_bytes = range(1, count + 1), count * token_bytes
         write_s = self._time(lambda: self.dma.write_back(places, places, self.stream.record()).result())
         restore_s = self._time(lambda: self.dma.restore(places, places).result())
 
@@ -75,7 +79,7 @@ class Calibration:
         plain = self._curve(self._plain_sizes(), partial(self._round, depth=0))
         step, steps = step_curve(self.stage, self.policy.depth, rounds, plain)
         links = num_bytes / restore_s, num_bytes / write_s
-        costs = Profile(step, prefill, context_s / steps, self.dma.token_bytes, *links, SHORT_CONTEXT)
+        costs = Profile(step, prefill, context_s / steps, token_bytes, *links, SHORT_CONTEXT)
         return Measurement(costs, rounds, plain)
 
     def _plain_sizes(self) -> list[int]:
@@ -103,7 +107,7 @@ class Calibration:
             run()
             seconds.append(time.perf_counter() - began)
         self.on_point()
-        return statistics.median(seconds[1:])
+        return self.agree(statistics.median(seconds[1:]))
 
     def _run(self, jobs: list[Job]) -> None:
         self.compute(jobs)

@@ -162,8 +162,10 @@ class Worker:
             case Drop() if command.batch in self._batches:
                 batch = self._batches[command.batch]
                 batch.awaited.difference_update(command.epochs)
-                # A new dict, because the compute thread may be reading the old one.
-                batch.jobs = {epoch: job for epoch, job in batch.jobs.items() if epoch not in command.epochs}
+                # Ranks must run the same batch, and another may have started already.
+                if self._link.ranks == 1:
+                    # A new dict, because the compute thread may be reading the old one.
+                    batch.jobs = {epoch: job for epoch, job in batch.jobs.items() if epoch not in command.epochs}
                 self._queue_if_ready(batch)
 
     def _start_restore(self, batch: _Batch, command: Restore) -> None:

@@ -7,8 +7,11 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from itertools import chain
 
-from sglang_nebula.cluster.processes import Process, describe_exit, spawn
+from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
+from sglang_nebula.cluster.ranks import Gang
 from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.cluster.template import Template
 from sglang_nebula.cluster.turns import Turns
@@ -19,8 +22,9 @@ from sglang_nebula.core.scheduler import Scheduler, Verdict
 from sglang_nebula.core.supervisor import Fail, Kill, Start, State, Supervisor
 from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
+from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.coordinator.resizing import plan_new_worker
-from sglang_nebula.srt.deployment import Assignment, Deployment
+from sglang_nebula.srt.deployment import Assignment, Deployment, WorkerPlan
 from sglang_nebula.worker import lookup
 
 logger = logging.getLogger(__name__)
@@ -39,15 +43,17 @@ class Fleet:
         self.timeline = Timeline(_TRACED_BATCHES)
         self.hub = Hub(directory)
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
-        self.processes: dict[str, Process] = {}
+        self.processes: dict[str, Gang] = {}
         self._environment = environment
         # A worker that joins a running server must not measure its own: that writes to the arena.
         self._costs = {stage: plan.costs for stage, plan in deployment.stages.items()}
         self._arenas = {
-            stage: create_arena(stage, deployment.arena_tokens, plan.token_bytes)
+            stage: [
+                create_arena(f"{stage}-{rank}", deployment.arena_tokens, plan.token_bytes) for rank in range(plan.ranks)
+            ]
             for stage, plan in deployment.stages.items()
         }
-        self._turns = {device: Turns() for device in {worker.device for worker in deployment.workers}}
+        self._turns = {name: Turns() for name in set(map(self._turn_of, deployment.workers))}
         self.supervise()
         while self._turns:
             self._turns.popitem()[1].close()
@@ -108,31 +114,46 @@ class Fleet:
             process.wait()
         if self._template:
             self._template.close()
-        for descriptor in self._arenas.values():
+        for descriptor in chain.from_iterable(self._arenas.values()):
             os.close(descriptor)
         self.hub.close()
 
     def _start(self, worker_id: str) -> None:
-        worker, own = self.plans[worker_id], self.supervisor.posts[worker_id].spec
-        costs = own.profile if own else self._costs[worker.stage]
-        deployment, plan = self.deployment, self.deployment.stages[worker.stage]
-
-        def call() -> tuple[str, object]:
-            address = self.hub.invite(worker_id)
-            if plan.server_args:
-                return f"{_RUNNER}:run_worker", Assignment(deployment, worker, address, costs)
-            sizes = plan.batch_limit or plan.max_batch, plan.pool_tokens, deployment.max_running_requests
-            spec = Ready(worker.stage, *sizes, lookup.PAGE_SIZE, lookup.COSTS)
-            return f"{lookup.__name__}:run", (address, spec, deployment.policy.selective)
-
-        turn = [self._turns[worker.device].join()] if self._turns and plan.server_args else []
-        descriptors = [self._arenas[worker.stage], *turn] if plan.server_args else []
-        variables = {**self._environment, **worker.environment}
+        worker = self.plans[worker_id]
+        members: list[Process] = []
         try:
-            forked = self._template and self._template.spawn(*call(), descriptors)
-            self.processes[worker_id] = forked or spawn(*call(), variables, descriptors)
+            with ExitStack() as stack:
+                for function, argument, descriptors in self._calls(worker_id, stack):
+                    forked = self._template and self._template.spawn(function, argument, descriptors)
+                    variables = {**self._environment, **worker.environment}
+                    members.append(forked or spawn(function, argument, variables, descriptors))
+            self.processes[worker_id] = Gang(members)
         except OSError as error:
+            for member in members:
+                stop(member)
             logger.error("Worker %s could not be started: %s", worker_id, error)
             self.supervisor.exited(worker_id, f"could not be started: {error}", time.monotonic())
-        for descriptor in turn:
-            os.close(descriptor)
+
+    def _calls(self, worker_id: str, stack: ExitStack) -> Iterator[tuple[str, object, list[int]]]:
+        """What each rank runs, with its argument and descriptors. `stack` closes our copies of those."""
+        deployment, worker, own = self.deployment, self.plans[worker_id], self.supervisor.posts[worker_id].spec
+        plan = deployment.stages[worker.stage]
+        address = self.hub.invite(worker_id, plan.ranks)
+        if not plan.server_args:
+            sizes = plan.batch_limit or plan.max_batch, plan.pool_tokens, deployment.max_running_requests
+            spec = Ready(worker.stage, *sizes, lookup.PAGE_SIZE, lookup.COSTS)
+            yield f"{lookup.__name__}:run", (address, spec, deployment.policy.selective), []
+            return
+        costs = own.profile if own else self._costs[worker.stage]
+        stack.callback(os.close, place := rendezvous.new_place())
+        for rank, arena in enumerate(self._arenas[worker.stage]):
+            descriptors = [arena, place]
+            if self._turns and not rank:
+                descriptors.append(self._turns[self._turn_of(worker)].join())
+                stack.callback(os.close, descriptors[-1])
+            yield f"{_RUNNER}:run_worker", Assignment(deployment, worker, address, rank, costs), descriptors
+
+    def _turn_of(self, worker: WorkerPlan) -> str:
+        """One name for a worker and those that share a device with it."""
+        sharers = [each for each in self.deployment.workers if not set(each.devices).isdisjoint(worker.devices)]
+        return min((name for each in sharers for name in each.devices), default="")

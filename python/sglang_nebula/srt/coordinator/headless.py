@@ -24,7 +24,9 @@ class ArenaDescription(KVCache):
 
     def __init__(self, deployment: Deployment, dtype: torch.dtype) -> None:
         super().__init__(deployment.arena_tokens, 1, dtype, layer_num=0, device="cpu", enable_memory_saver=False)
-        self._num_bytes = deployment.arena_tokens * sum(plan.token_bytes for plan in deployment.stages.values())
+        self._num_bytes = deployment.arena_tokens * sum(
+            plan.ranks * plan.token_bytes for plan in deployment.stages.values()
+        )
         self.mem_usage = self._num_bytes / GIB
 
     def get_kv_size_bytes(self) -> int:

@@ -1,14 +1,13 @@
 """Finds a place for a worker that is added to a running server."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from sglang.srt.utils.common import get_free_cpu_memory
 
 from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES, SHARED_GPU_BYTES
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.supervisor import ResizeError
-from sglang_nebula.srt.deployment import Deployment, WorkerPlan
+from sglang_nebula.srt.deployment import Deployment, WorkerPlan, on_gpus
 
 
 def plan_new_worker(
@@ -21,33 +20,35 @@ def plan_new_worker(
     if needed > free:
         raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
 
-    if not deployment.stages[stage].weight_bytes:
-        if gpu is not None:
-            raise ResizeError("an n-gram drafter takes no device")
-        return next(each for each in deployment.workers if each.stage is stage)
-    model = replace(deployment.workers[0], stage=stage)
-    if not deployment.gpus:
-        shares = sorted({each.device for each in deployment.workers if each.stage is stage})
-        taken = [each.device for each in placed if each.stage is stage]
-        return replace(model, device=min(shares, key=taken.count))
-    name = _choose_gpu(deployment, stage, gpu, placed)
-    return replace(model, device=f"cuda:{name}", environment=model.environment | {"CUDA_VISIBLE_DEVICES": name})
+    peers = [each for each in deployment.workers if each.stage is stage]
+    if not peers[0].devices and gpu is not None:
+        raise ResizeError("an n-gram drafter takes no device")
+    if not (deployment.gpus and peers[0].devices):
+        taken = [each.devices for each in placed if each.stage is stage]
+        return min(peers, key=lambda each: taken.count(each.devices))
+    return on_gpus(stage, _choose_gpus(deployment, stage, gpu, placed), peers[0].environment)
 
 
-def _choose_gpu(deployment: Deployment, stage: Stage, gpu: int | None, placed: Sequence[WorkerPlan]) -> str:
-    tenants = {name: [each.stage for each in placed if each.device == f"cuda:{name}"] for name in deployment.gpus}
-    name = next((name for name in tenants if not tenants[name]), None) if gpu is None else list(tenants)[gpu]
-    if name is None:
-        raise ResizeError('every visible GPU has a worker: drain one, or name a "device" that has room to share')
-    # Alone, it can only fail itself. Beside others, it could take the memory that their batches need.
-    needed = sum(_device_bytes(deployment, each) for each in (stage, *tenants[name]))
-    needed += len(tenants[name]) * SHARED_GPU_BYTES
-    if tenants[name] and needed > deployment.gpus[name]:
+def _choose_gpus(deployment: Deployment, stage: Stage, gpu: int | None, placed: Sequence[WorkerPlan]) -> list[str]:
+    """The first that are free, or `gpu` and those after it."""
+    tenants = {name: [each.stage for each in placed if f"cuda:{name}" in each.devices] for name in deployment.gpus}
+    ranks = deployment.stages[stage].ranks
+    names = ([name for name in tenants if not tenants[name]] if gpu is None else list(tenants)[gpu:])[:ranks]
+    if len(names) < ranks:
         raise ResizeError(
-            f"too little memory on GPU {gpu}: its workers would need {needed / GIB:.2f} GiB of "
-            f"{deployment.gpus[name] / GIB:.2f}"
+            f'a {stage} needs {ranks} of the GPUs, and there are {len(names)}: drain a worker, or name a "device" '
+            "from which on they have room to share"
         )
-    return name
+    for name in names:
+        # Alone, it can only fail itself. Beside others, it could take the memory that their batches need.
+        needed = sum(_device_bytes(deployment, each) for each in (stage, *tenants[name]))
+        needed += len(tenants[name]) * SHARED_GPU_BYTES
+        if tenants[name] and needed > deployment.gpus[name]:
+            raise ResizeError(
+                f"too little memory on GPU {list(tenants).index(name)}: its workers would need "
+                f"{needed / GIB:.2f} GiB of {deployment.gpus[name] / GIB:.2f}"
+            )
+    return names
 
 
 def _device_bytes(deployment: Deployment, stage: Stage) -> int:
@@ -56,4 +57,5 @@ def _device_bytes(deployment: Deployment, stage: Stage) -> int:
 
 
 def _host_bytes(deployment: Deployment, stage: Stage) -> int:
-    return PROCESS_BYTES + (0 if deployment.gpus else _device_bytes(deployment, stage))
+    per_rank = PROCESS_BYTES + (0 if deployment.gpus else _device_bytes(deployment, stage))
+    return deployment.stages[stage].ranks * per_rank

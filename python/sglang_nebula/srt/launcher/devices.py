@@ -1,14 +1,14 @@
 """How many workers there are, and where each runs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.core.messages import Stage
-from sglang_nebula.srt.deployment import WorkerPlan
+from sglang_nebula.srt.deployment import WorkerPlan, on_gpus
 from sglang_nebula.srt.errors import LaunchError
 
 # How long an idle OpenMP thread spins before it sleeps: enough to bridge the gaps within a pass.
@@ -20,38 +20,45 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in named.split(",")[:count]] if named else [str(gpu) for gpu in range(count)]
 
 
-def place_workers(args: Any, num_gpus: int, stages: Sequence[Stage] = tuple(Stage)) -> list[Placement]:
-    """`stages` are those that have a model."""
-    listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in stages}
-    counts = {stage: getattr(args, f"nebula_{stage}_workers") or len(listed[stage]) for stage in stages}
-    for stage in stages:
-        if listed[stage] and counts[stage] != len(listed[stage]):
+def place_workers(args: Any, num_gpus: int, ranks: Mapping[Stage, int]) -> list[Placement]:
+    """`ranks` has the size of a worker, for each stage that has a model."""
+    listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in ranks}
+    counts = {
+        stage: getattr(args, f"nebula_{stage}_workers") or -(-len(listed[stage]) // ranks[stage]) for stage in ranks
+    }
+    for stage, size in ranks.items():
+        groups = [set(listed[stage][first : first + size]) for first in range(0, len(listed[stage]), size)]
+        if groups and list(map(len, groups)) != [size] * counts[stage]:
+            each = "a GPU" if size == 1 else f"{size} different GPUs"
             raise LaunchError(
-                f"--nebula-{stage}-devices must name a GPU for each of the {counts[stage]} {stage} workers"
+                f"--nebula-{stage}-devices must name {each} for each of the {counts[stage]} {stage} workers"
             )
     if num_gpus == 0:
-        return [Placement(stage, None) for stage in stages for _ in range(counts[stage] or 1)]
+        return [Placement(stage, None) for stage in ranks for _ in range((counts[stage] or 1) * ranks[stage])]
 
     unlisted = [gpu for gpu in range(num_gpus) if not any(gpu in gpus for gpus in listed.values())]
-    missing = {stage: 0 if listed[stage] else counts[stage] for stage in stages}
+    missing = {stage: 0 if listed[stage] else counts[stage] * ranks[stage] for stage in ranks}
+
+    def take_the_rest(stage: Stage, spared: int = 0) -> None:
+        counts[stage] = max((len(unlisted) - sum(missing.values()) - spared) // ranks[stage], 1)
+        missing[stage] = counts[stage] * ranks[stage]
+
     # A drafter can feed about three targets. Otherwise a pool of unstated size takes the GPUs that are left.
-    if Stage.DRAFT in stages and not any(counts.values()):
-        missing[Stage.DRAFT] = counts[Stage.DRAFT] = max(num_gpus // 4, 1)
-    for stage in stages:
+    if Stage.DRAFT in ranks and not any(counts.values()):
+        take_the_rest(Stage.TARGET, spared=max(num_gpus // 4, ranks[Stage.DRAFT]))
+    for stage in ranks:
         if not counts[stage]:
-            missing[stage] = max(len(unlisted) - sum(missing.values()), 1)
-    if num_gpus == 1 and max(missing.values()) <= 1:
-        unlisted = [0, 0]
+            take_the_rest(stage)
+    if num_gpus == max(ranks.values()) and all(missing[stage] <= ranks[stage] for stage in ranks):
+        unlisted = [gpu for stage in ranks for gpu in range(missing[stage])]  # there is just room for one worker
     if sum(missing.values()) > len(unlisted):
         raise LaunchError(
-            f"{sum(missing.values())} workers need a GPU each, but {len(unlisted)} of the {num_gpus} visible are "
+            f"the workers need {sum(missing.values())} GPUs, but {len(unlisted)} of the {num_gpus} visible are "
             "free; to share GPUs, repeat them in --nebula-draft-devices and --nebula-target-devices"
         )
     free = iter(unlisted)
     return [
-        Placement(stage, gpu)
-        for stage in stages
-        for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
+        Placement(stage, gpu) for stage in ranks for gpu in listed[stage] or [next(free) for _ in range(missing[stage])]
     ]
 
 
@@ -74,26 +81,28 @@ def gpu_room(gpu: int, mem_fraction_static: float) -> int:
     return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
 
 
-def plan_workers(placements: Sequence[Placement], gpus: Sequence[str], stages_apart: bool = False) -> list[WorkerPlan]:
+def plan_workers(
+    placements: Sequence[Placement], gpus: Sequence[str], ranks: Mapping[Stage, int], stages_apart: bool = False
+) -> list[WorkerPlan]:
     """On a CPU each target gets a share of the cores, on which drafters take turns with it.
 
     Splitting the cores between the stages would leave some idle whenever the stages are out of balance, and a
     single request always leaves them so. But stages that are to overlap must be apart.
     """
     cores = min(len(os.sched_getaffinity(0)), torch.get_num_threads())
-    targets = sum(each.stage is Stage.TARGET for each in placements)
+    targets = sum(each.stage is Stage.TARGET for each in placements) // ranks[Stage.TARGET]
     groups = 2 if stages_apart and cores > 1 else 1
-    shares = min(targets, cores // groups)
-    workers: list[WorkerPlan] = []
-    for placement in placements:
-        number = sum(each.stage is placement.stage for each in workers)
-        if placement.gpu is None:
-            first = shares if groups > 1 and placement.stage is Stage.DRAFT else 0
-            device, environment = f"cpu:{first + number % shares}", _threads(cores // groups // shares, _CPU_SPINS)
-        else:
-            name = gpus[placement.gpu]
-            device, environment = f"cuda:{name}", _threads(cores // len(placements), 0) | {"CUDA_VISIBLE_DEVICES": name}
-        workers.append(WorkerPlan(stage=placement.stage, device=device, environment=environment))
+    shares = max(min(targets, cores // groups // max(ranks.values())), 1)
+    workers = []
+    for stage, size in ranks.items():
+        own = [each.gpu for each in placements if each.stage is stage]
+        for number in range(len(own) // size):
+            if names := [gpus[gpu] for gpu in own[number * size : (number + 1) * size] if gpu is not None]:
+                workers.append(on_gpus(stage, names, _threads(cores // len(placements), 0)))
+            else:
+                share = number % shares + (shares if groups > 1 and stage is Stage.DRAFT else 0)
+                environment = _threads(cores // groups // shares // size, _CPU_SPINS)
+                workers.append(WorkerPlan(stage=stage, devices=(f"cpu:{share}",), environment=environment))
     return workers
 
 

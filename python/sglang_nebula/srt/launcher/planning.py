@@ -32,12 +32,12 @@ logger = logging.getLogger(__name__)
 _GPU_BACKENDS = ("flashinfer", "fa3", "triton")
 # The largest batches that are profiled and captured, unless the user sets a limit.
 _MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
-_WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "random_seed", "forward_hooks"}
+_WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "enable_p2p_check", "random_seed", "forward_hooks"}
 _DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
 
 
-def plan_deployment(server_args: Any, depth: int) -> Deployment:
-    """`server_args` has been resolved by SGLang."""
+def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> Deployment:
+    """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers."""
     args, given = resolving_view(server_args), given_flags(server_args)
     on_cpu = isinstance(platforms.current_platform, CpuPlatform)
     if args.device != ("cpu" if on_cpu else "cuda") or not (on_cpu or platforms.current_platform.is_cuda()):
@@ -47,7 +47,7 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         )
     visible = [] if on_cpu else visible_gpus()
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
-    modelled = [Stage.TARGET] if lookups else list(Stage)
+    modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
     placements = place_workers(args, len(visible), modelled)
     flags = {stage: _model_flags(stage, args, given, depth) for stage in modelled}
     configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
@@ -55,9 +55,11 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         check_tokenizers(args)
 
     footprints = {
-        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens")) for stage in modelled
+        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"), size)
+        for stage, size in modelled.items()
     }
-    profile = _matching_profile(args, footprints) if args.nebula_profile else None
+    wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
+    profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
     rooms = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))]
     host_bytes = int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9))
     host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
@@ -91,10 +93,10 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
         )
         for stage in modelled
     }
-    workers = plan_workers(placements, visible, stages_apart=args.nebula_overlap == "on" and not lookups)
+    workers = plan_workers(placements, visible, modelled, stages_apart=args.nebula_overlap == "on" and not lookups)
     if lookups:
         stages[Stage.DRAFT] = _plan_lookup(args, stages[Stage.TARGET], len(workers), max_running)
-        workers += [WorkerPlan(stage=Stage.DRAFT, device="none", environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
+        workers += [WorkerPlan(stage=Stage.DRAFT, devices=(), environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
     service = None
     if args.nebula_draft_port:
         # SGLang's scheduler applies the target's limit to every request.
@@ -106,7 +108,9 @@ def plan_deployment(server_args: Any, depth: int) -> Deployment:
             f"--nebula-draft-prompt-tokens must leave room for output in the {stages[Stage.DRAFT].max_length} tokens "
             "that a drafter holds of one request"
         )
-    drafting, verifying = ({each.device for each in workers if each.stage is stage} for stage in Stage)
+    drafting, verifying = (
+        {name for each in workers if each.stage is stage for name in each.devices} for stage in Stage
+    )
     if args.nebula_overlap == "on" and (shared := drafting & verifying):
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
     adaptive = args.nebula_depth == "adaptive"
@@ -143,6 +147,7 @@ def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: in
     pages = -(-target.pool_tokens * num_targets // lookup.PAGE_SIZE) + max_running
     return StagePlan(
         server_args={},
+        ranks=1,
         weight_bytes=0,
         token_bytes=0,
         pool_tokens=pages * lookup.PAGE_SIZE,
@@ -153,7 +158,7 @@ def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: in
     )
 
 
-def _matching_profile(args: Any, footprints: dict[Stage, Footprint]) -> PairProfile:
+def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict[Stage, int]) -> PairProfile:
     """Models are told apart by their sizes, since a path differs from machine to machine."""
     try:
         profile = load_profile(args.nebula_profile)
@@ -164,8 +169,8 @@ def _matching_profile(args: Any, footprints: dict[Stage, Footprint]) -> PairProf
         raise LaunchError(f"{mismatch}: it is for {profile.device}, and this server runs on {args.device}")
     for stage, actual in footprints.items():
         stored = model_of(profile, stage)
-        if stored.devices != 1:
-            raise LaunchError(f"{mismatch}: its {stage} spans {stored.devices} devices, and a worker has one")
+        if stored.devices != ranks[stage]:
+            raise LaunchError(f"{mismatch}: its {stage} spans {stored.devices} devices, and a worker {ranks[stage]}")
         if stored.kv_bytes_per_token != actual.token_bytes or not math.isclose(
             stored.weight_bytes, actual.weight_bytes, rel_tol=0.02
         ):
@@ -204,6 +209,8 @@ def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> 
         if "speculative_draft_attention_backend" in given:
             flags["attention_backend"] = given["speculative_draft_attention_backend"]
 
+    if args.device == "cpu":
+        flags["disable_custom_all_reduce"] = True
     supported = (ATTENTION_BACKEND,) if args.device == "cpu" else _GPU_BACKENDS
     default = args.attention_backend if args.attention_backend in supported else supported[0]
     if flags.setdefault("attention_backend", default) not in supported:
@@ -241,6 +248,7 @@ def _plan_stage(
         rows_per_request = width  # a restored draft lacks its whole last verdict
     pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
     sizes = {
+        "tp_size": sizes_in_bytes.ranks,
         "max_total_tokens": pool_tokens,
         "max_running_requests": min(max(max_running, pass_rows), pool_tokens // 2),
         "chunked_prefill_size": args.chunked_prefill_size,
@@ -249,6 +257,7 @@ def _plan_stage(
     }
     return StagePlan(
         server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
+        ranks=sizes_in_bytes.ranks,
         weight_bytes=sizes_in_bytes.weight_bytes,
         token_bytes=sizes_in_bytes.token_bytes,
         pool_tokens=pool_tokens,

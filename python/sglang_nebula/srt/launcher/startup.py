@@ -15,7 +15,7 @@ from sglang.srt.entrypoints import engine
 from sglang.srt.environ import envs
 
 from sglang_nebula.cluster.processes import run_until_orphaned
-from sglang_nebula.core.messages import TARGET
+from sglang_nebula.core.messages import DRAFT, TARGET
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.coordinator.main import run_coordinator
 from sglang_nebula.srt.cpu import detect
@@ -44,10 +44,12 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     depth = check_flags(server_args)
     # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
     install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS | (draft_port.HOOKS if server_args.nebula_draft_port else {}))
-    declare_resolution(server_args, "nebula", **algorithm_flags(depth))
+    ranks = {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
+    # SGLang's own processes have no model to split.
+    declare_resolution(server_args, "nebula", tp_size=1, **algorithm_flags(depth))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
-    deployment = server_args._deployment = plan_deployment(server_args, depth)
+    deployment = server_args._deployment = plan_deployment(server_args, depth, ranks)
     declare_resolution(
         server_args,
         "nebula",

@@ -45,7 +45,7 @@ _HONOURED_IN_GROUP: dict[str, set[str]] = {
     },
     "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
     "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
-    "parallel": {"dist_timeout", "enable_p2p_check", "load_balance_method"},
+    "parallel": {"tp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"},
     **{
         group: set()
         for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
@@ -83,7 +83,7 @@ _REFUSED = {
 }
 _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
-    *(f"nebula_draft_{name}" for name in ("devices", "dtype", "kv_tokens", "prompt_tokens", "port")),
+    *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "dtype", "kv_tokens", "prompt_tokens", "port")),
 )
 DEFAULT_DEPTH = 4
 MAX_DEPTH = 32
@@ -116,6 +116,8 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
         if name in ("nebula_draft_priority", "nebula_draft_running_requests") and "nebula_draft_port" not in given:
             raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
+    if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
+        raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
         raise LaunchError(

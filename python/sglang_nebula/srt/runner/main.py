@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 import setproctitle
 import torch
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed import bootstrap, get_tp_group
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
@@ -49,20 +50,34 @@ def _skip_kv_mover(original: Any, pool: Any) -> None:
     pool._kv_copy_config = None
 
 
-HOOKS = graphs.HOOKS | {"mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover}
+def _skip_thread_binding(original: Any, **kwargs: Any) -> None:
+    """It is for SGLang's own CPU kernels, and wants a NUMA node for each rank."""
 
 
-def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
+def _keep_heads(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """On a CPU SGLang pads the heads to suit the ranks, but only its own CPU engine loads weights to match."""
+    return model_config
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    **graphs.HOOKS,
+    "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover,
+    "distributed.bootstrap._bind_threads_if_cpu": _skip_thread_binding,
+    "configs.update_config.adjust_config_with_unaligned_cpu_tp": _keep_heads,
+}
+
+
+def load_runner(flags: dict[str, Any], log_prefix: str = "", rank: int = 0, meeting_place: int | None = None) -> Any:
     """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
     load_plugins()
     install_hooks(HOOKS)
-    rendezvous.keep_local()
+    rendezvous.keep_local(meeting_place)
     server_args = NebulaServerArgs(**flags)
     server_args.resolve_once()
     configure_logger(server_args, prefix=log_prefix)
     suppress_other_loggers()
-    # A worker sees only its own GPU.
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+    gpu_id = 0 if flags["device"] == "cpu" else rank  # a worker sees only its own GPUs
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=gpu_id))
     config = ModelConfig.from_server_args(server_args)
     bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=0)
     bootstrap.init_layer_runtime(model_config=config)
@@ -74,7 +89,7 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     runner = ModelRunner(
         model_config=config,
         mem_fraction_static=flags["mem_fraction_static"],
-        gpu_id=0,
+        gpu_id=gpu_id,
         nccl_port=0,
         server_args=server_args,
     )
@@ -85,11 +100,19 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "") -> Any:
     return runner
 
 
-def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int) -> tuple[Any, SrtModel, Calibration]:
+def _load(
+    deployment: Deployment,
+    stage: Stage,
+    name: str,
+    arena_descriptor: int,
+    rank: int = 0,
+    meeting_place: int | None = None,
+) -> tuple[Any, SrtModel, Calibration]:
     """The runner, and all that a worker computes and copies with."""
     plan, policy = deployment.stages[stage], deployment.policy
+    name += f" TP{rank}" * (plan.ranks > 1)
     setproctitle.setproctitle(f"sglang::nebula_{name}")
-    runner = load_runner(plan.server_args, log_prefix=f" {name}")
+    runner = load_runner(plan.server_args, f" {name}", rank, meeting_place)
     if runner.max_total_num_tokens < plan.pool_tokens:
         raise LaunchError(
             f"too little memory: {name} has room for {runner.max_total_num_tokens} tokens of KV, not "
@@ -119,16 +142,25 @@ def _load(deployment: Deployment, stage: Stage, name: str, arena_descriptor: int
             num_slots=plan.pool_tokens,
             page_size=runner.page_size,
             arena_pages=deployment.arena_tokens,
+            ranks=plan.ranks,
+            agree=get_tp_group().broadcast_object,
         ),
     )
 
 
 @torch.no_grad()
-def run_worker(assignment: Assignment, arena_descriptor: int, turn_descriptor: int | None = None) -> None:
+def run_worker(
+    assignment: Assignment, arena_descriptor: int, meeting_place: int, turn_descriptor: int | None = None
+) -> None:
+    """One rank. Only the first takes a turn, and the others wait for it."""
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
-    runner, model, parts = _load(deployment, stage, assignment.address.worker_id, arena_descriptor)
+    address, rank = assignment.address, assignment.rank
+    if threads := worker.environment.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))  # a forked process has its template's
+    runner, model, parts = _load(deployment, stage, address.worker_id, arena_descriptor, rank, meeting_place)
     with nullcontext() if turn_descriptor is None else take_turn(turn_descriptor):
+        parts.agree(0.0)  # on the host, as waiting in a device's collective would keep that busy
         if assignment.costs:
             parts.warm_up()
         costs = assignment.costs or parts.measure().costs
@@ -139,9 +171,9 @@ def run_worker(assignment: Assignment, arena_descriptor: int, turn_descriptor: i
     batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
     logger.info("Ready: a step of one token takes %.1f ms; batch limit %d", costs.step(1) * 1e3, batch_limit)
     rows = runner.max_running_requests
-    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, worker.device)
+    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, worker.devices)
     compute = Verifier(model, costs, plan.max_batch) if pads else parts.compute
-    Worker(Link(assignment.address), spec, compute, parts.dma, parts.stream).run()
+    Worker(Link(address, rank), spec, compute, parts.dma, parts.stream).run()
 
 
 @torch.no_grad()

@@ -1,0 +1,72 @@
+"""Two targets of two ranks each, and a drafter of four, which has fewer KV heads than ranks."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from support.leftovers import Holdings
+from support.models import assert_target_chose, chat, small_prompt, smol, teacher_forced
+from support.server import concurrently, launch, nebula_flags, serve_load, wait_for
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    flags = [
+        *nebula_flags(models.small, models.small_draft, 1, 2),
+        *("--tp-size", 2, "--nebula-draft-tp-size", 4, "--nebula-target-batch", 2, "--nebula-heartbeat-timeout", 3),
+        *("--nebula-draft-kv-tokens", 256, "--nebula-draft-batch", 4),  # so that it evicts and restores
+    ]
+    with launch(*flags) as server:
+        yield server
+
+
+def test_requests_migrate_between_split_targets_and_get_the_targets_tokens(models, server):
+    prompts = [small_prompt(10 + 6 * index, index) for index in range(8)]
+    for prompt, reply in zip(prompts, serve_load(server, prompts, 30, stagger_s=0.02), strict=True):
+        assert_target_chose(models.small, prompt, reply["output_ids"])
+
+
+def test_seeds_logprobs_and_grammars_agree_across_ranks(models, server):
+    prompt, fields = small_prompt(20), {"return_logprob": True, "logprob_start_len": 0}
+    reply = server.generate(prompt, 16, fields, temperature=1, top_p=0.9, sampling_seed=5, ignore_eos=True)
+    assert_target_chose(models.small, prompt, reply["output_ids"], temperature=1, top_p=0.9, seed=5)
+    expected = teacher_forced(models.small, prompt).log_softmax(-1)[torch.arange(19), prompt[1:]]
+    scored = [value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
+    assert scored == pytest.approx(expected.tolist(), abs=1e-3)
+    assert server.generate(prompt, 16, regex="[0-9]{5}")["text"].isdecimal()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_fails_and_restarts_with_any_of_its_ranks(models, server, number):
+    before = server.status()["workers"][1]
+    streams = [server.stream(small_prompt(9, index), 40, ignore_eos=True) for index in range(4)]
+    concurrently(next, streams)
+    os.kill(before["rank_pids"][1], number)
+    for index, stream in enumerate(streams):
+        assert_target_chose(models.small, small_prompt(9, index), list(stream)[-1]["output_ids"])
+    wait_for(lambda: server.status()["workers"][1]["restarts"] > before["restarts"])
+    wait_for(lambda: server.status()["workers"][1]["state"] == "ready")
+    assert not any(map(psutil.pid_exists, before["rank_pids"]))
+    server.wait_until_idle()
+
+
+def test_ranks_listen_on_loopback_alone_and_end_with_the_launcher(server):
+    """This ends the server, so it comes last but for those that start their own."""
+    holdings = Holdings(server)
+    connections = [each for process in holdings.processes for each in process.net_connections()]
+    assert {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    server.process.kill()
+    holdings.assert_gone()
+
+
+@pytest.mark.long
+def test_a_real_model_gives_its_own_tokens_when_split():
+    sizes = ("--nebula-target-kv-tokens", 512, "--nebula-draft-kv-tokens", 512, "--max-total-tokens", 1024)
+    prompts = [chat("Count from 1 to 20."), chat("Write a Python function that reverses a list.")]
+    with launch(*nebula_flags(smol("1.7B"), smol("135M"), 1, 1), "--tp-size", 2, *sizes) as server:
+        replies = server.generate(prompts, 32, ignore_eos=True)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_target_chose(smol("1.7B"), prompt, reply["output_ids"])
