@@ -77,5 +77,5 @@ def test_the_simulation_finds_a_planted_bug(monkeypatch, function, right, wrong,
     exec(source.replace(right, wrong), vars(module), defined)
     monkeypatch.setattr(function, "__code__", defined[function.__name__].__code__)
     with pytest.raises(AssertionError, match=symptom):  # noqa: PT012
-        for seed in range(GROUP):
+        for seed in range(3 * GROUP):  # those of the default run
             run_seed(seed)

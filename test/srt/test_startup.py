@@ -164,7 +164,7 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
     monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-abc,1")
-    deployment = planning.plan_deployment(server_args, depth=4)
+    deployment = planning.plan_deployment(server_args, depth=4, ranks=dict.fromkeys(Stage, 1))
     devices = [(worker.stage, worker.environment["CUDA_VISIBLE_DEVICES"]) for worker in deployment.workers]
     assert devices == [("draft", "7"), ("target", "5"), ("target", "GPU-abc"), ("target", "1")]
     for stage, rows in [(Stage.DRAFT, 2 * 256), (Stage.TARGET, 24)]:
