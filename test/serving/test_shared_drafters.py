@@ -28,7 +28,13 @@ def ports(models):
         *nebula_flags(models.qwen3, models.qwen3_draft, 2, 1),
         *("--nebula-draft-port", port, "--nebula-draft-prompt-tokens", KEPT, "--max-total-tokens", 4000),
         *("--nebula-overlap", "on" if OVERLAPS else "off", "--nebula-outage-timeout", OUTAGE_S),
-        *("--max-running-requests", RUNNING, "--nebula-draft-running-requests", RUNNING),
+        *(
+            "--max-running-requests",
+            RUNNING,
+            "--nebula-draft-running-requests",
+            RUNNING,
+            "--enable-priority-scheduling",
+        ),
     ]
     with launch(*flags, api_key="key") as server:
         wait_for(lambda: server.log().count("fired up") == 2)
@@ -107,6 +113,18 @@ def test_a_backlog_on_one_port_does_not_hold_up_the_other(ports, flooded):
         ports[flooded].post("/abort_request", {"abort_all": True})
     assert len(backlog.result()) == len(prompts)
     ports[0].wait_until_idle()
+
+
+def test_a_priority_preempts_only_on_its_own_port(server, draft):
+    def send(port, count, length, priority):
+        replies = port.generate([small_prompt(4)] * count, length, {"priority": priority}, ignore_eos=True)
+        return sum(reply["meta_info"]["num_retractions"] for reply in replies)
+
+    with ThreadPoolExecutor(2) as threads:
+        lowest, low = threads.submit(send, server, 2, 400, 0), threads.submit(send, draft, RUNNING, 120, 20)
+        wait_for(lambda: server.status()["requests"]["active"] == 2 + RUNNING)
+        send(draft, 1, 4, 100)
+    assert (lowest.result(), low.result()) == (0, 1)
 
 
 @pytest.mark.parametrize("aborted", [0, 1])

@@ -41,6 +41,9 @@ class ToyModel:
     def _states(self, segment):
         return [self._state(segment.sequence, segment.start + i, token) for i, token in enumerate(segment.tokens)]
 
+    def agree(self, values):
+        return values
+
     def extend(self, segments, *, score):
         self.passes.append("extend")
         return self.table[[self._states(each)[-1] for each in segments]], [{} for _ in segments]

@@ -1,7 +1,7 @@
 """A tensor-parallel worker is several processes, its *ranks*. To the scheduler and the supervisor they are one.
 
 Each rank gets every command and runs the whole worker loop, on its own KV heads and its own arena. They meet only in
-the model's collectives, which give all of them the same logits and so the same tokens.
+the model's collectives, and to take the first one's verdicts.
 """
 
 from collections.abc import Sequence

@@ -15,5 +15,4 @@ def keep_local(place: int | None = None) -> None:
     envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.set(f"file:///proc/self/fd/{place or new_place()}")
     # It is for SGLang's own scheduler loop, and would leave a file in /dev/shm when a worker is killed.
     envs.SGLANG_USE_MESSAGE_QUEUE_BROADCASTER.set(False)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"

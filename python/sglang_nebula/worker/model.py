@@ -35,6 +35,9 @@ class Model(Protocol):
     def verify(self, segments: list[Segment]) -> torch.Tensor:
         """`[segments, verify_width, vocab]` after every token. A shorter segment is padded, within the context."""
 
+    def agree(self, values: torch.Tensor) -> torch.Tensor:
+        """The first rank's values, on every rank of the worker."""
+
 
 def decode_segments(model: Model, segments: list[Segment]) -> torch.Tensor:
     """`[tokens, vocab]` from one decode pass. It has no padding, but each row reads its whole context."""

@@ -73,7 +73,8 @@ class Verifier:
         _, width, vocab_size = logits.shape
         padded = [job.work.proposals + [NO_PROPOSAL] * (width - 1 - len(job.work.proposals)) for job in jobs]
         sampler = Sampler(jobs, width, vocab_size, logits.device)
-        verdicts = sampler.sample(logits, upload(padded, logits.device))
+        # Ranks that broke a near-tie differently would write back different positions.
+        verdicts = self._model.agree(sampler.sample(logits, upload(padded, logits.device)))
         logprobs = _logprobs(jobs, logits, verdicts[:, :width])
         for row, (job, (*tokens, accepted)) in enumerate(zip(jobs, verdicts.tolist(), strict=True)):
             outcome = outcomes[job.work.epoch]

@@ -9,10 +9,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import zmq
+from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import HealthCheckOutput, ShutdownReq, sock_recv, sock_send
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, PrefillAdder
 from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.tokenizer_manager import stamp_http_worker_ipc
@@ -25,7 +28,7 @@ from sglang_nebula.srt.deployment import DraftService
 
 # A client can set a request's route and its cache key, so this must not be guessed.
 _ROUTE = secrets.token_hex(16)
-# The draft port admits no request while its own hold this share of the arenas.
+# The draft port admits no request while its own have reserved this share of the arenas.
 _OWN_SHARE = 0.25
 
 
@@ -33,6 +36,31 @@ def author_of(item: Any) -> Stage:
     """Of a request or a message. A batch of outputs is all for one port."""
     routes = getattr(item, "http_worker_ipcs", None) or [getattr(item, "http_worker_ipc", None)]
     return DRAFT if routes[0] == _ROUTE else TARGET
+
+
+def _reserved(req: Any) -> int:
+    """The most that SGLang's admission sets aside for a request."""
+    return int(req.seqlen + min(req.sampling_params.max_new_tokens - len(req.output_ids), CLIP_MAX_NEW_TOKENS))
+
+
+class _Adder(PrefillAdder):
+    """A higher priority preempts only requests of its own port."""
+
+    def preempt_to_schedule(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        with _only_in(self.running_batch, "reqs", author_of(req)):
+            return super().preempt_to_schedule(req, *args, **kwargs)
+
+
+@contextmanager
+def _only_in(owner: Any, name: str, port: Stage) -> Iterator[None]:
+    """Hide the other port's requests in a list, from a call that may take some out of it but adds none."""
+    whole = getattr(owner, name)
+    setattr(owner, name, [req for req in whole if author_of(req) is port])
+    try:
+        yield
+    finally:
+        left = set(getattr(owner, name))
+        setattr(owner, name, [req for req in whole if req in left or author_of(req) is not port])
 
 
 class _Switch:
@@ -57,6 +85,7 @@ class TwoPortScheduler(BoundedScheduler):
         self._service, self._draft_port_args = service, draft_port_args
         self._channels: Any = None
         self._port = TARGET
+        self._places = math.inf  # that the shown port may fill in this pass
         self._queues: dict[Stage, list[Any]] = {stage: [] for stage in Stage}
         self.admitted: dict[Stage, set[Any]] = {stage: set() for stage in Stage}
         super().__init__(server_args, port_args)
@@ -101,39 +130,43 @@ class TwoPortScheduler(BoundedScheduler):
     @contextmanager
     def only(self, port: Stage) -> Iterator[None]:
         """For a call that may end requests, but starts none. It hides the other port's, wherever they are."""
-        places = [(self.grammar_manager, "grammar_queue"), (self.running_batch, "reqs")]
-        wholes = [getattr(*place) for place in places]
-        for place, whole in zip(places, wholes, strict=True):
-            setattr(*place, [req for req in whole if author_of(req) is port])
-        try:
-            with self.queue_of(port):
-                yield
-        finally:
-            for place, whole in zip(places, wholes, strict=True):
-                left = set(getattr(*place))
-                setattr(*place, [req for req in whole if req in left or author_of(req) is not port])
+        with (
+            self.queue_of(port),
+            _only_in(self.grammar_manager, "grammar_queue", port),
+            _only_in(self.running_batch, "reqs", port),
+        ):
+            yield
 
     def next_batch(self) -> Any:
         """Of the port whose queue is shown. Its reaching its own limit must not stop the other."""
-        was_full = self.running_batch.batch_is_full
+        was_full, self._places = self.running_batch.batch_is_full, self._places_left()
         batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
-        if self._service and self.waiting_queue and self._places_left() <= len(batch.reqs if batch else ()):
+        if self._service and self.waiting_queue and self._places <= len(batch.reqs if batch else ()):
             self.running_batch.batch_is_full = was_full
         return batch
 
     def _places_left(self) -> float:
-        if self._service is None:
+        if self._service is None or not (self.waiting_queue or self.num_compiling()):
             return math.inf
         admitted, own_limit = self.admitted[self._port], self._service.max_running_requests
         if self._port is TARGET:
             return int(self.max_running_requests) - own_limit - len(admitted)
-        has_its_share = sum(req.seqlen for req in admitted) >= _OWN_SHARE * self.max_total_num_tokens
-        return 0 if has_its_share else own_limit - len(admitted)
+        room, places = _OWN_SHARE * self.max_total_num_tokens - sum(map(_reserved, admitted)), 0
+        for req in islice(
+            chain(self.waiting_queue, self.grammar_manager.grammar_queue), max(own_limit - len(admitted), 0)
+        ):
+            if room <= 0:
+                break
+            room, places = room - _reserved(req), places + 1
+        return places
+
+    def num_compiling(self) -> int:
+        return sum(author_of(req) is self._port for req in self.grammar_manager.grammar_queue)
 
     # What SGLang calls.
 
     def get_num_allocatable_reqs(self, *args: Any, **kwargs: Any) -> Any:
-        return min(super().get_num_allocatable_reqs(*args, **kwargs), self._places_left())
+        return min(super().get_num_allocatable_reqs(*args, **kwargs), self._places)
 
     def _add_request_to_queue(self, req: Any, is_retracted: bool = False) -> None:
         with self.queue_of(author_of(req)):
@@ -154,6 +187,21 @@ class TwoPortScheduler(BoundedScheduler):
                 for name in ("send_to_tokenizer", "send_to_detokenizer")
             }
             self.ipc_channels = replace(self.ipc_channels, **senders)
+
+    def get_prefill_adder_class(self) -> Any:
+        return _Adder if self._service else super().get_prefill_adder_class()
+
+    def _poll_timeout_aborts(self) -> list[Any]:
+        if not (
+            self._service and max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), envs.SGLANG_REQ_RUNNING_TIMEOUT.get()) > 0
+        ):
+            return list(super()._poll_timeout_aborts())
+        with self.only(DRAFT):
+            aborts = list(super()._poll_timeout_aborts())
+        for abort in aborts:
+            stamp_http_worker_ipc(abort, _ROUTE)
+        with self.only(TARGET):
+            return [*aborts, *super()._poll_timeout_aborts()]
 
     def get_output_streamer_class(self) -> Any:
         return _Streamer if self._service else SchedulerOutputStreamer
@@ -185,8 +233,8 @@ class TwoPortScheduler(BoundedScheduler):
         super().init_req_max_new_tokens(req)
 
     def abort_request(self, recv_req: Any) -> None:
-        """A client aborts only requests of its own port. The scheduler's own aborts come with a reason."""
-        if self._service and not recv_req.finished_reason:
+        """An abort acts on one port. Whoever calls `refuse_all` has chosen that already."""
+        if self._service and not (recv_req.abort_all and recv_req.finished_reason):
             with self.only(author_of(recv_req)):
                 super().abort_request(recv_req)
         else:

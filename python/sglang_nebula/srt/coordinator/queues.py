@@ -14,12 +14,15 @@ def _unavailable(message: str) -> dict[str, object]:
 
 
 class BoundedScheduler(Scheduler):
+    def num_compiling(self) -> int:
+        return len(self.grammar_manager)
+
     def handle_generate_request(self, *args: Any, **kwargs: Any) -> None:
         """SGLang does not count the requests that wait for a grammar to compile."""
-        compiling = len(self.grammar_manager)
+        compiling = self.num_compiling()
         super().handle_generate_request(*args, **kwargs)
         limit = self.max_queued_requests
-        if limit is not None and len(self.grammar_manager) > compiling >= limit - len(self.waiting_queue):
+        if limit is not None and self.num_compiling() > compiling >= limit - len(self.waiting_queue):
             self._refuse_last_compiling(_FULL)
 
     def _abort_on_queued_limit(self, recv_req: Any) -> bool:
@@ -27,7 +30,7 @@ class BoundedScheduler(Scheduler):
         # One that was retracted, or has waited for its grammar, has been accepted already.
         if limit is None or recv_req.retraction_count or recv_req.grammar_key is not None:
             return False
-        if waiting < limit <= waiting + len(self.grammar_manager):
+        if waiting < limit <= waiting + self.num_compiling():
             self._refuse(recv_req, _FULL)
             return True
         return bool(super()._abort_on_queued_limit(recv_req))

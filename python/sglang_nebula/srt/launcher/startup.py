@@ -31,7 +31,12 @@ logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
 _MAX_QUEUED_REQUESTS = 65_536
-_REFUSED_VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_USE_HND_KVCACHE", "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
+_REFUSED_VARIABLES = (
+    "SGLANG_RUST_SERVER",
+    "SGLANG_USE_HND_KVCACHE",
+    "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",
+    "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS",
+)
 
 
 def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ import setproctitle
 import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap, get_tp_group
+from sglang.srt.environ import envs
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
@@ -72,6 +73,8 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "", rank: int = 0, meet
     load_plugins()
     install_hooks(HOOKS)
     rendezvous.keep_local(meeting_place)
+    # One rank's GPU may hold another worker too. The budget has allowed for that, and the pool's size is checked.
+    envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.set(False)
     server_args = NebulaServerArgs(**flags)
     server_args.resolve_once()
     configure_logger(server_args, prefix=log_prefix)

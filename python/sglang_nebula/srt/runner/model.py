@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from sglang.srt.distributed import get_tp_group
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
@@ -69,6 +70,10 @@ class SrtModel:
         batch.spec_info = verify_input(width, tokens, upload(positions, self.device))
         logits: torch.Tensor = self._forward(batch).next_token_logits
         return logits.view(len(segments), width, -1)
+
+    def agree(self, values: torch.Tensor) -> torch.Tensor:
+        agreed: torch.Tensor = get_tp_group().broadcast(values.contiguous())
+        return agreed
 
     def _forward(self, batch: Any) -> Any:
         forward_batch = ForwardBatch.init_new(
