@@ -1,5 +1,6 @@
 """Whole servers that are killed, started again and run side by side. Each test takes minutes."""
 
+import contextlib
 import os
 import signal
 
@@ -49,7 +50,9 @@ def test_a_launcher_that_is_killed_while_its_children_import_leaves_nothing(flag
 def test_a_worker_that_is_killed_or_frozen_during_the_launch_ends_it(flags, number, message):
     def loading():
         children = psutil.Process(server.process.pid).children(recursive=True)
-        return [each for each in children if each.name().startswith("sglang::nebula_d")]
+        with contextlib.suppress(psutil.NoSuchProcess):  # a worker's first parent lives only for a moment
+            return [each for each in children if each.name().startswith("sglang::nebula_d")]
+        return []
 
     with launch(*flags, "--nebula-start-timeout", 30, until="server_args=") as server:
         (worker,) = wait_for(loading, 200)
