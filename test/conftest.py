@@ -3,9 +3,13 @@ import os
 import pytest
 import torch
 
+from sglang_nebula.cluster.on_ray.node import private_settings
+
 # Triton reads this when it is first imported. Servers that tests start do not inherit it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Ray reads these as it is imported. No test may find a cluster that it has not started.
+os.environ.update(private_settings(), RAY_ADDRESS="local")
 
 pytest.register_assert_rewrite("support")
 

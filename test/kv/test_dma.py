@@ -1,4 +1,5 @@
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -9,9 +10,12 @@ import pytest
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.cluster.network import ucx_settings
+from sglang_nebula.cluster.processes import spawn, stop
 from sglang_nebula.kv import dma as dma_module
 from sglang_nebula.kv.arena import HostArena, create_arena
 from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.remote import RemoteArena
 from support.streams import DeafStream, HastyStream, LateStream
 
 CPU = torch.device("cpu")
@@ -26,18 +30,33 @@ def arena():
     os.close(descriptor)
 
 
+@pytest.fixture
+def gate(arena, monkeypatch):
+    for name, value in ucx_settings("127.0.0.1").items():
+        monkeypatch.setenv(name, value)
+    reader, writer = os.pipe()
+    process = spawn("sglang_nebula.kv.gate:run_gate", "test", os.environ, [writer, arena])
+    os.close(writer)
+    with open(reader, "rb") as reply:
+        yield process, pickle.load(reply)[0]
+    stop(process)
+
+
 def device_with_dma(arena, make_stream):
+    """`arena` is a descriptor to map, or a gate's permit."""
     planes = KVPlanes([torch.zeros(PAGES, 8) for _ in range(4)])
-    mapping = HostArena(arena, PAGES, planes.token_shape, CPU)
+    size = PAGES, planes.token_shape
+    mapping = HostArena(arena, *size, CPU) if isinstance(arena, int) else RemoteArena(arena, *size)
     chunk_bytes = CHUNK_TOKENS * TOKEN_BYTES
     return planes, DmaWorker(
         planes, mapping, chunk_bytes=chunk_bytes, direct_run_bytes=4 * TOKEN_BYTES, make_stream=make_stream
     )
 
 
-def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateStream):
+def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateStream, read_from=None):
     """Compute KV late on one device, write it back, and restore it into other slots of another."""
-    (source, writer), (destination, reader) = (device_with_dma(arena, each) for each in (writer_stream, reader_stream))
+    source, writer = device_with_dma(arena, writer_stream)
+    destination, reader = device_with_dma(read_from or arena, reader_stream)
     old_slots, new_slots = (random.sample(range(PAGES), len(pages)) for _ in range(2))
     kv = torch.randint(1, 256, (4, len(pages), 32), dtype=torch.uint8)
 
@@ -65,6 +84,21 @@ LAYOUTS = {
 @pytest.mark.parametrize("pages", [*LAYOUTS.values(), [9], []], ids=[*LAYOUTS, "one", "none"])
 def test_kv_migrates_intact_on_late_streams(arena, pages):
     assert migrates_intact(arena, pages)
+
+
+def test_kv_migrates_intact_between_a_mapping_and_nixl(arena, gate):
+    for pages in (*LAYOUTS.values(), [9], []):
+        assert migrates_intact(gate[1], pages, read_from=arena)
+        assert migrates_intact(arena, pages, read_from=gate[1])
+
+
+def test_no_write_lands_once_the_gate_is_dead(arena, gate):
+    (planes, dma), now = device_with_dma(gate[1], LateStream), LateStream().record()
+    planes.rows[0].fill_(1)
+    dma.write_back([1], [1], after=now).result()
+    stop(gate[0])
+    assert dma.write_back([1], [2], after=now).exception()
+    assert HostArena(arena, PAGES, planes.token_shape, CPU).pages[1:3, 0, 0].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "scattered"])

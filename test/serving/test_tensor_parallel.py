@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -51,6 +52,11 @@ def test_a_worker_fails_and_restarts_with_any_of_its_ranks(models, server, numbe
     wait_for(lambda: server.status()["workers"][1]["state"] == "ready")
     assert not any(map(psutil.pid_exists, before["rank_pids"]))
     server.wait_until_idle()
+
+
+def test_no_process_loads_ray_or_nixl_unasked(server):
+    libraries = "".join(Path(f"/proc/{each.pid}/maps").read_text() for each in Holdings(server).processes)
+    assert [name in libraries for name in ("libtorch", "_raylet", "libnixl")] == [True, False, False]
 
 
 def test_ranks_listen_on_loopback_alone_and_end_with_the_launcher(server):

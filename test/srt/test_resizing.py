@@ -17,7 +17,7 @@ def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10,
     workers = plan_workers(placements, gpus, dict.fromkeys(Stage, 1))
     plan = SimpleNamespace(ranks=ranks, weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
     deployment = SimpleNamespace(
-        gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan)
+        gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan), ray=None
     )
     return resizing.plan_new_worker(deployment, Stage.DRAFT, gpu, workers[len(used) :], loading)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -76,6 +77,9 @@ def resolve(models):
         ({"tp_size": 3}, "4 heads and 2 KV heads: 3 ranks cannot split them"),
         ({"nebula_draft_tp_size": 8}, "8 ranks cannot split them"),
         ({"tp_size": 0}, "--tp-size must be a positive integer"),
+        ({"nebula_host": "127.0.0.1"}, "--nebula-host needs --use-ray"),
+        ({"use_ray": True, "nebula_target_devices": ["0"]}, "leave --nebula-target-devices out"),
+        ({"use_ray": True, "nebula_host": "0.0.0.0"}, "--nebula-host must be one of this machine's"),
         ({"pp_size": 2}, "--pp-size is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
         ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
@@ -125,6 +129,26 @@ def test_the_command_line_ends_in_that_line_and_a_failure_code(models):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith("sglang-nebula: error: --spec-mode nebula needs a draft")
+
+
+def test_only_use_ray_needs_the_ray_extra(resolve, monkeypatch):
+    for name in ("ray", "nixl_cu13"):
+        monkeypatch.setitem(sys.modules, name, None)  # as if it were not installed
+    assert resolve()._deployment.ray is None
+    with pytest.raises(LaunchError, match=r"needs ray and nixl_cu13: pip install 'sglang-nebula\[ray\]'"):
+        resolve(use_ray=True)
+
+
+def test_a_gpu_plan_for_ray_leaves_the_gpus_to_it(resolve, monkeypatch):
+    server_args = resolve(use_ray=True, nebula_target_workers=2, nebula_overlap="on")
+    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": "fa3"}))
+    monkeypatch.setattr(planning, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
+    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    deployment = planning.plan_deployment(server_args, depth=4, ranks={Stage.DRAFT: 1, Stage.TARGET: 2})
+    assert [(each.stage, each.devices) for each in deployment.workers] == [("draft", ()), *[("target", ())] * 2]
+    assert deployment.ray.resources == {Stage.DRAFT: {"GPU": 1}, Stage.TARGET: {"GPU": 2}}
+    assert deployment.stages[Stage.TARGET].server_args["attention_backend"] == "flashinfer"
 
 
 def test_overlap_is_not_forced_on_stages_that_share_a_device(resolve, monkeypatch):

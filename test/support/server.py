@@ -20,7 +20,8 @@ GREEDY = {"temperature": 0, "min_new_tokens": 0, "frequency_penalty": 0}  # what
 
 
 def user_environment(**extra):
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | extra
+    ours = ("TRITON_INTERPRET", "RAY_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | extra
 
 
 def nebula_flags(target, draft, drafters, targets, depth="fixed"):
@@ -39,14 +40,14 @@ def wait_for(condition, timeout_s=60):
 
 
 @contextlib.contextmanager
-def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up"):
+def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up", **variables):
     with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     arguments = [*command, *map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.
         path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
-        environment = user_environment(TMPDIR=directory, PYTHONPATH=path)
+        environment = user_environment(TMPDIR=directory, PYTHONPATH=path, **variables)
         process = subprocess.Popen(
             arguments, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
         )

@@ -55,7 +55,6 @@ class Gang:
     """The ranks' processes. When one exits the others are killed, and the worker has exited once all are gone."""
 
     def __init__(self, members: Sequence[Process]) -> None:
-        self.pid = members[0].pid
         self.pids = [each.pid for each in members]
         self._members = members
         self._first_code: int | None = None

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 import zmq
 
+from sglang_nebula.cluster.curve import Doorman, prove_identity
 from sglang_nebula.cluster.ranks import Quorum
 from sglang_nebula.core.messages import Command, Done, Heartbeat, Report
 
@@ -33,6 +34,9 @@ class Address(msgspec.Struct, frozen=True):
     worker_id: str
     generation: int
     ranks: int = 1
+    # Over a network. The worker makes its own key, and the coordinator only ever sees the public half.
+    hub_key: bytes | None = None
+    secret_key: bytes | None = None
 
     def routing_id(self, rank: int) -> bytes:
         """New for each generation: ZeroMQ ignores a peer with the id of one whose death it has yet to notice."""
@@ -40,8 +44,7 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class _End(Generic[_Message]):
-    def __init__(self, kind: int, message_type: type[_Message], max_frame_bytes: int) -> None:
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    def __init__(self, socket: zmq.Socket[bytes], message_type: type[_Message], max_frame_bytes: int) -> None:
         # The protocol bounds the queues, by the batches that a worker may have. ZeroMQ's own bound would drop.
         socket.sndhwm = socket.rcvhwm = 0
         socket.linger = 0
@@ -71,24 +74,43 @@ class _End(Generic[_Message]):
 
 
 class Hub(_End[_ToCoordinator]):
-    """The coordinator's end. It listens in a new directory, inside `parent`, that only this user can enter."""
+    """The coordinator's end. It listens in a new directory, inside `parent`, that only this user can enter.
 
-    def __init__(self, parent: str | None = None, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
-        super().__init__(zmq.ROUTER, _ToCoordinator, max_frame_bytes)
+    With a `host`, it listens on a TCP port there too, for workers whose keys it has been told to admit.
+    """
+
+    def __init__(
+        self, parent: str | None = None, host: str | None = None, max_frame_bytes: int = MAX_FRAME_BYTES
+    ) -> None:
+        # A context of its own, since each has one authenticator at most.
+        super().__init__(zmq.Context().socket(zmq.ROUTER), _ToCoordinator, max_frame_bytes)
         self._directory = tempfile.mkdtemp(prefix="" if parent else "nebula-", dir=parent)
         self._endpoint = f"ipc://{self._directory}/hub"
         self.socket.bind(self._endpoint)
+        self._doorman = Doorman(self.socket) if host else None
+        if host:
+            self.socket.bind(f"tcp://{host}:*")
+        self._network_endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._addresses: dict[str, Address] = {}
         self._senders: dict[bytes, tuple[Address, int, Quorum]] = {}
 
-    def invite(self, worker_id: str, ranks: int = 1) -> Address:
+    def invite(self, worker_id: str, ranks: int = 1, *, over_network: bool = False) -> Address:
         """Start a worker's next generation. Frames of earlier ones are dropped from now on."""
         last = self._addresses[worker_id].generation if worker_id in self._addresses else 0
         self._senders = {key: sender for key, sender in self._senders.items() if sender[0].worker_id != worker_id}
         address, quorum = Address(self._endpoint, worker_id, last + 1, ranks), Quorum(ranks)
+        if over_network:
+            assert self._doorman
+            self._doorman.admitted.pop(worker_id, None)
+            address = Address(self._network_endpoint, worker_id, last + 1, ranks, self._doorman.public_key)
         self._addresses[worker_id] = address
         self._senders |= {address.routing_id(rank): (address, rank, quorum) for rank in range(ranks)}
         return address
+
+    def admit(self, worker_id: str, public_key: bytes) -> None:
+        """Let its latest generation connect over the network. Any thread may call this."""
+        assert self._doorman
+        self._doorman.admitted[worker_id] = public_key
 
     def stop_listening(self) -> None:
         """Remove the socket file. Workers stay connected, and not even SIGKILL can leave it behind."""
@@ -120,7 +142,10 @@ class Hub(_End[_ToCoordinator]):
                 self.dropped_frames += 1
 
     def close(self) -> None:
+        if self._doorman:
+            self._doorman.close()
         self.socket.close()
+        self.socket.context.term()
         self.stop_listening()
 
 
@@ -128,11 +153,15 @@ class Link(_End[_ToWorker]):
     """A worker's end, or that of one of its ranks."""
 
     def __init__(self, address: Address, rank: int = 0) -> None:
-        super().__init__(zmq.DEALER, _ToWorker, MAX_FRAME_BYTES)
+        super().__init__(zmq.Context.instance().socket(zmq.DEALER), _ToWorker, MAX_FRAME_BYTES)
         self.ranks = address.ranks
         self._rank = rank
         self._generation = address.generation
         self.socket.routing_id = address.routing_id(rank)
+        if address.hub_key and address.secret_key:
+            prove_identity(self.socket, address.hub_key, address.secret_key)
+            # A new connection would hide the loss of commands, and a lost RESTORE means wrong answers.
+            self.socket.reconnect_ivl = -1
         self.socket.connect(address.endpoint)
 
     def send(self, report: Report) -> None:

@@ -2,8 +2,41 @@
 
 import mmap
 import os
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
+
+
+class Window(Protocol):
+    """Copies between an arena's pages and the start of one host buffer, and returns when that is done."""
+
+    def read(self, pages: Sequence[int]) -> None: ...
+
+    def write(self, pages: Sequence[int]) -> None: ...
+
+
+class Arena(Protocol):
+    @property
+    def pages(self) -> torch.Tensor | None:
+        """None unless the device can copy straight to and from them."""
+
+    def window(self, buffer: torch.Tensor) -> Window: ...
+
+
+class Run(NamedTuple):
+    """Consecutive host pages, and where they lie in a buffer."""
+
+    staged: slice
+    pages: slice
+
+
+def find_runs(pages: Sequence[int]) -> list[Run]:
+    starts = [i for i in range(len(pages)) if i == 0 or pages[i] != pages[i - 1] + 1]
+    return [
+        Run(slice(start, end), slice(pages[start], pages[start] + end - start))
+        for start, end in zip(starts, [*starts[1:], len(pages)], strict=True)
+    ]
 
 
 def create_arena(name: str, pages: int, token_bytes: int) -> int:
@@ -18,13 +51,19 @@ def create_arena(name: str, pages: int, token_bytes: int) -> int:
     return descriptor
 
 
+def check_size(available: int, pages: int, token_shape: tuple[int, int]) -> int:
+    """Returns the bytes that an arena needs."""
+    size = (pages + 1) * token_shape[0] * token_shape[1]
+    if available < size:
+        raise ValueError(f"the arena has {available} bytes, but this model's KV needs {size}")
+    return size
+
+
 class HostArena:
     """One process's mapping of an arena. A page holds one token's KV for all layers."""
 
     def __init__(self, descriptor: int, pages: int, token_shape: tuple[int, int], device: torch.device) -> None:
-        size = (pages + 1) * token_shape[0] * token_shape[1]
-        if (available := os.fstat(descriptor).st_size) < size:
-            raise ValueError(f"the arena has {available} bytes, but this model's KV needs {size}")
+        size = check_size(os.fstat(descriptor).st_size, pages, token_shape)
         self._mapping = mmap.mmap(descriptor, size)
         self.pages = torch.frombuffer(self._mapping, dtype=torch.uint8).view(pages + 1, *token_shape)
         self._registered = device.type == "cuda"
@@ -32,8 +71,22 @@ class HostArena:
             with torch.cuda.device(device):
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.pages.data_ptr(), size, 0))
 
+    def window(self, buffer: torch.Tensor) -> Window:
+        return _MappedWindow(self.pages, buffer)
+
     def close(self) -> None:
         """Undo the registration with CUDA. No copy may be in flight."""
         if self._registered:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.pages.data_ptr()))
             self._registered = False
+
+
+class _MappedWindow(NamedTuple):
+    arena: torch.Tensor
+    buffer: torch.Tensor
+
+    def read(self, pages: Sequence[int]) -> None:
+        torch.index_select(self.arena, 0, torch.tensor(pages), out=self.buffer[: len(pages)])
+
+    def write(self, pages: Sequence[int]) -> None:
+        self.arena.index_copy_(0, torch.tensor(pages), self.buffer[: len(pages)])

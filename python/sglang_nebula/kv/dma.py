@@ -7,7 +7,8 @@ transfer delays neither the other direction nor the model's own small copies by 
     restore:     arena --DMA--> device staging --scatter kernel--> pool
 
 The DMA goes straight to the registered arena when a chunk's pages form long runs. When they are scattered,
-one DMA through the pinned staging buffer and a host copy cost less than a launch per run.
+one DMA through the pinned staging buffer and a host copy cost less than a launch per run. An arena on another
+machine is always reached through that buffer.
 """
 
 import time
@@ -18,7 +19,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
-from sglang_nebula.kv.arena import HostArena
+from sglang_nebula.kv.arena import Arena, find_runs
 from sglang_nebula.kv.streams import Event, Stream, new_stream, upload
 
 CHUNK_BYTES = 32 << 20
@@ -41,21 +42,6 @@ class Mover(Protocol):
     def close(self) -> None: ...
 
 
-class _Run(NamedTuple):
-    """Consecutive host pages, and where they lie in the chunk."""
-
-    staged: slice
-    pages: slice
-
-
-def _find_runs(pages: Sequence[int]) -> list[_Run]:
-    starts = [i for i in range(len(pages)) if i == 0 or pages[i] != pages[i - 1] + 1]
-    return [
-        _Run(slice(start, end), slice(pages[start], pages[start] + end - start))
-        for start, end in zip(starts, [*starts[1:], len(pages)], strict=True)
-    ]
-
-
 def _use_one_thread() -> None:
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     torch.set_num_threads(1)
@@ -64,7 +50,7 @@ def _use_one_thread() -> None:
 class _Channel:
     """What one direction owns."""
 
-    def __init__(self, name: str, planes: KVPlanes, tokens: int, stream: Stream) -> None:
+    def __init__(self, name: str, planes: KVPlanes, arena: Arena, tokens: int, stream: Stream) -> None:
         shape = (tokens, *planes.token_shape)
         self.stream = stream
         # On a CPU a second team of OpenMP threads would outnumber the cores, and stop the model's from spinning.
@@ -72,6 +58,7 @@ class _Channel:
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=name, initializer=limit)
         self.staging = torch.empty(shape, dtype=torch.uint8, device=planes.device)
         self.pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=planes.device.type == "cuda")
+        self.window = arena.window(self.pinned)
 
 
 class DmaWorker:
@@ -83,7 +70,7 @@ class DmaWorker:
     def __init__(
         self,
         planes: KVPlanes,
-        arena: HostArena,
+        arena: Arena,
         *,
         chunk_bytes: int = CHUNK_BYTES,
         direct_run_bytes: int = DIRECT_RUN_BYTES,
@@ -94,8 +81,8 @@ class DmaWorker:
         self._arena = arena
         self._chunk_tokens = max(chunk_bytes // planes.token_bytes, 1)
         self._direct_run_bytes = direct_run_bytes
-        self._in = _Channel("restore", planes, self._chunk_tokens, make_stream(planes.device))
-        self._out = _Channel("write-back", planes, self._chunk_tokens, make_stream(planes.device))
+        self._in = _Channel("restore", planes, arena, self._chunk_tokens, make_stream(planes.device))
+        self._out = _Channel("write-back", planes, arena, self._chunk_tokens, make_stream(planes.device))
 
     def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
         return self._in.thread.submit(self._transfer, self._restore_chunk, pages, slots)
@@ -124,21 +111,25 @@ class DmaWorker:
             move(pages[start : start + self._chunk_tokens], slots[start : start + self._chunk_tokens])
         return Moved(len(pages) * self.token_bytes, time.perf_counter() - began)
 
-    def _direct_runs(self, pages: Sequence[int]) -> list[_Run] | None:
-        runs = _find_runs(pages)
-        return runs if len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes else None
+    def _direct_runs(self, pages: Sequence[int]) -> list[tuple[slice, torch.Tensor]]:
+        """Parts of the chunk, each with its part of the arena. Empty if it should go through the pinned buffer."""
+        if (mapped := self._arena.pages) is None:
+            return []
+        runs = find_runs(pages)
+        are_long = len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes
+        return [(run.staged, mapped[run.pages]) for run in runs] if are_long else []
 
     def _restore_chunk(self, pages: Sequence[int], slots: Sequence[int]) -> None:
         staging, pinned = self._in.staging[: len(pages)], self._in.pinned[: len(pages)]
         runs = self._direct_runs(pages)
-        if runs is None:
-            torch.index_select(self._arena.pages, 0, torch.tensor(pages), out=pinned)
+        if not runs:
+            self._in.window.read(pages)
 
         def enqueue() -> None:
-            if runs is None:
+            if not runs:
                 staging.copy_(pinned, non_blocking=True)
-            for run in runs or ():
-                staging[run.staged].copy_(self._arena.pages[run.pages], non_blocking=True)
+            for staged, host in runs:
+                staging[staged].copy_(host, non_blocking=True)
             scatter_kv(self._planes, upload(slots, staging.device), staging)
 
         self._in.stream.submit(enqueue)
@@ -150,12 +141,12 @@ class DmaWorker:
 
         def enqueue() -> None:
             gather_kv(self._planes, upload(slots, staging.device), staging)
-            if runs is None:
+            if not runs:
                 pinned.copy_(staging, non_blocking=True)
-            for run in runs or ():
-                self._arena.pages[run.pages].copy_(staging[run.staged], non_blocking=True)
+            for staged, host in runs:
+                host.copy_(staging[staged], non_blocking=True)
 
         self._out.stream.submit(enqueue)
         self._out.stream.record().synchronize()
-        if runs is None:
-            self._arena.pages.index_copy_(0, torch.tensor(pages), pinned)
+        if not runs:
+            self._out.window.write(pages)

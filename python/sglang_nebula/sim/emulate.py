@@ -5,6 +5,10 @@ import functools
 import os
 import time
 
+import zmq
+from msgspec.structs import replace
+
+from sglang_nebula.cluster.network import LOOPBACK
 from sglang_nebula.cluster.processes import describe_exit, spawn, stop
 from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.core.messages import Heartbeat
@@ -16,12 +20,18 @@ from sglang_nebula.sim.summary import Summary, summarize
 _TICK_S = 0.2
 
 
-def emulate(scenario: Scenario) -> tuple[Summary, Records]:
+def emulate(scenario: Scenario, delay_s: float | None = None) -> tuple[Summary, Records]:
+    """With `delay_s`, every worker is across an encrypted network that takes so long each way, for its KV too."""
     host, processes = Host(scenario), {}
     with contextlib.ExitStack() as stack:
-        hub = stack.enter_context(contextlib.closing(Hub()))
+        hub = stack.enter_context(contextlib.closing(Hub(host=None if delay_s is None else LOOPBACK)))
         for worker_id, spec in scenario.pooled_workers().items():
-            argument = (hub.invite(worker_id), spec, scenario.workload, scenario.core_policy())
+            address = hub.invite(worker_id, over_network=delay_s is not None)
+            if address.hub_key:
+                public_key, secret_key = zmq.curve_keypair()
+                hub.admit(worker_id, public_key)
+                address = replace(address, secret_key=secret_key)
+            argument = (address, spec, scenario.workload, scenario.core_policy(), delay_s or 0.0)
             processes[worker_id] = spawn(f"{__package__}.emulated_worker:run", argument, os.environ)
             stack.callback(stop, processes[worker_id])
 

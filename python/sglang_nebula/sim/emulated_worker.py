@@ -4,21 +4,25 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec.structs import replace
+
 from sglang_nebula.cluster.sockets import Address, Link
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Outcome, Ready
 from sglang_nebula.core.policy import Policy
-from sglang_nebula.kv.dma import Moved
+from sglang_nebula.kv.dma import CHUNK_BYTES, Moved
 from sglang_nebula.kv.streams import Event, InlineStream
 from sglang_nebula.sim.device import Device
+from sglang_nebula.sim.relay import relay
 from sglang_nebula.sim.scenario import Workload
 from sglang_nebula.worker.loop import Worker
 from sglang_nebula.worker.sequences import Job
 
 
 class _WaitingLink:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, delay_s: float) -> None:
         self._profile = profile
+        self._round_trip_s = 2 * delay_s
         self._in, self._out = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
@@ -33,12 +37,15 @@ class _WaitingLink:
 
     def _carry(self, tokens: int, bytes_per_s: float) -> Moved:
         num_bytes = tokens * self._profile.token_bytes
-        time.sleep(num_bytes / bytes_per_s)
-        return Moved(num_bytes, num_bytes / bytes_per_s)
+        seconds = num_bytes / bytes_per_s + -(-num_bytes // CHUNK_BYTES) * self._round_trip_s
+        time.sleep(seconds)
+        return Moved(num_bytes, seconds)
 
 
-def run(argument: tuple[Address, Ready, Workload, Policy]) -> None:
-    address, spec, workload, policy = argument
+def run(argument: tuple[Address, Ready, Workload, Policy, float]) -> None:
+    address, spec, workload, policy, delay_s = argument
+    if delay_s:
+        address = replace(address, endpoint=relay(address.endpoint, delay_s))
     device = Device(address.worker_id, spec, workload, policy)
 
     def compute(jobs: list[Job]) -> list[Outcome]:
@@ -47,4 +54,4 @@ def run(argument: tuple[Address, Ready, Workload, Policy]) -> None:
         time.sleep(max(began + seconds - time.perf_counter(), 0.0))
         return outcomes
 
-    Worker(Link(address), spec, compute, _WaitingLink(spec.profile), InlineStream()).run()
+    Worker(Link(address), spec, compute, _WaitingLink(spec.profile, delay_s), InlineStream()).run()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_nebula.cluster.sockets import Address
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import Policy
@@ -18,6 +17,7 @@ class StagePlan:
     weight_bytes: int  # of one rank, as is the next
     token_bytes: int
     pool_tokens: int
+    spare_pages: int  # at the end of its arenas, on which a worker can time its link while others serve
     max_length: int  # of one request
     max_batch: int  # at the full depth
     batch_limit: int | None  # None: from the profile, up to `max_batch`
@@ -49,6 +49,13 @@ class DraftService:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RayPlan:
+    address: str | None  # None: start a cluster of this machine
+    host: str  # where the coordinator and the gates listen
+    resources: dict[Stage, dict[str, float]]  # of one worker, for each stage that has a model
+
+
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     policy: Policy
     limits: Limits
@@ -59,14 +66,16 @@ class Deployment:
     target_vocab_size: int
     gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
     draft_service: DraftService | None
+    ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
+
+    def arena_pages(self, stage: Stage) -> int:
+        return self.arena_tokens + self.stages[stage].spare_pages
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A worker process's argument."""
+    """What all of a worker's ranks are told."""
 
     deployment: Deployment
     worker: WorkerPlan
-    address: Address
-    rank: int
     costs: Profile | None  # None: it measures its own

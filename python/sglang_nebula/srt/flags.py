@@ -26,6 +26,13 @@ class NebulaServerArgs(ServerArgs):
     nebula_draft_tp_size: Annotated[int, Arg(help="The GPUs that each drafter spans, as --tp-size for a target.")] = 1
     nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPUs of each draft worker.")] = None
     nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPUs of each target worker.")] = None
+    nebula_draft_resources: Annotated[
+        str | None, Arg(help="With --use-ray, the Ray resources of each drafter besides its GPUs, in JSON.")
+    ] = None
+    nebula_target_resources: Annotated[str | None, Arg(help="The same for each target.")] = None
+    nebula_host: Annotated[
+        str | None, Arg(help="With --use-ray, the address at which workers reach this machine. Default: loopback.")
+    ] = None
     nebula_draft_batch: Annotated[int | None, Arg(help="A drafter's batch limit. Default: measured.")] = None
     nebula_target_batch: Annotated[int | None, Arg(help="A target's batch limit. Default: measured.")] = None
     nebula_draft_kv_tokens: Annotated[

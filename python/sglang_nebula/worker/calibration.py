@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Sampling, Span, Stage, Work
 from sglang_nebula.core.policy import Policy
-from sglang_nebula.kv.dma import CHUNK_BYTES, DmaWorker
+from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.streams import Stream
 from sglang_nebula.profiles.scaling import step_curve
 from sglang_nebula.worker.loop import Compute
@@ -47,7 +47,7 @@ class Calibration:
     max_batch: int
     num_slots: int
     page_size: int
-    arena_pages: int
+    spare_pages: range  # of the arena, which no request has
     ranks: int = 1
     # Ranks must take the same path through every pass, so all of them go by the first one's clock.
     agree: Callable[[float], float] = float
@@ -62,14 +62,16 @@ class Calibration:
         """The most times that `on_point` will be called."""
         return 3 + len(self._batch_sizes()) + len(self._plain_sizes()) + len(self._chunk_sizes())
 
-    def measure(self) -> Measurement:
-        # The link comes first, while the pool is all zeros: other workers are using the same host pages.
-        count = min(max(CHUNK_BYTES // self.dma.token_bytes, 1), self.num_slots, self.arena_pages)
-        token_bytes = self.ranks * self.dma.token_bytes
-        places, num_bytes = range(1, count + 1), count * token_bytes
-        write_s = self._time(lambda: self.dma.write_back(places, places, self.stream.record()).result())
-        restore_s = self._time(lambda: self.dma.restore(places, places).result())
+    def measure_link(self) -> tuple[float, float]:
+        """Bytes a second, restored and written back. Do it while the pool is all zeros: workers share the pages."""
+        pages, slots = self.spare_pages, range(1, len(self.spare_pages) + 1)
+        write_s = self._time(lambda: self.dma.write_back(slots, pages, self.stream.record()).result())
+        restore_s = self._time(lambda: self.dma.restore(pages, slots).result())
+        num_bytes = len(pages) * self.ranks * self.dma.token_bytes
+        return num_bytes / restore_s, num_bytes / write_s
 
+    def measure(self) -> Measurement:
+        links = self.measure_link()
         self.warm_up()
         rounds = self._curve(self._batch_sizes(), self._round)
         long = min(_LONG_CONTEXT, self.max_length)
@@ -78,8 +80,7 @@ class Calibration:
         prefill = self._curve(self._chunk_sizes(), self._prefill)
         plain = self._curve(self._plain_sizes(), partial(self._round, depth=0))
         step, steps = step_curve(self.stage, self.policy.depth, rounds, plain)
-        links = num_bytes / restore_s, num_bytes / write_s
-        costs = Profile(step, prefill, context_s / steps, token_bytes, *links, SHORT_CONTEXT)
+        costs = Profile(step, prefill, context_s / steps, self.ranks * self.dma.token_bytes, *links, SHORT_CONTEXT)
         return Measurement(costs, rounds, plain)
 
     def _plain_sizes(self) -> list[int]:

@@ -5,7 +5,8 @@ from itertools import cycle, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sglang_nebula.cluster.sockets import Address, Link
+from sglang_nebula.cluster.sites import Seat
+from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Outcome, Ready
 from sglang_nebula.kv.dma import Moved
@@ -60,7 +61,7 @@ class _NoKv:
         pass
 
 
-def run(argument: tuple[Address, Ready, bool]) -> None:
-    """A worker process. The last item says whether to report confidences."""
-    address, spec, confidences = argument
-    Worker(Link(address), spec, LookupDrafter(confidences=confidences), _NoKv(), InlineStream()).run()
+def run(argument: tuple[tuple[Ready, bool], Seat], meeting_place: int) -> None:
+    """A worker process. The flag says whether to report confidences."""
+    (spec, confidences), seat = argument
+    Worker(Link(seat.address), spec, LookupDrafter(confidences=confidences), _NoKv(), InlineStream()).run()

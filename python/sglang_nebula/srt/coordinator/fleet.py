@@ -7,14 +7,11 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from itertools import chain
 
-from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
-from sglang_nebula.cluster.ranks import Gang
+from sglang_nebula.cluster.sites import Call, Crew, LocalSite
 from sglang_nebula.cluster.sockets import Hub
-from sglang_nebula.cluster.template import Template
-from sglang_nebula.cluster.turns import Turns
+from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Heartbeat, Ready, Stage
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.request import Request
@@ -22,46 +19,51 @@ from sglang_nebula.core.scheduler import Scheduler, Verdict
 from sglang_nebula.core.supervisor import Fail, Kill, Start, State, Supervisor
 from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
-from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.coordinator.resizing import plan_new_worker
-from sglang_nebula.srt.deployment import Assignment, Deployment, WorkerPlan
+from sglang_nebula.srt.deployment import Assignment, Deployment
 from sglang_nebula.worker import lookup
 
 logger = logging.getLogger(__name__)
 
 _RUNNER = "sglang_nebula.srt.runner.main"
 _TRACED_BATCHES = 8192
+_RAY_LOG_DELAY_S = 1.0
 
 
 class Fleet:
     def __init__(self, deployment: Deployment, environment: Mapping[str, str], directory: str) -> None:
-        """Start all workers at once. Their socket goes in `directory`."""
-        self._template = None if deployment.gpus else Template([_RUNNER, "sglang.srt.models.registry"])
+        """Start all workers at once. Their socket, and the files of a Ray that this starts, go in `directory`."""
+        forked = [] if deployment.gpus or deployment.ray else [_RUNNER, "sglang.srt.models.registry"]
+        self._here = LocalSite(environment, forked, [worker.devices for worker in deployment.workers])
+        self._ray = None
+        if deployment.ray:
+            from sglang_nebula.cluster.on_ray.site import RaySite
+
+            self._ray = RaySite(deployment.ray.address, environment, directory)
         self.deployment = deployment
         self.core = Scheduler(deployment.policy, PageLedger(deployment.arena_tokens))
         self.supervisor = Supervisor(self.core, deployment.limits)
         self.timeline = Timeline(_TRACED_BATCHES)
-        self.hub = Hub(directory)
+        self.hub = Hub(directory, deployment.ray.host if deployment.ray else None)
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
-        self.processes: dict[str, Gang] = {}
-        self._environment = environment
-        # A worker that joins a running server must not measure its own: that writes to the arena.
-        self._costs = {stage: plan.costs for stage, plan in deployment.stages.items()}
+        self.crews: dict[str, Crew] = {}
+        # A later worker on the same devices starts from these. Where Ray will put one is not known beforehand.
+        self._costs: dict[tuple[Stage, tuple[str, ...]], Profile] = {}
         self._arenas = {
             stage: [
-                create_arena(f"{stage}-{rank}", deployment.arena_tokens, plan.token_bytes) for rank in range(plan.ranks)
+                create_arena(f"{stage}-{rank}", deployment.arena_pages(stage), plan.token_bytes)
+                for rank in range(plan.ranks)
             ]
             for stage, plan in deployment.stages.items()
         }
-        self._turns = {name: Turns() for name in set(map(self._turn_of, deployment.workers))}
         self.supervise()
-        while self._turns:
-            self._turns.popitem()[1].close()
+        self._here.end_turns()
 
     def is_loaded(self) -> bool:
         """For the server's start, when a worker's failure is the launch's."""
         for worker_id, post in self.supervisor.posts.items():
             if post.last_failure and not post.spec:
+                time.sleep(_RAY_LOG_DELAY_S if self._ray else 0)
                 raise RuntimeError(f"worker {worker_id} {post.last_failure}; its own log is above")
         return all(post.spec for post in self.supervisor.posts.values())
 
@@ -84,76 +86,59 @@ class Fleet:
                 self.timeline.observe(worker, report, now)
             elif isinstance(report, Ready):
                 logger.info("Worker %s is ready", worker_id)
-                self._costs[report.stage] = report.profile
+                self._costs[report.stage, report.devices] = report.profile
             yield self.supervisor.receive(worker_id, report, now)
 
     def supervise(self) -> list[Request]:
         """Reap, kill and start workers. Returns the requests that have crashed too many, for the caller to end."""
-        for worker_id, process in list(self.processes.items()):
-            if (code := process.poll()) is not None:
-                del self.processes[worker_id]
+        for worker_id, crew in list(self.crews.items()):
+            if fate := crew.fate():
+                del self.crews[worker_id]
                 if self.supervisor.posts[worker_id].state is not State.STOPPING:
-                    logger.error("Worker %s %s", worker_id, describe_exit(code))
-                self.supervisor.exited(worker_id, describe_exit(code), time.monotonic())
+                    logger.error("Worker %s %s", worker_id, fate)
+                self.supervisor.exited(worker_id, fate, time.monotonic())
         culprits = []
         for order in self.supervisor.review(time.monotonic()):
             match order:
                 case Start(worker_id):
                     self._start(worker_id)
-                case Kill(worker_id, reason) if worker_id in self.processes:
+                case Kill(worker_id, reason) if worker_id in self.crews:
                     logger.warning("Worker %s %s: stopping it", worker_id, reason)
-                    self.processes[worker_id].kill()
+                    self.crews[worker_id].kill()
                 case Fail(request):
                     culprits.append(request)
         return culprits
 
     def stop(self) -> None:
-        for process in self.processes.values():
-            process.kill()
-        for process in self.processes.values():
-            process.wait()
-        if self._template:
-            self._template.close()
+        for crew in self.crews.values():
+            crew.kill()
+        for crew in self.crews.values():
+            crew.wait()
+        self._here.close()
+        if self._ray:
+            self._ray.close()
         for descriptor in chain.from_iterable(self._arenas.values()):
             os.close(descriptor)
         self.hub.close()
 
     def _start(self, worker_id: str) -> None:
-        worker = self.plans[worker_id]
-        members: list[Process] = []
         try:
-            with ExitStack() as stack:
-                for function, argument, descriptors in self._calls(worker_id, stack):
-                    forked = self._template and self._template.spawn(function, argument, descriptors)
-                    variables = {**self._environment, **worker.environment}
-                    members.append(forked or spawn(function, argument, variables, descriptors))
-            self.processes[worker_id] = Gang(members)
+            self.crews[worker_id] = self._new_crew(worker_id)
         except OSError as error:
-            for member in members:
-                stop(member)
             logger.error("Worker %s could not be started: %s", worker_id, error)
             self.supervisor.exited(worker_id, f"could not be started: {error}", time.monotonic())
 
-    def _calls(self, worker_id: str, stack: ExitStack) -> Iterator[tuple[str, object, list[int]]]:
-        """What each rank runs, with its argument and descriptors. `stack` closes our copies of those."""
-        deployment, worker, own = self.deployment, self.plans[worker_id], self.supervisor.posts[worker_id].spec
-        plan = deployment.stages[worker.stage]
-        address = self.hub.invite(worker_id, plan.ranks)
+    def _new_crew(self, worker_id: str) -> Crew:
+        deployment, worker = self.deployment, self.plans[worker_id]
+        plan, arenas = deployment.stages[worker.stage], self._arenas[worker.stage]
         if not plan.server_args:
             sizes = plan.batch_limit or plan.max_batch, plan.pool_tokens, deployment.max_running_requests
             spec = Ready(worker.stage, *sizes, lookup.PAGE_SIZE, lookup.COSTS)
-            yield f"{lookup.__name__}:run", (address, spec, deployment.policy.selective), []
-            return
-        costs = own.profile if own else self._costs[worker.stage]
-        stack.callback(os.close, place := rendezvous.new_place())
-        for rank, arena in enumerate(self._arenas[worker.stage]):
-            descriptors = [arena, place]
-            if self._turns and not rank:
-                descriptors.append(self._turns[self._turn_of(worker)].join())
-                stack.callback(os.close, descriptors[-1])
-            yield f"{_RUNNER}:run_worker", Assignment(deployment, worker, address, rank, costs), descriptors
-
-    def _turn_of(self, worker: WorkerPlan) -> str:
-        """One name for a worker and those that share a device with it."""
-        sharers = [each for each in self.deployment.workers if not set(each.devices).isdisjoint(worker.devices)]
-        return min((name for each in sharers for name in each.devices), default="")
+            call = Call(f"{lookup.__name__}:run", (spec, deployment.policy.selective), worker.environment)
+            return self._here.start(self.hub, worker_id, call, (), [])
+        costs = self._costs.get((worker.stage, worker.devices), plan.costs)
+        call = Call(f"{_RUNNER}:run_worker", Assignment(deployment, worker, costs), worker.environment)
+        if self._ray and deployment.ray:
+            resources = deployment.ray.resources[worker.stage]
+            return self._ray.start(self.hub, worker_id, call, worker.devices, arenas, resources)
+        return self._here.start(self.hub, worker_id, call, worker.devices, arenas)

@@ -14,10 +14,12 @@ def plan_new_worker(
     deployment: Deployment, stage: Stage, gpu: int | None, placed: Sequence[WorkerPlan], loading: Sequence[Stage]
 ) -> WorkerPlan:
     """It gets a pool of its stage's size. Workers of the `loading` stages have yet to take their memory."""
+    if gpu is not None and deployment.ray:
+        raise ResizeError('with --use-ray, Ray chooses the "device"')
     if gpu is not None and gpu >= len(deployment.gpus):
         raise ResizeError(f"there is no GPU {gpu}: {len(deployment.gpus)} are visible")
     needed, free = sum(_host_bytes(deployment, each) for each in (stage, *loading)), get_free_cpu_memory()
-    if needed > free:
+    if needed > free and not (deployment.ray and deployment.ray.address):
         raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
 
     peers = [each for each in deployment.workers if each.stage is stage]

@@ -46,14 +46,17 @@ def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
 
 def _describe_worker(fleet: Fleet, worker_id: str) -> Status:
     post, usage = fleet.supervisor.posts[worker_id], fleet.timeline.usage[worker_id]
-    process, view = fleet.processes.get(worker_id), fleet.core.workers.get(worker_id)
+    crew, view = fleet.crews.get(worker_id), fleet.core.workers.get(worker_id)
+    pids, seat = (crew.pids, crew.seat) if crew else ([], None)
     return {
         "id": worker_id,
         "role": str(post.stage),
-        "pid": process.pid if process else None,
-        "rank_pids": process.pids if process else [],
+        "pid": pids[0] if pids else None,
+        "rank_pids": pids,
         "state": str(post.state),
-        "device": ",".join(fleet.plans[worker_id].devices) or "none",
+        "device": ",".join((seat or fleet.plans[worker_id]).devices) or "none",
+        "node": seat.node if seat else None,
+        "kv_through_nixl": bool(seat and seat.permit),
         "restarts": post.restarts,
         "last_failure": post.last_failure,
         "batches": usage.batches,

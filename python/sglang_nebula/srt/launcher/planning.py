@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from typing import Any
 
 from sglang.srt import platforms
@@ -13,13 +14,14 @@ from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import MAX_RUNNING_REQUESTS, Policy, headroom
 from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.kv.dma import CHUNK_BYTES
 from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
 from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
 from sglang_nebula.srt.deployment import Deployment, DraftService, StagePlan, WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.launcher import draft_port
+from sglang_nebula.srt.launcher import draft_port, ray_cluster
 from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers, visible_gpus
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
@@ -48,8 +50,14 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     visible = [] if on_cpu else visible_gpus()
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
     modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
-    placements = place_workers(args, len(visible), modelled)
     flags = {stage: _model_flags(stage, args, given, depth) for stage in modelled}
+    rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
+    if "use_ray" in given:
+        paths = {stage: flags[stage]["model_path"] for stage in modelled}
+        ray = ray_cluster.lay_out(args, modelled, paths, rooms, wants_cpu="device" in given)
+        placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
+    else:
+        placements = place_workers(args, len(visible), modelled)
     configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
     if not (args.skip_tokenizer_init or lookups):
         check_tokenizers(args)
@@ -60,9 +68,9 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     }
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
     profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
-    rooms = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))]
     host_bytes = int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9))
     host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
+    host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
     try:
         budget = split_memory(
             placements,
@@ -94,6 +102,8 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
         for stage in modelled
     }
     workers = plan_workers(placements, visible, modelled, stages_apart=args.nebula_overlap == "on" and not lookups)
+    if ray:
+        workers = list(map(ray_cluster.for_any_node, workers))
     if lookups:
         stages[Stage.DRAFT] = _plan_lookup(args, stages[Stage.TARGET], len(workers), max_running)
         workers += [WorkerPlan(stage=Stage.DRAFT, devices=(), environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
@@ -134,11 +144,12 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
         ),
         stages=stages,
         workers=workers,
-        gpus=dict(zip(visible, rooms, strict=True)),
+        gpus={} if ray else dict(zip(visible, rooms, strict=True)),
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,
         draft_service=service,
+        ray=ray.plan if ray else None,
     )
 
 
@@ -151,6 +162,7 @@ def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: in
         weight_bytes=0,
         token_bytes=0,
         pool_tokens=pages * lookup.PAGE_SIZE,
+        spare_pages=0,
         max_length=target.max_length,
         max_batch=_MAX_BATCH["cuda"][Stage.DRAFT],
         batch_limit=args.nebula_draft_batch,
@@ -209,10 +221,13 @@ def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> 
         if "speculative_draft_attention_backend" in given:
             flags["attention_backend"] = given["speculative_draft_attention_backend"]
 
+    if "use_ray" in given and os.path.exists(flags["model_path"]):
+        flags["model_path"] = os.path.abspath(flags["model_path"])  # an actor has its own working directory
     if args.device == "cpu":
         flags["disable_custom_all_reduce"] = True
     supported = (ATTENTION_BACKEND,) if args.device == "cpu" else _GPU_BACKENDS
-    default = args.attention_backend if args.attention_backend in supported else supported[0]
+    # SGLang's choice suits this machine's GPUs, and those of a cluster may be older.
+    default = args.attention_backend if args.attention_backend in supported and "use_ray" not in given else supported[0]
     if flags.setdefault("attention_backend", default) not in supported:
         raise LaunchError(
             f"--attention-backend {flags['attention_backend']} is not supported with --spec-mode nebula; "
@@ -261,6 +276,7 @@ def _plan_stage(
         weight_bytes=sizes_in_bytes.weight_bytes,
         token_bytes=sizes_in_bytes.token_bytes,
         pool_tokens=pool_tokens,
+        spare_pages=min(max(CHUNK_BYTES // sizes_in_bytes.token_bytes, 1), pool_tokens),
         max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
         max_batch=max_batch,
         batch_limit=batch_limit,

@@ -99,7 +99,7 @@ def _measure(deployment: Deployment, worker: WorkerPlan) -> Measurement:
 
 @contextmanager
 def _arena(deployment: Deployment, stage: Stage) -> Iterator[int]:
-    descriptor = create_arena(stage, deployment.arena_tokens, deployment.stages[stage].token_bytes)
+    descriptor = create_arena(stage, deployment.arena_pages(stage), deployment.stages[stage].token_bytes)
     try:
         yield descriptor
     finally:

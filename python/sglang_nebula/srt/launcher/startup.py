@@ -14,6 +14,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.entrypoints import engine
 from sglang.srt.environ import envs
 
+from sglang_nebula.cluster.on_ray.node import private_settings
 from sglang_nebula.cluster.processes import run_until_orphaned
 from sglang_nebula.core.messages import DRAFT, TARGET
 from sglang_nebula.srt.algorithm import algorithm_flags
@@ -21,7 +22,7 @@ from sglang_nebula.srt.coordinator.main import run_coordinator
 from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.hooks import install_hooks
-from sglang_nebula.srt.launcher import api, draft_port, files
+from sglang_nebula.srt.launcher import api, draft_port, files, ray_cluster
 from sglang_nebula.srt.launcher.planning import plan_deployment
 from sglang_nebula.srt.launcher.routes import add_routes
 from sglang_nebula.srt.launcher.supported import check_flags
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
 _MAX_QUEUED_REQUESTS = 65_536
+_RAY_SETTINGS = {"RAY_DEDUP_LOGS": "0"}  # or one worker's lines would hide another's
 _REFUSED_VARIABLES = (
     "SGLANG_RUST_SERVER",
     "SGLANG_USE_HND_KVCACHE",
@@ -47,11 +49,15 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         if getattr(envs, name).get():
             raise LaunchError(f"{name} is not supported with --spec-mode nebula")
     depth = check_flags(server_args)
+    if server_args.use_ray:
+        ray_cluster.check_installed()
+    if "sglang.srt.ray.engine" in sys.modules:
+        install_hooks({"ray.engine.RayEngine._launch_scheduler_processes": _refuse_ray_engine})
     # The graph hooks matter only in workers. Applying them here too shows a failure before weights load.
     install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS | (draft_port.HOOKS if server_args.nebula_draft_port else {}))
     ranks = {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
-    # SGLang's own processes have no model to split.
-    declare_resolution(server_args, "nebula", tp_size=1, **algorithm_flags(depth))
+    # SGLang's own processes have no model to split, and so nothing to put on Ray.
+    declare_resolution(server_args, "nebula", tp_size=1, use_ray=False, **algorithm_flags(depth))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
     deployment = server_args._deployment = plan_deployment(server_args, depth, ranks)
@@ -83,7 +89,8 @@ def _launch(
 
     context, deployment = multiprocessing.get_context("spawn"), server_args._deployment
     (reader, writer), (for_front, to_front) = context.Pipe(duplex=False), context.Pipe(duplex=False)
-    arguments = (server_args, port_args, files.beside(port_args), dict(os.environ), directory, lease, writer)
+    for_ray = {} if not deployment.ray else _RAY_SETTINGS | ({} if deployment.ray.address else private_settings())
+    arguments = (server_args, port_args, files.beside(port_args), os.environ | for_ray, directory, lease, writer)
     process = context.Process(target=run_until_orphaned, args=(os.getpid(), run_coordinator, *arguments))
     processes = [process]
     if deployment.draft_service:
@@ -91,7 +98,7 @@ def _launch(
         processes.append(context.Process(target=run_until_orphaned, args=call, name=draft_port.PROCESS_NAME))
     # The coordinator computes nothing. Hiding the GPUs keeps its memory off them, and its code the same anywhere.
     # Workers on a CPU inherit its OpenMP settings.
-    settings = deployment.workers[0].environment
+    settings = deployment.workers[0].environment | for_ray
     with _environment(**settings | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": detect.NAME}):
         for each in processes:
             each.start()
@@ -112,6 +119,12 @@ def _launch(
         block_until_scheduler_exits=process.join,
     )
     return result, processes
+
+
+def _refuse_ray_engine(original: Callable[..., Any], cls: type, server_args: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(server_args, "spec_mode", None):
+        raise LaunchError("RayEngine is not supported with --spec-mode nebula: use sgl.Engine(use_ray=True)")
+    return original(cls, server_args, *args, **kwargs)
 
 
 def _launch_detokenizer(

@@ -67,7 +67,6 @@ _REFUSED = {
     "base_gpu_id",
     "gpu_id_step",
     "numa_node",
-    "use_ray",
     "prefill_attention_backend",
     "decode_attention_backend",
     "enable_mfu_metrics",
@@ -83,8 +82,9 @@ _REFUSED = {
 }
 _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
-    *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "dtype", "kv_tokens", "prompt_tokens", "port")),
+    *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "resources", "dtype", "kv_tokens", "prompt", "port")),
 )
+_NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
 DEFAULT_DEPTH = 4
 MAX_DEPTH = 32
 _SHORTEST_TIMEOUT_S = 1  # two heartbeats
@@ -116,6 +116,10 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
         if name in ("nebula_draft_priority", "nebula_draft_running_requests") and "nebula_draft_port" not in given:
             raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
+        if name in _NEED_RAY and "use_ray" not in given:
+            raise LaunchError(f"{flag_name(name)} needs --use-ray")
+        if name in ("nebula_draft_devices", "nebula_target_devices") and "use_ray" in given:
+            raise LaunchError(f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
     if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
         raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)

@@ -25,11 +25,15 @@ from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
 from sglang.srt.utils import configure_logger, suppress_other_loggers
 from tqdm import tqdm
 
+from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.cluster.sites import Seat
 from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.cluster.turns import take_turn
+from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Ready, Stage
-from sglang_nebula.kv.arena import HostArena
+from sglang_nebula.kv.arena import Arena, HostArena
 from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.gate import Permit
 from sglang_nebula.kv.streams import current_stream
 from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.deployment import Assignment, Deployment
@@ -103,11 +107,19 @@ def load_runner(flags: dict[str, Any], log_prefix: str = "", rank: int = 0, meet
     return runner
 
 
+def _open_arena(access: int | Permit, pages: int, planes: KVPlanes) -> Arena:
+    if isinstance(access, int):
+        return HostArena(access, pages, planes.token_shape, planes.device)
+    from sglang_nebula.kv.remote import RemoteArena  # only with the `ray` extra
+
+    return RemoteArena(access, pages, planes.token_shape)
+
+
 def _load(
     deployment: Deployment,
     stage: Stage,
     name: str,
-    arena_descriptor: int,
+    access: int | Permit,
     rank: int = 0,
     meeting_place: int | None = None,
 ) -> tuple[Any, SrtModel, Calibration]:
@@ -125,7 +137,7 @@ def _load(
     if hooks := get_observability().forward_hooks:
         register_forward_hooks(runner.model, hooks)
     planes = model.kv_planes()
-    arena = HostArena(arena_descriptor, deployment.arena_tokens, planes.token_shape, model.device)
+    arena = _open_arena(access, deployment.arena_pages(stage), planes)
     compute: Compute = (
         ModelDrafter(model, policy.depth, deployment.target_vocab_size, confidences=policy.selective)
         if stage is Stage.DRAFT
@@ -144,37 +156,49 @@ def _load(
             max_batch=plan.max_batch,
             num_slots=plan.pool_tokens,
             page_size=runner.page_size,
-            arena_pages=deployment.arena_tokens,
+            spare_pages=range(deployment.arena_tokens + 1, deployment.arena_pages(stage) + 1),
             ranks=plan.ranks,
             agree=get_tp_group().broadcast_object,
         ),
     )
 
 
+def _settle_costs(parts: Calibration, known: Profile | None, *, is_remote: bool) -> Profile:
+    if known is None:
+        return parts.measure().costs
+    if is_remote:  # what is known is for a mapped arena
+        restore, write_back = parts.measure_link()
+        known = msgspec.structs.replace(known, restore_bytes_per_s=restore, write_back_bytes_per_s=write_back)
+    parts.warm_up()
+    return known
+
+
 @torch.no_grad()
 def run_worker(
-    assignment: Assignment, arena_descriptor: int, meeting_place: int, turn_descriptor: int | None = None
+    argument: tuple[Assignment, Seat], meeting_place: int, arena_descriptor: int = -1, turn: int | None = None
 ) -> None:
     """One rank. Only the first takes a turn, and the others wait for it."""
+    assignment, seat = argument
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
-    address, rank = assignment.address, assignment.rank
+    address, rank, access = seat.address, seat.rank, seat.permit or arena_descriptor
     if threads := worker.environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))  # a forked process has its template's
-    runner, model, parts = _load(deployment, stage, address.worker_id, arena_descriptor, rank, meeting_place)
-    with nullcontext() if turn_descriptor is None else take_turn(turn_descriptor):
+    runner, model, parts = _load(deployment, stage, address.worker_id, access, rank, meeting_place)
+    with nullcontext() if turn is None else take_turn(turn):
         parts.agree(0.0)  # on the host, as waiting in a device's collective would keep that busy
-        if assignment.costs:
-            parts.warm_up()
-        costs = assignment.costs or parts.measure().costs
+        costs = _settle_costs(parts, assignment.costs, is_remote=bool(seat.permit))
     # On a CPU, the rows of one request read its context once, so padding never helps.
     pads = stage is Stage.TARGET and runner.device != "cpu"
     if pads:
         costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
     batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
-    logger.info("Ready: a step of one token takes %.1f ms; batch limit %d", costs.step(1) * 1e3, batch_limit)
+    logger.info(
+        "Ready: a step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
+        *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, " through NIXL" * bool(seat.permit)),
+    )
     rows = runner.max_running_requests
-    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, worker.devices)
+    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, seat.devices)
     compute = Verifier(model, costs, plan.max_batch) if pads else parts.compute
     Worker(Link(address, rank), spec, compute, parts.dma, parts.stream).run()
 

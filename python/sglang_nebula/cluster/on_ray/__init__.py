@@ -1,0 +1,1 @@
+"""Workers as Ray actors. These modules need the `ray` extra, so they are imported only for `--use-ray`."""

@@ -1,0 +1,80 @@
+"""The Ray actor that holds a worker's resources and is the parent of its ranks, which die with it."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import ray
+import zmq
+
+from sglang_nebula.cluster.network import own_address_towards, ucx_settings
+from sglang_nebula.cluster.sites import Call, LocalCrew, Seat
+
+_POLL_S = 0.05
+
+
+class ArenaHandle(NamedTuple):
+    """Lets a process of the same user, machine and container open an arena."""
+
+    process_table: str
+    path: str
+    inode: int
+
+    @classmethod
+    def of(cls, descriptor: int) -> "ArenaHandle":
+        return cls(_process_table(), f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino)
+
+    def open(self) -> int | None:
+        try:
+            is_ours = self.process_table == _process_table() and os.stat(self.path).st_ino == self.inode
+            return os.open(self.path, os.O_RDWR) if is_ours else None
+        except OSError:
+            return None
+
+
+def _process_table() -> str:
+    """Where this is equal, a process id means the same."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+
+
+class Arrival(NamedTuple):
+    node_id: str
+    node: str
+    gpus: list[str]
+    public_key: bytes
+    maps_arenas: bool
+
+
+class NebulaWorker:
+    """Its methods are called once each, in order."""
+
+    def arrive(self, host: str, port: int, arenas: Sequence[ArenaHandle]) -> Arrival:
+        self._own_address = own_address_towards(host, port)
+        self._arenas = [descriptor for each in arenas if (descriptor := each.open()) is not None]
+        self._gpus = list(map(str, ray.get_gpu_ids()))
+        # Made here, since Ray's own calls are not encrypted.
+        public_key, self._secret_key = zmq.curve_keypair()
+        node_id, maps_arenas = ray.get_runtime_context().get_node_id(), len(self._arenas) == len(arenas)
+        return Arrival(node_id, ray.util.get_node_ip_address(), self._gpus, public_key, maps_arenas)
+
+    def start(self, call: Call, seats: Sequence[Seat]) -> list[int]:
+        """Returns the ranks' process ids."""
+        address = msgspec.structs.replace(seats[0].address, secret_key=self._secret_key)
+        settings = {**call.environment, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
+        if seats[0].permit:
+            settings |= ucx_settings(self._own_address)
+        self._crew = LocalCrew(
+            call._replace(environment=settings),
+            [seat._replace(address=address) for seat in seats],
+            [[] if seat.permit else [self._arenas[seat.rank]] for seat in seats],
+            os.environ,
+        )
+        return self._crew.pids
+
+    def wait(self) -> str:
+        while (fate := self._crew.fate()) is None:
+            time.sleep(_POLL_S)
+        return fate

@@ -1,0 +1,170 @@
+"""Starts workers on a Ray cluster, of which this process is a driver. Ray places them, and no round goes through it."""
+
+import contextlib
+import logging
+import os
+import pickle
+import select
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from typing import Any
+
+import ray
+
+from sglang_nebula.cluster.network import ucx_settings
+from sglang_nebula.cluster.on_ray.actor import ArenaHandle, Arrival, NebulaWorker
+from sglang_nebula.cluster.on_ray.node import start_node
+from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
+from sglang_nebula.cluster.sites import Call, Crew, Seat
+from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.kv.gate import Permit
+
+logger = logging.getLogger(__name__)
+
+_PLACEMENT_NOTICE_S = 20.0
+_POLL_S = 0.1
+# What SGLang's launcher sets for its own workers, and what users tune. The rest is each node's own affair.
+_FORWARDED = ("SGLANG_", "NCCL_", "OMP_", "GOMP_", "CUTE_DSL_", "TRTLLM_", "CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+class RaySite:
+    def __init__(self, address: str | None, environment: Mapping[str, str], directory: str) -> None:
+        """Without an `address`, start a cluster of this machine in `environment`, with its files in `directory`."""
+        self._forwarded = {name: value for name, value in environment.items() if name.startswith(_FORWARDED)}
+        self._head = None
+        if address is None:
+            # Ray's own names for its sockets are too long for any but the shortest TMPDIR.
+            sockets = {f"{name}_socket_name": f"{directory}/{name}" for name in ("raylet", "plasma_store")}
+            self._head, address = start_node(environment, temp_dir=directory, **sockets)
+        handler = signal.getsignal(signal.SIGTERM)
+        ray.init(address, logging_level=logging.WARNING)
+        signal.signal(signal.SIGTERM, handler)
+        self._actor_class = ray.remote(NebulaWorker)
+
+    def start(
+        self,
+        hub: Hub,
+        worker_id: str,
+        call: Call,
+        devices: tuple[str, ...],
+        arenas: Sequence[int],
+        resources: Mapping[str, float],
+    ) -> Crew:
+        """It has a rank for each arena, all on one node. `devices` count only if `resources` have no GPU."""
+        custom = dict(resources)
+        cpus, gpus, memory = (custom.pop(name, 0) for name in ("CPU", "GPU", "memory"))
+        # Packing leaves whole nodes free for workers of many GPUs. Without GPUs, all would go to one node.
+        strategy = "DEFAULT" if gpus else "SPREAD"
+        actors = self._actor_class.options(
+            num_cpus=cpus, num_gpus=gpus, memory=memory, resources=custom, scheduling_strategy=strategy
+        )
+        call = call._replace(environment={**self._forwarded, **call.environment})
+        return _RayCrew(actors, hub, worker_id, call, devices, arenas)
+
+    def close(self) -> None:
+        ray.shutdown()
+        if self._head:
+            stop(self._head)
+
+
+class _RayCrew:
+    """A thread follows it from placement to death, because any of Ray's calls may block."""
+
+    def __init__(
+        self, actors: Any, hub: Hub, worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int]
+    ) -> None:
+        self.pids: list[int] = []
+        self.seat: Seat | None = None
+        self._hub, self._call, self._devices, self._arenas = hub, call, devices, arenas
+        self._address = hub.invite(worker_id, len(arenas), over_network=True)
+        self._gate: Process | None = None
+        self._killed: Future[str] = Future()  # with the reason
+        self._fate: Future[str] = Future()
+        threading.Thread(target=self._live, args=(actors,), name=worker_id, daemon=True).start()
+
+    def fate(self) -> str | None:
+        if self._gate and (code := self._gate.poll()) is not None:
+            self.kill(f"lost its gate, which {describe_exit(code)}")
+        return self._fate.result() if self._fate.done() else None
+
+    def kill(self, reason: str = "was killed") -> None:
+        if not self._killed.done():
+            self._killed.set_result(reason)
+
+    def wait(self) -> str:
+        return self._fate.result()
+
+    def _live(self, actors: Any) -> None:
+        actor = None
+        with contextlib.ExitStack() as fences:
+            try:
+                actor = actors.remote()
+                self._start(actor, fences)
+                fate = self._result(actor.wait.remote())
+            except CancelledError:
+                fate = self._killed.result()
+            except ray.exceptions.RayActorError as error:
+                logger.warning("Ray says of worker %s: %s", self._address.worker_id, error)
+                fate = "was lost with its Ray actor or node"
+            except Exception as error:
+                fate = f"could not be started: {getattr(error, 'cause', error)}"
+            self._gate = None  # its death is no longer news
+        self._fate.set_result(fate)
+        if actor and ray.is_initialized():
+            ray.kill(actor)
+
+    def _start(self, actor: Any, fences: contextlib.ExitStack) -> None:
+        """Closing `fences` cuts the worker off from the arenas, with no help from Ray or from another machine."""
+        address = self._address
+        host, port = address.endpoint.removeprefix("tcp://").split(":")
+        arriving = actor.arrive.remote(host, int(port), list(map(ArenaHandle.of, self._arenas)))
+        try:
+            arrival: Arrival = self._result(arriving, _PLACEMENT_NOTICE_S)
+        except TimeoutError:
+            logger.warning("Worker %s is waiting for a Ray node with the resources that it needs", address.worker_id)
+            arrival = self._result(arriving)
+        self._hub.admit(address.worker_id, arrival.public_key)
+        permits = [None] * address.ranks if arrival.maps_arenas else self._open_gate(host, fences)
+        names = [f"cuda:{gpu}" for gpu in arrival.gpus] or self._devices
+        devices = tuple(f"{arrival.node_id[:8]}/{name}" for name in names)
+        seats = [Seat(address, rank, devices, arrival.node, permit) for rank, permit in enumerate(permits)]
+        self.seat = seats[0]
+        self.pids = self._result(actor.start.remote(self._call, seats))
+        for pid in self.pids if arrival.maps_arenas else ():
+            with contextlib.suppress(ProcessLookupError):
+                fences.callback(_end_process, os.pidfd_open(pid))
+
+    def _open_gate(self, host: str, fences: contextlib.ExitStack) -> list[Permit]:
+        reader, writer = os.pipe()
+        with open(reader, "rb") as reply:
+            try:
+                environment, name = os.environ | ucx_settings(host), self._address.worker_id
+                self._gate = spawn("sglang_nebula.kv.gate:run_gate", name, environment, [writer, *self._arenas])
+            finally:
+                os.close(writer)
+            fences.callback(stop, self._gate)
+            while not select.select([reply], [], [], _POLL_S)[0]:
+                if self._killed.done():
+                    raise CancelledError
+            if not (permits := reply.read()):
+                raise OSError("its gate failed")
+        return list(pickle.loads(permits))
+
+    def _result(self, reference: Any, timeout_s: float | None = None) -> Any:
+        answer = reference.future()
+        wait([answer, self._killed], timeout_s, FIRST_COMPLETED)
+        if self._killed.done():
+            raise CancelledError
+        return answer.result(0)
+
+
+def _end_process(pidfd: int) -> None:
+    """For one that is not our child."""
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    exited = select.poll()
+    exited.register(pidfd, select.POLLIN)
+    exited.poll()
+    os.close(pidfd)

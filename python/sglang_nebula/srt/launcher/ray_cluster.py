@@ -1,0 +1,130 @@
+"""Checks that a Ray cluster can hold the workers, and says how much room they will have there."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from sglang_nebula.cluster.budget import Placement
+from sglang_nebula.cluster.network import LOOPBACK, interface_with
+from sglang_nebula.cluster.on_ray.survey import Machine, existing_cluster, survey
+from sglang_nebula.core.messages import Stage
+from sglang_nebula.srt.deployment import RayPlan, WorkerPlan
+from sglang_nebula.srt.errors import LaunchError, as_launch_error
+
+
+class RayLayout(NamedTuple):
+    plan: RayPlan
+    # As if each rank's GPU were on this machine, and the smallest that Ray might give it.
+    placements: list[Placement]
+    rooms: list[int]
+    ranks_elsewhere: int  # at least
+
+
+def check_installed() -> None:
+    if missing := [name for name in ("ray", "nixl_cu13") if not find_spec(name)]:
+        raise LaunchError(f"--use-ray needs {' and '.join(missing)}: pip install 'sglang-nebula[ray]' on each machine")
+
+
+def lay_out(
+    args: Any, ranks: Mapping[Stage, int], paths: Mapping[Stage, str], own_rooms: Sequence[int], *, wants_cpu: bool
+) -> RayLayout:
+    """`own_rooms` are those of this machine's GPUs. Without any, all workers compute on CPUs."""
+    host = args.nebula_host or LOOPBACK
+    if not interface_with(host):
+        raise LaunchError(f"--nebula-host must be one of this machine's IPv4 addresses, not {host!r}")
+    resources = {stage: _resources(args, stage) | ({"GPU": size} if own_rooms else {}) for stage, size in ranks.items()}
+    address, machines = _find_machines(args, [path for path in paths.values() if os.path.isabs(path)], own_rooms)
+    if not (own_rooms or wants_cpu) and any(each.gpu_bytes for each in machines):
+        raise LaunchError(
+            "the Ray cluster has GPUs, but this process sees none: launch where one is visible, or add --device cpu"
+        )
+
+    counts = {stage: getattr(args, f"nebula_{stage}_workers") or 1 for stage in ranks}
+    _check_fit(machines, resources, counts)
+    placements: list[Placement] = []
+    rooms: list[int] = []
+    for stage, size in ranks.items():
+        eligible = [each for each in machines if _fits(resources[stage], each.resources)]
+        for machine in eligible:
+            _check_machine(machine, stage, paths[stage], host)
+        smallest = int(min(each.gpu_bytes for each in eligible) * args.mem_fraction_static)
+        for _ in range(counts[stage] * size):
+            placements.append(Placement(stage, len(rooms) if own_rooms else None))
+            rooms += [smallest if address else min(own_rooms)] if own_rooms else []
+    gpus_here = int(sum(each.resources.get("GPU", 0) for each in machines if each.is_here))
+    plan = RayPlan(address=address, host=host, resources=resources)
+    return RayLayout(plan, placements, rooms, max(len(rooms) - gpus_here, 0))
+
+
+def for_any_node(worker: WorkerPlan) -> WorkerPlan:
+    """Without the GPUs that stood in for Ray's."""
+    return replace(worker, devices=tuple(name for name in worker.devices if not name.startswith("cuda:")))
+
+
+def _resources(args: Any, stage: Stage) -> dict[str, float]:
+    value = getattr(args, f"nebula_{stage}_resources")
+    try:
+        amounts = json.loads(value) if isinstance(value, str) else {} if value is None else value
+        if "GPU" not in amounts and all(
+            type(each) in (int, float) and 0 < each < math.inf for each in amounts.values()
+        ):
+            return dict(amounts)
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise LaunchError(
+        f"--nebula-{stage}-resources takes positive amounts of Ray resources other than GPU, as in "
+        f"""'{{"accelerator_type:L4": 0.01}}', not {value!r}"""
+    )
+
+
+def _find_machines(args: Any, paths: Sequence[str], own_rooms: Sequence[int]) -> tuple[str | None, list[Machine]]:
+    with as_launch_error("cannot find the Ray cluster"):
+        address = existing_cluster()
+    if address is None:
+        if args.nebula_draft_resources or args.nebula_target_resources:
+            raise LaunchError("Ray resources choose among the nodes of a cluster, but none is running: set RAY_ADDRESS")
+        return None, [Machine(LOOPBACK, True, {"GPU": len(own_rooms)})]
+    if "://" in address:
+        raise LaunchError(f"RAY_ADDRESS must be the head's host:port, not {address}: launch on a node of the cluster")
+    with as_launch_error(f"cannot use the Ray cluster at {address}"):
+        return address, survey(address, paths)
+
+
+def _fits(needed: Mapping[str, float], free: Mapping[str, float]) -> bool:
+    return all(amount <= free.get(name, 0) + 1e-9 for name, amount in needed.items())
+
+
+def _check_fit(
+    machines: Sequence[Machine], resources: Mapping[Stage, Mapping[str, float]], counts: Mapping[Stage, int]
+) -> None:
+    """Refuses only what cannot fit, however Ray places it."""
+    for stage, needed in resources.items():
+        room = sum(min(_multiples(needed, each.resources), default=math.inf) for each in machines)
+        if room < counts[stage]:
+            raise LaunchError(
+                f"the Ray cluster has room for {room:g} {stage} workers of {json.dumps(needed)} on one node each, "
+                f"not {counts[stage]}"
+            )
+    for name in {name for needed in resources.values() for name in needed}:
+        wanted = sum(counts[stage] * needed.get(name, 0) for stage, needed in resources.items())
+        if wanted > (total := sum(each.resources.get(name, 0) for each in machines)) + 1e-9:
+            raise LaunchError(
+                f"the workers need {wanted:g} of Ray's {name}, which they cannot share, and it has {total:g}"
+            )
+
+
+def _multiples(needed: Mapping[str, float], free: Mapping[str, float]) -> Iterator[int]:
+    return (math.floor(free.get(name, 0) / amount + 1e-9) for name, amount in needed.items())
+
+
+def _check_machine(machine: Machine, stage: Stage, path: str, host: str) -> None:
+    subject = f"Ray may put a {stage} on {machine.address}, which"
+    if machine.problem or path in machine.missing_paths:
+        problem = machine.problem or f"has no {path}"
+        raise LaunchError(f"{subject} {problem}; mend that, or keep it away with --nebula-{stage}-resources")
+    if host.startswith("127.") and not interface_with(machine.address) and not machine.address.startswith("127."):
+        raise LaunchError(f"{subject} cannot reach loopback: add --nebula-host with this machine's address")
