@@ -10,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import msgspec
 import psutil
@@ -24,6 +25,8 @@ from sglang_nebula.sweep.servers import launched
 
 # The paper's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))
+ROUND_TRIP_S = 0.002
+REPEATS = 3
 
 
 def closed_loop(clients):
@@ -34,10 +37,10 @@ def closed_loop(clients):
 class PartlyRemote(Scenario):
     """The second worker of each stage reaches its KV over a slower link."""
 
-    link_bytes_per_s: float = 1e9
+    bytes_per_s: float = 1e9
 
     def costs(self, stage, index=0):
-        costs, rate = super().costs(stage, index), self.link_bytes_per_s
+        costs, rate = super().costs(stage, index), self.bytes_per_s
         return msgspec.structs.replace(costs, restore_bytes_per_s=rate, write_back_bytes_per_s=rate) if index else costs
 
 
@@ -62,9 +65,18 @@ def print_network():
         ("256 clients, 10x draft", FAST_DRAFTS, closed_loop(256)),
         ("8 clients, 10x draft", FAST_DRAFTS, closed_loop(8)),
     ]:
-        near = emulate(scenario := Scenario(PROFILE, layout, workload))[0].tokens_per_s
-        remote = [scenario, *(PartlyRemote(PROFILE, layout, workload, link_bytes_per_s=rate) for rate in (3e9, 1e9))]
-        print_row(name, f"{near:,.0f}", *(f"{emulate(each, 0.001)[0].tokens_per_s / near - 1:+.1%}" for each in remote))
+        scenarios = [
+            Scenario(PROFILE, layout, workload),
+            Scenario(PROFILE, layout, workload, round_trip_s=ROUND_TRIP_S),
+            *(
+                PartlyRemote(PROFILE, layout, workload, round_trip_s=ROUND_TRIP_S, bytes_per_s=each)
+                for each in (3e9, 1e9)
+            ),
+        ]
+        # In turn, so that the machine's drift falls on all alike.
+        runs = [[emulate(each)[0].tokens_per_s for each in scenarios] for _ in range(REPEATS)]
+        near, *remote = map(median, zip(*runs, strict=True))
+        print_row(name, f"{near:,.0f}", *(f"{each / near - 1:+.1%}" for each in remote))
 
 
 def print_coordinator():

@@ -19,7 +19,7 @@ from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.supervisor import Limits, ResizeError, State
 from sglang_nebula.srt.coordinator import fleet as fleet_module
 from sglang_nebula.srt.coordinator.status import describe
-from sglang_nebula.srt.deployment import Deployment, RayPlan, StagePlan, WorkerPlan
+from sglang_nebula.srt.deployment import Deployment, DraftService, RayPlan, StagePlan, WorkerPlan
 from support import ray_nodes
 from support.frontend import Frontend
 from support.toy import logits_after
@@ -43,7 +43,7 @@ def deployment(address):
         max_running_requests=16,
         target_vocab_size=40,
         gpus={},
-        draft_service=None,
+        draft_service=DraftService({"api_key": "secret"}, 40, None, SLOTS, 0),
         ray=RayPlan(address=address, host="127.0.0.1", resources={DRAFT: {"near": 1}, TARGET: {"seat": 1}}),
     )
 
@@ -117,6 +117,12 @@ def test_kv_goes_through_nixl_to_the_node_that_cannot_map_it(cluster):
     assert cluster.frontend.accepted == cluster.frontend.proposed > 0, "the draft is the target"
 
 
+def test_a_worker_of_more_ranks_is_placed_first(cluster):
+    near = [each for each in cluster.workers() if not each.kv_through_nixl]
+    born = {each.role: psutil.Process(each.pid).parent().create_time() for each in near}
+    assert born["draft"] - born["target"] > 0.2, "which is less than an actor takes to start"
+
+
 def test_workers_get_sglangs_variables_and_no_others(cluster):
     environment = psutil.Process(cluster.workers()[0].pid).environ()
     assert (environment["SGLANG_MARK"], environment.get("SECRET")) == ("1", None)
@@ -154,6 +160,26 @@ def test_a_worker_fails_with_its_gate_and_comes_back_with_another(cluster):
     cluster.wait_until_whole()
     assert cluster.far_target().restarts == 1
     assert [each != gate for each in cluster.gates()] == [True]
+
+
+def test_a_silent_worker_on_another_node_has_lost_its_gate_by_the_time_it_wakes(cluster):
+    family = psutil.Process(cluster.far_node.pid).children(recursive=True)
+    [actor] = [each for each in family if each.name().startswith("ray::NebulaWork")]
+    post, frozen = cluster.fleet.supervisor.posts[cluster.far_target().id], [actor, *actor.children()]
+
+    def freeze_until_buried():
+        for each in frozen:
+            each.suspend()
+        cluster.run_until(lambda: post.state is State.WAITING)
+        assert cluster.gates() == []
+        for each in frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.resume()
+
+    cluster.serve(freeze_until_buried)
+    assert "silent" in post.last_failure
+    cluster.wait_until_whole()
+    cluster.serve()
 
 
 def test_a_node_that_dies_in_mid_stream_loses_no_request_and_can_be_replaced(cluster):

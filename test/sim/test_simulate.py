@@ -86,6 +86,27 @@ def test_a_faster_worker_does_more_of_the_work():
     assert fast / slow == pytest.approx(2, rel=0.1)
 
 
+def test_unequal_targets_reach_nine_tenths_of_their_summed_rates():
+    def rounds_per_s(clients, *speeds):
+        layout = replace(PAPER, draft_speeds=(10,), target_workers=len(speeds), target_speeds=speeds)
+        return run(layout, requests=3 * clients, clients=clients, new_tokens=64).rounds_per_s
+
+    assert rounds_per_s(256, 1, 2) >= 0.9 * (rounds_per_s(128, 1) + rounds_per_s(128, 2))
+
+
+def test_a_millisecond_each_way_costs_a_loaded_pool_under_five_percent():
+    near, far = (simulate(Scenario(PROFILE, PAPER, Workload(), round_trip_s=each))[0] for each in (0.0, 0.002))
+    assert far.rounds_per_s >= 0.95 * near.rounds_per_s
+
+
+@pytest.mark.parametrize("method", [simulate, emulate])
+def test_a_lone_request_pays_a_round_trip_at_each_stage(method):
+    workload, round_trip_ms = Workload(requests=1, new_tokens=21, acceptance=1.0), 100
+    summary, records = method(Scenario(PROFILE, Layout(), workload, round_trip_s=round_trip_ms / 1e3))
+    assert [life.tokens for life in records.lives] == [21]
+    assert 5 * summary.time_per_token_ms == pytest.approx(DRAFT_MS + VERIFY_MS + 2 * round_trip_ms, rel=0.25)
+
+
 def test_small_device_memory_forces_restores_and_shrinks_a_baselines_batch():
     target = msgspec.structs.replace(PROFILE.target, kv_tokens=2000)
     small, workload = msgspec.structs.replace(PROFILE, target=target), {"requests": 64, "new_tokens": 75}

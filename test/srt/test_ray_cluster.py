@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_nebula.cluster import network
-from sglang_nebula.cluster.budget import GIB
+from sglang_nebula.cluster.budget import GIB, BudgetError, Footprint, split_memory
 from sglang_nebula.cluster.on_ray.survey import Machine
 from sglang_nebula.core.messages import DRAFT, TARGET
 from sglang_nebula.srt.errors import LaunchError
@@ -18,14 +18,16 @@ APART = {"draft_resources": '{"small": 0.01}', "target_resources": {"large": 0.0
 
 @pytest.fixture
 def lay_out(monkeypatch):
-    def lay_out(machines=(LARGE, SMALL), tp_size=2, own_rooms=(1,), wants_cpu=False, **flags):
+    def lay_out(machines=(LARGE, SMALL), tp_size=2, own_rooms=(1,), reserve_bytes=0, **flags):
         monkeypatch.setattr(ray_cluster, "existing_cluster", lambda: "192.0.2.1:6379" if machines else None)
         monkeypatch.setattr(ray_cluster, "survey", lambda address, paths: machines)
         monkeypatch.setattr(ray_cluster, "interface_with", {"192.0.2.1": "eth0", "127.0.0.1": "lo"}.get)
         unset = dict.fromkeys(("draft_workers", "target_workers", "draft_resources", "target_resources"))
         flags = {f"nebula_{name}": value for name, value in (unset | {"host": "192.0.2.1"} | flags).items()}
         args, paths = SimpleNamespace(mem_fraction_static=0.5, **flags), {DRAFT: "org/draft", TARGET: "/target"}
-        return ray_cluster.lay_out(args, {DRAFT: 1, TARGET: tp_size}, paths, own_rooms, wants_cpu=wants_cpu)
+        return ray_cluster.lay_out(
+            args, {DRAFT: 1, TARGET: tp_size}, paths, own_rooms, reserve_bytes=reserve_bytes, wants_cpu=False
+        )
 
     return lay_out
 
@@ -36,6 +38,15 @@ def test_pools_are_sized_for_the_smallest_gpu_that_a_worker_may_get(lay_out):
     layout = lay_out(draft_workers=2, target_workers=2, **APART)
     assert (layout.rooms, layout.ranks_elsewhere) == ([12 * GIB] * 2 + [40 * GIB] * 4, 2)
     assert layout.plan.resources == {DRAFT: {"small": 0.01, "GPU": 1}, TARGET: {"large": 0.01, "GPU": 2}}
+
+
+def test_a_small_gpu_keeps_the_whole_reserve_and_is_named_by_its_node(lay_out):
+    layout = lay_out(reserve_bytes=14 * GIB, **APART)
+    assert layout.rooms == [10 * GIB, 40 * GIB, 40 * GIB]
+    sizes = {"host_bytes": 99 * GIB, "arena_tokens": None, "cpu_pool_tokens": 0, "gpu_names": layout.gpu_names}
+    footprints = dict.fromkeys((DRAFT, TARGET), Footprint(11 * GIB, 1))
+    with pytest.raises(BudgetError, match=r"a GPU of 192\.0\.2\.2, which --nebula-draft-resources allows"):
+        split_memory(layout.placements, footprints, gpu_bytes=dict(enumerate(layout.rooms)), **sizes)
 
 
 def test_without_a_cluster_the_workers_get_this_machines_gpus(lay_out):

@@ -145,6 +145,7 @@ def test_a_gpu_plan_for_ray_leaves_the_gpus_to_it(resolve, monkeypatch):
     monkeypatch.setattr(planning, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
     monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(total_memory=2 << 30))
     deployment = planning.plan_deployment(server_args, depth=4, ranks={Stage.DRAFT: 1, Stage.TARGET: 2})
     assert [(each.stage, each.devices) for each in deployment.workers] == [("draft", ()), *[("target", ())] * 2]
     assert deployment.ray.resources == {Stage.DRAFT: {"GPU": 1}, Stage.TARGET: {"GPU": 2}}

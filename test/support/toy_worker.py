@@ -17,6 +17,7 @@ TABLE, SLOTS = logit_table(40), 256
 
 def run_worker(argument, meeting_place, descriptor=None):
     assignment, seat = argument
+    assert "secret" not in repr(assignment), "an API key has left the coordinator"
     stage, deployment, model = assignment.worker.stage, assignment.deployment, ToyModel(TABLE, SLOTS + 1)
     size = deployment.arena_pages(stage), model.planes.token_shape
     arena = RemoteArena(seat.permit, *size) if seat.permit else HostArena(descriptor, *size, model.device)

@@ -50,6 +50,7 @@ def split_memory(
     gpu_bytes: Mapping[int, int],
     arena_tokens: int | None,
     cpu_pool_tokens: int,
+    gpu_names: Sequence[str] = (),
 ) -> Budget:
     """Size whatever the user has not. `gpu_bytes` is each device's room for weights and KV.
 
@@ -62,7 +63,11 @@ def split_memory(
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 
     shares = {None: min(host_share, cpu_pool_tokens)} | {
-        gpu: _gpu_share(gpu, room, [footprints[each.stage] for each in placements if each.gpu == gpu])
+        gpu: _gpu_share(
+            gpu_names[gpu] if gpu_names else f"GPU {gpu}",
+            room,
+            [footprints[each.stage] for each in placements if each.gpu == gpu],
+        )
         for gpu, room in gpu_bytes.items()
     }
     pool_tokens = {
@@ -82,8 +87,8 @@ def split_memory(
     return Budget(pool_tokens, arena_tokens)
 
 
-def _gpu_share(gpu: int, room: int, tenants: Sequence[Footprint]) -> int:
-    return _equal_share(f"GPU {gpu}", room - (len(tenants) - 1) * SHARED_GPU_BYTES, tenants)
+def _gpu_share(name: str, room: int, tenants: Sequence[Footprint]) -> int:
+    return _equal_share(name, room - (len(tenants) - 1) * SHARED_GPU_BYTES, tenants)
 
 
 def _equal_share(name: str, room: int, tenants: Sequence[Footprint]) -> int:

@@ -29,6 +29,8 @@ class Reconstruction:
         round_s = worker.costs.compute_s(round_load(worker.stage, 1, policy.depth))
         self._interval_s = policy.service_interval * round_s
         self._restore_token_s = worker.costs.restore_s(1)
+        # News of the device comes late, and so will the RESTORE. The copy's own delay shows in its observed rate.
+        self._restore_delay_s = worker.spec.profile.round_trip_s
         self._slack_s = policy.slack * round_s
         # After `select`: when its most urgent request is ready, even if that must wait for room, and when all are.
         self.ready_at, self.starts_at = math.inf, self._free_at
@@ -70,6 +72,8 @@ class Reconstruction:
                 own_restore_s = max(own_restore_s - self._policy.slack * prefill_s, 0.0)
             if not missing or written_at < self._now:
                 written_at = self._now
+            if missing:
+                written_at += self._restore_delay_s
             # Eq. 7. Here and below, `max` would cost several times as much.
             bound = ready_at + self._interval_s
             if bound < self._free_at:

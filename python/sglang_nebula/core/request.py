@@ -217,4 +217,5 @@ class Batch:
         self.ends_at = now + costs.compute_s(self.load)
         # The next batch is taken to need as much restored as this one.
         lead_s = costs.restore_s(restored_tokens) + policy.lead * costs.compute_s(round_load(stage, 1, policy.depth))
-        self.plan_by = self.ends_at - lead_s
+        # STARTED came late and PREPARE will too, and a restore needs a round trip of its own.
+        self.plan_by = self.ends_at - lead_s - costs.profile.round_trip_s * (2 if restored_tokens else 1)

@@ -20,18 +20,17 @@ from sglang_nebula.sim.summary import Summary, summarize
 _TICK_S = 0.2
 
 
-def emulate(scenario: Scenario, delay_s: float | None = None) -> tuple[Summary, Records]:
-    """With `delay_s`, every worker is across an encrypted network that takes so long each way, for its KV too."""
-    host, processes = Host(scenario), {}
+def emulate(scenario: Scenario) -> tuple[Summary, Records]:
+    host, processes, over_network = Host(scenario), {}, scenario.round_trip_s > 0
     with contextlib.ExitStack() as stack:
-        hub = stack.enter_context(contextlib.closing(Hub(host=None if delay_s is None else LOOPBACK)))
+        hub = stack.enter_context(contextlib.closing(Hub(host=LOOPBACK if over_network else None)))
         for worker_id, spec in scenario.pooled_workers().items():
-            address = hub.invite(worker_id, over_network=delay_s is not None)
-            if address.hub_key:
+            address = hub.invite(worker_id, over_network=over_network)
+            if over_network:
                 public_key, secret_key = zmq.curve_keypair()
                 hub.admit(worker_id, public_key)
                 address = replace(address, secret_key=secret_key)
-            argument = (address, spec, scenario.workload, scenario.core_policy(), delay_s or 0.0)
+            argument = (address, spec, scenario.workload, scenario.core_policy())
             processes[worker_id] = spawn(f"{__package__}.emulated_worker:run", argument, os.environ)
             stack.callback(stop, processes[worker_id])
 

@@ -20,9 +20,8 @@ from sglang_nebula.worker.sequences import Job
 
 
 class _WaitingLink:
-    def __init__(self, profile: Profile, delay_s: float) -> None:
+    def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        self._round_trip_s = 2 * delay_s
         self._in, self._out = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
@@ -37,14 +36,14 @@ class _WaitingLink:
 
     def _carry(self, tokens: int, bytes_per_s: float) -> Moved:
         num_bytes = tokens * self._profile.token_bytes
-        seconds = num_bytes / bytes_per_s + -(-num_bytes // CHUNK_BYTES) * self._round_trip_s
+        seconds = num_bytes / bytes_per_s + -(-num_bytes // CHUNK_BYTES) * self._profile.round_trip_s
         time.sleep(seconds)
         return Moved(num_bytes, seconds)
 
 
-def run(argument: tuple[Address, Ready, Workload, Policy, float]) -> None:
-    address, spec, workload, policy, delay_s = argument
-    if delay_s:
+def run(argument: tuple[Address, Ready, Workload, Policy]) -> None:
+    address, spec, workload, policy = argument
+    if delay_s := spec.profile.round_trip_s / 2:
         address = replace(address, endpoint=relay(address.endpoint, delay_s))
     device = Device(address.worker_id, spec, workload, policy)
 
@@ -54,4 +53,4 @@ def run(argument: tuple[Address, Ready, Workload, Policy, float]) -> None:
         time.sleep(max(began + seconds - time.perf_counter(), 0.0))
         return outcomes
 
-    Worker(Link(address), spec, compute, _WaitingLink(spec.profile, delay_s), InlineStream()).run()
+    Worker(Link(address), spec, compute, _WaitingLink(spec.profile), InlineStream()).run()

@@ -1,4 +1,4 @@
-"""The production core under a virtual clock. Messages take no time."""
+"""The production core under a virtual clock. A message's whole round trip is charged to the reports."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +10,7 @@ from sglang_nebula.core.messages import (
     Input,
     Prepare,
     Ready,
+    Report,
     Restore,
     Started,
     Transfer,
@@ -42,12 +43,12 @@ class _Batch:
 class _Link:
     """One direction of a worker's link, which carries one transfer at a time."""
 
-    def __init__(self, clock: Clock, bytes_per_s: float) -> None:
-        self._clock, self._bytes_per_s = clock, bytes_per_s
+    def __init__(self, clock: Clock, bytes_per_s: float, round_trip_s: float) -> None:
+        self._clock, self._bytes_per_s, self._round_trip_s = clock, bytes_per_s, round_trip_s
         self.free_at = 0.0
 
     def carry(self, num_bytes: int) -> Transfer:
-        seconds = num_bytes / self._bytes_per_s
+        seconds = num_bytes / self._bytes_per_s + (self._round_trip_s if num_bytes else 0.0)
         self.free_at = max(self.free_at, self._clock.now) + seconds
         return Transfer(num_bytes, seconds)
 
@@ -59,8 +60,9 @@ class _Worker:
         self._machine, self._clock, self._id = machine, machine.clock, worker_id
         self._token_bytes = spec.profile.token_bytes
         self._device = Device(worker_id, spec, machine.scenario.workload, machine.scenario.core_policy())
-        self._in = _Link(machine.clock, spec.profile.restore_bytes_per_s)
-        self._out = _Link(machine.clock, spec.profile.write_back_bytes_per_s)
+        self._round_trip_s = spec.profile.round_trip_s
+        self._in = _Link(machine.clock, spec.profile.restore_bytes_per_s, self._round_trip_s)
+        self._out = _Link(machine.clock, spec.profile.write_back_bytes_per_s, self._round_trip_s)
         self._prepared = _Batch(0, 0)
         self._free_at = 0.0
 
@@ -92,17 +94,26 @@ class _Worker:
         done = Done(batch.id, *self._device.run(batch.jobs))
         self._free_at = self._clock.now + done.seconds
         self._clock.at(self._free_at, partial(self._finish, batch, done))
-        self._machine.host.receive(self._id, Started(batch.id, kv_wait_s), self._clock.now)
+        self._report(Started(batch.id, kv_wait_s))
 
     def _finish(self, batch: _Batch, done: Done) -> None:
-        self._machine.host.receive(self._id, done, self._clock.now)
+        self._report(done)
         tokens = 0
         for (work, _), outcome in zip(batch.jobs, done.outcomes, strict=True):
             if work.write_back.pages:
                 tokens += max(work.end + outcome.accepted - work.write_back.start, 0)
         moved = self._out.carry(tokens * self._token_bytes)
         written = Written(batch.id, batch.restored, moved, self._out.free_at - batch.restored_at)
-        self._clock.at(self._out.free_at, lambda: self._machine.host.receive(self._id, written, self._clock.now))
+        self._clock.at(self._out.free_at, partial(self._report, written))
+
+    def _report(self, report: Report) -> None:
+        if self._round_trip_s:
+            self._clock.at(self._clock.now + self._round_trip_s, partial(self._deliver, report))
+        else:
+            self._deliver(report)
+
+    def _deliver(self, report: Report) -> None:
+        self._machine.host.receive(self._id, report, self._clock.now)
 
 
 def simulate_pooled(scenario: Scenario) -> Records:

@@ -73,6 +73,7 @@ class Scenario:
     layout: Layout
     workload: Workload
     ideal: bool = False  # start after prefill, with free state movement and unlimited device memory
+    round_trip_s: float = 0.0  # of a network between every pooled worker and the host, for messages and for KV
 
     @property
     def depth(self) -> int:
@@ -100,6 +101,7 @@ class Scenario:
         costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
         if stage is Stage.TARGET and self.profile.device == "cuda":
             costs = replace(costs, verify_width=self.depth + 1)
+        costs = replace(costs, round_trip_s=self.round_trip_s)
         return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
 
     def batch_limit(self, stage: Stage) -> int:

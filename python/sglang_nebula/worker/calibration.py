@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -69,6 +70,11 @@ class Calibration:
         restore_s = self._time(lambda: self.dma.restore(pages, slots).result())
         num_bytes = len(pages) * self.ranks * self.dma.token_bytes
         return num_bytes / restore_s, num_bytes / write_s
+
+    def measure_round_trip(self) -> float:
+        """To the arena's machine: the shortest restore of one token. Serving never corrects it."""
+        restores = timeit.repeat(lambda: self.dma.restore(self.spare_pages[:1], [1]).result(), number=1, repeat=20)
+        return self.agree(min(restores))
 
     def measure(self) -> Measurement:
         links = self.measure_link()

@@ -7,10 +7,12 @@ import pickle
 import select
 import signal
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any
 
+import psutil
 import ray
 
 from sglang_nebula.cluster.network import ucx_settings
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _PLACEMENT_NOTICE_S = 20.0
 _POLL_S = 0.1
+_RAY_KILL_S = 5.0
 # What SGLang's launcher sets for its own workers, and what users tune. The rest is each node's own affair.
 _FORWARDED = ("SGLANG_", "NCCL_", "OMP_", "GOMP_", "CUTE_DSL_", "TRTLLM_", "CUDA_DEVICE_MAX_CONNECTIONS")
 
@@ -34,10 +37,12 @@ class RaySite:
         """Without an `address`, start a cluster of this machine in `environment`, with its files in `directory`."""
         self._forwarded = {name: value for name, value in environment.items() if name.startswith(_FORWARDED)}
         self._head = None
+        self._newcomers: list[_RayCrew] = []
         if address is None:
             # Ray's own names for its sockets are too long for any but the shortest TMPDIR.
             sockets = {f"{name}_socket_name": f"{directory}/{name}" for name in ("raylet", "plasma_store")}
-            self._head, address = start_node(environment, temp_dir=directory, **sockets)
+            # For each CPU, Ray would start an idle interpreter.
+            self._head, address = start_node(environment, temp_dir=directory, num_cpus=0, **sockets)
         handler = signal.getsignal(signal.SIGTERM)
         ray.init(address, logging_level=logging.WARNING)
         signal.signal(signal.SIGTERM, handler)
@@ -61,7 +66,11 @@ class RaySite:
             num_cpus=cpus, num_gpus=gpus, memory=memory, resources=custom, scheduling_strategy=strategy
         )
         call = call._replace(environment={**self._forwarded, **call.environment})
-        return _RayCrew(actors, hub, worker_id, call, devices, arenas)
+        # A small worker could take a GPU of the only node that a large one fits on.
+        self._newcomers = [each for each in self._newcomers if each.is_being_placed()]
+        larger = [each for each in self._newcomers if each.ranks > len(arenas)]
+        self._newcomers.append(crew := _RayCrew(actors, hub, worker_id, call, devices, arenas, larger))
+        return crew
 
     def close(self) -> None:
         ray.shutdown()
@@ -73,8 +82,16 @@ class _RayCrew:
     """A thread follows it from placement to death, because any of Ray's calls may block."""
 
     def __init__(
-        self, actors: Any, hub: Hub, worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int]
+        self,
+        actors: Any,
+        hub: Hub,
+        worker_id: str,
+        call: Call,
+        devices: tuple[str, ...],
+        arenas: Sequence[int],
+        placed_first: Sequence["_RayCrew"],
     ) -> None:
+        self.ranks = len(arenas)
         self.pids: list[int] = []
         self.seat: Seat | None = None
         self._hub, self._call, self._devices, self._arenas = hub, call, devices, arenas
@@ -82,7 +99,13 @@ class _RayCrew:
         self._gate: Process | None = None
         self._killed: Future[str] = Future()  # with the reason
         self._fate: Future[str] = Future()
-        threading.Thread(target=self._live, args=(actors,), name=worker_id, daemon=True).start()
+        self._overdue_at = time.monotonic() + _PLACEMENT_NOTICE_S
+        self._thread = threading.Thread(target=self._live, args=(actors, placed_first), name=worker_id, daemon=True)
+        self._thread.start()
+
+    def is_being_placed(self) -> bool:
+        """Not if it has waited so long that there is probably no room for it."""
+        return self.seat is None and not self._fate.done() and time.monotonic() < self._overdue_at
 
     def fate(self) -> str | None:
         if self._gate and (code := self._gate.poll()) is not None:
@@ -94,12 +117,16 @@ class _RayCrew:
             self._killed.set_result(reason)
 
     def wait(self) -> str:
-        return self._fate.result()
+        fate = self._fate.result()
+        self._thread.join(_RAY_KILL_S)  # Ray must not be shut down under its last call
+        return fate
 
-    def _live(self, actors: Any) -> None:
+    def _live(self, actors: Any, placed_first: Sequence["_RayCrew"]) -> None:
         actor = None
         with contextlib.ExitStack() as fences:
             try:
+                while any(each.is_being_placed() for each in placed_first):
+                    self._nap()
                 actor = actors.remote()
                 self._start(actor, fences)
                 fate = self._result(actor.wait.remote())
@@ -133,8 +160,8 @@ class _RayCrew:
         self.seat = seats[0]
         self.pids = self._result(actor.start.remote(self._call, seats))
         for pid in self.pids if arrival.maps_arenas else ():
-            with contextlib.suppress(ProcessLookupError):
-                fences.callback(_end_process, os.pidfd_open(pid))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                fences.callback(_end_process, psutil.Process(pid))
 
     def _open_gate(self, host: str, fences: contextlib.ExitStack) -> list[Permit]:
         reader, writer = os.pipe()
@@ -145,12 +172,15 @@ class _RayCrew:
             finally:
                 os.close(writer)
             fences.callback(stop, self._gate)
-            while not select.select([reply], [], [], _POLL_S)[0]:
-                if self._killed.done():
-                    raise CancelledError
+            while not select.select([reply], [], [], 0)[0]:
+                self._nap()
             if not (permits := reply.read()):
                 raise OSError("its gate failed")
         return list(pickle.loads(permits))
+
+    def _nap(self) -> None:
+        if wait([self._killed], _POLL_S).done:
+            raise CancelledError
 
     def _result(self, reference: Any, timeout_s: float | None = None) -> Any:
         answer = reference.future()
@@ -160,11 +190,9 @@ class _RayCrew:
         return answer.result(0)
 
 
-def _end_process(pidfd: int) -> None:
-    """For one that is not our child."""
-    with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-    exited = select.poll()
-    exited.register(pidfd, select.POLLIN)
-    exited.poll()
-    os.close(pidfd)
+def _end_process(process: psutil.Process) -> None:
+    """For one that is not our child, and whose parent may never reap it. Its threads can outlast the first."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+        while process.is_running() and not (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1):
+            time.sleep(_POLL_S / 10)

@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 
 from sglang_nebula.cluster.sites import Call, Crew, LocalSite
@@ -97,11 +98,13 @@ class Fleet:
                 if self.supervisor.posts[worker_id].state is not State.STOPPING:
                     logger.error("Worker %s %s", worker_id, fate)
                 self.supervisor.exited(worker_id, fate, time.monotonic())
-        culprits = []
-        for order in self.supervisor.review(time.monotonic()):
+        culprits, orders = [], self.supervisor.review(time.monotonic())
+        starting = [order.worker_id for order in orders if isinstance(order, Start)]
+        # The largest are the hardest to place.
+        for worker_id in sorted(starting, key=lambda each: -self.deployment.stages[self.plans[each].stage].ranks):
+            self._start(worker_id)
+        for order in orders:
             match order:
-                case Start(worker_id):
-                    self._start(worker_id)
                 case Kill(worker_id, reason) if worker_id in self.crews:
                     logger.warning("Worker %s %s: stopping it", worker_id, reason)
                     self.crews[worker_id].kill()
@@ -137,7 +140,9 @@ class Fleet:
             call = Call(f"{lookup.__name__}:run", (spec, deployment.policy.selective), worker.environment)
             return self._here.start(self.hub, worker_id, call, (), [])
         costs = self._costs.get((worker.stage, worker.devices), plan.costs)
-        call = Call(f"{_RUNNER}:run_worker", Assignment(deployment, worker, costs), worker.environment)
+        # The draft port's flags hold the API keys, which should not cross a network.
+        assignment = Assignment(replace(deployment, draft_service=None), worker, costs)
+        call = Call(f"{_RUNNER}:run_worker", assignment, worker.environment)
         if self._ray and deployment.ray:
             resources = deployment.ray.resources[worker.stage]
             return self._ray.start(self.hub, worker_id, call, worker.devices, arenas, resources)

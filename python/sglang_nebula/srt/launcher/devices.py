@@ -81,6 +81,12 @@ def gpu_room(gpu: int, mem_fraction_static: float) -> int:
     return int(total * mem_fraction_static) - torch.cuda.device_memory_used(gpu)
 
 
+def gpu_reserve(mem_fraction_static: float) -> int:
+    """The bytes that SGLang's default fraction stands for. Activations and graphs need as many on a smaller GPU."""
+    totals = (torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
+    return int(min(totals) * (1 - mem_fraction_static))
+
+
 def plan_workers(
     placements: Sequence[Placement], gpus: Sequence[str], ranks: Mapping[Stage, int], stages_apart: bool = False
 ) -> list[WorkerPlan]:

@@ -22,7 +22,7 @@ from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPl
 from sglang_nebula.srt.deployment import Deployment, DraftService, StagePlan, WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.launcher import draft_port, ray_cluster
-from sglang_nebula.srt.launcher.devices import gpu_room, place_workers, plan_workers, visible_gpus
+from sglang_nebula.srt.launcher.devices import gpu_reserve, gpu_room, place_workers, plan_workers, visible_gpus
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
 from sglang_nebula.srt.launcher.supported import flag_group, given_flags
 from sglang_nebula.worker import lookup
@@ -54,7 +54,8 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
     if "use_ray" in given:
         paths = {stage: flags[stage]["model_path"] for stage in modelled}
-        ray = ray_cluster.lay_out(args, modelled, paths, rooms, wants_cpu="device" in given)
+        reserve = gpu_reserve(args.mem_fraction_static) if visible and "mem_fraction_static" not in given else 0
+        ray = ray_cluster.lay_out(args, modelled, paths, rooms, reserve_bytes=reserve, wants_cpu="device" in given)
         placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
     else:
         placements = place_workers(args, len(visible), modelled)
@@ -79,6 +80,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
             gpu_bytes={each.gpu: rooms[each.gpu] for each in placements if each.gpu is not None},
             arena_tokens=given.get("max_total_tokens"),
             cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
+            gpu_names=ray.gpu_names if ray else (),
         )
     except BudgetError as error:
         raise LaunchError(str(error)) from error

@@ -21,6 +21,7 @@ class RayLayout(NamedTuple):
     # As if each rank's GPU were on this machine, and the smallest that Ray might give it.
     placements: list[Placement]
     rooms: list[int]
+    gpu_names: list[str]
     ranks_elsewhere: int  # at least
 
 
@@ -30,9 +31,18 @@ def check_installed() -> None:
 
 
 def lay_out(
-    args: Any, ranks: Mapping[Stage, int], paths: Mapping[Stage, str], own_rooms: Sequence[int], *, wants_cpu: bool
+    args: Any,
+    ranks: Mapping[Stage, int],
+    paths: Mapping[Stage, str],
+    own_rooms: Sequence[int],
+    *,
+    reserve_bytes: int,
+    wants_cpu: bool,
 ) -> RayLayout:
-    """`own_rooms` are those of this machine's GPUs. Without any, all workers compute on CPUs."""
+    """`own_rooms` are those of this machine's GPUs. Without any, all workers compute on CPUs.
+
+    Each GPU keeps `reserve_bytes` free. What is in use is not counted, as Ray will choose GPUs that nobody holds.
+    """
     host = args.nebula_host or LOOPBACK
     if not interface_with(host):
         raise LaunchError(f"--nebula-host must be one of this machine's IPv4 addresses, not {host!r}")
@@ -47,17 +57,21 @@ def lay_out(
     _check_fit(machines, resources, counts)
     placements: list[Placement] = []
     rooms: list[int] = []
+    names: list[str] = []
     for stage, size in ranks.items():
         eligible = [each for each in machines if _fits(resources[stage], each.resources)]
         for machine in eligible:
             _check_machine(machine, stage, paths[stage], host)
-        smallest = int(min(each.gpu_bytes for each in eligible) * args.mem_fraction_static)
+        smallest = min(eligible, key=lambda each: each.gpu_bytes)
+        room = min(int(smallest.gpu_bytes * args.mem_fraction_static), smallest.gpu_bytes - reserve_bytes)
         for _ in range(counts[stage] * size):
             placements.append(Placement(stage, len(rooms) if own_rooms else None))
-            rooms += [smallest if address else min(own_rooms)] if own_rooms else []
+            if own_rooms:
+                rooms.append(room if address else min(own_rooms))
+                names.append(f"a GPU of {smallest.address}, which --nebula-{stage}-resources allows for a {stage}")
     gpus_here = int(sum(each.resources.get("GPU", 0) for each in machines if each.is_here))
     plan = RayPlan(address=address, host=host, resources=resources)
-    return RayLayout(plan, placements, rooms, max(len(rooms) - gpus_here, 0))
+    return RayLayout(plan, placements, rooms, names, max(len(rooms) - gpus_here, 0))
 
 
 def for_any_node(worker: WorkerPlan) -> WorkerPlan:

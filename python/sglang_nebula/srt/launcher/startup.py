@@ -32,7 +32,10 @@ logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
 _MAX_QUEUED_REQUESTS = 65_536
-_RAY_SETTINGS = {"RAY_DEDUP_LOGS": "0"}  # or one worker's lines would hide another's
+_RAY_SETTINGS = {
+    "RAY_DEDUP_LOGS": "0",  # or one worker's lines would hide another's
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a Ray with Ray's own defaults
+}
 _REFUSED_VARIABLES = (
     "SGLANG_RUST_SERVER",
     "SGLANG_USE_HND_KVCACHE",

@@ -164,13 +164,14 @@ def _load(
 
 
 def _settle_costs(parts: Calibration, known: Profile | None, *, is_remote: bool) -> Profile:
+    round_trip_s = parts.measure_round_trip() if is_remote else 0.0
     if known is None:
-        return parts.measure().costs
+        return msgspec.structs.replace(parts.measure().costs, round_trip_s=round_trip_s)
     if is_remote:  # what is known is for a mapped arena
         restore, write_back = parts.measure_link()
         known = msgspec.structs.replace(known, restore_bytes_per_s=restore, write_back_bytes_per_s=write_back)
     parts.warm_up()
-    return known
+    return msgspec.structs.replace(known, round_trip_s=round_trip_s)
 
 
 @torch.no_grad()
@@ -193,9 +194,10 @@ def run_worker(
     if pads:
         costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
     batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
+    link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if seat.permit else ""
     logger.info(
         "Ready: a step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
-        *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, " through NIXL" * bool(seat.permit)),
+        *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
     )
     rows = runner.max_running_requests
     spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, seat.devices)
