@@ -75,4 +75,4 @@ def test_a_ray_that_the_server_starts_is_private_and_ends_with_it(models):
         listening = {each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == psutil.CONN_LISTEN}
         assert listening == {"127.0.0.1"}
         server.process.kill()
-        holdings.assert_gone(60)
+        holdings.assert_gone()

@@ -5,13 +5,13 @@ The draft has another name, and a shorter context, than the target.
 
 import os
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from sglang_nebula.sweep.servers import free_port
 from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
 from support.server import Server, concurrently, launch, nebula_flags, request, wait_for
@@ -22,8 +22,7 @@ OVERLAPS = len(os.sched_getaffinity(0)) > 1
 
 @pytest.fixture(scope="module")
 def ports(models):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = [
         *nebula_flags(models.qwen3, models.qwen3_draft, 2, 1),
         *("--nebula-draft-port", port, "--nebula-draft-prompt-tokens", KEPT, "--max-total-tokens", 4000),

@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from sglang_nebula.cluster.on_ray.node import private_settings, start_node
 from sglang_nebula.cluster.processes import stop
 
@@ -40,11 +38,7 @@ def head(**resources):
         try:
             yield address
         finally:
-            family = psutil.Process(process.pid).children(recursive=True)
             stop(process)
-            for each in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
 
 
 @contextlib.contextmanager

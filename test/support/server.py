@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
+
+from sglang_nebula.sweep.servers import free_port
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 TIMEOUT_S = 400
@@ -41,8 +42,7 @@ def wait_for(condition, timeout_s=60):
 
 @contextlib.contextmanager
 def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up", **variables):
-    with socket.create_server(("127.0.0.1", port)) as probe:
-        port = probe.getsockname()[1]
+    port = port or free_port()
     arguments = [*command, *map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import signal
 import socket
@@ -18,6 +19,7 @@ from sglang_nebula.sweep.errors import SweepError
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _GRACE_S = 15
+_PORTS = range(10_000, 20_000)
 
 
 @contextlib.contextmanager
@@ -27,8 +29,7 @@ def launched(
     """Serve on a free local port, and yield the URL. As in a shell, `words` may start with NAME=value."""
     assignments = list(takewhile(_ASSIGNMENT.match, words))
     environment = os.environ | dict(word.split("=", 1) for word in assignments)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     arguments = [*command, *words[len(assignments) :], "--host", "127.0.0.1", "--port", str(port)]
     # The server has a session of its own, so whatever ends this process has to pass through the clean-up below.
     fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
@@ -56,6 +57,14 @@ def launched(
             process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def free_port() -> int:
+    """Not one of those that the kernel hands out, which a worker could be given while its server is loading."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise SweepError(f"no port is free between {_PORTS.start} and {_PORTS.stop}")
 
 
 def last_line(log: Path) -> str:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,9 @@ def run_node(options: dict[str, Any], reply: int) -> None:
         def start_api_server(self, **settings: Any) -> None:
             """Even with the dashboard and usage reporting off, it asks the clouds' metadata services where it is."""
 
+    # Ray's agents would outlive this process by a minute. The shell's input ends with it.
+    os.setpgid(0, 0)
+    subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=os.pipe()[0])
     params = RayParams(
         node_ip_address=LOOPBACK,
         object_store_memory=_OBJECT_STORE_BYTES,
