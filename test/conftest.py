@@ -31,3 +31,8 @@ def models(tmp_path_factory):
     from support.models import Models
 
     return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(autouse=True)
+def same_tensors_in_every_run():
+    torch.manual_seed(1)
