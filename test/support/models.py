@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import torch
@@ -121,6 +122,10 @@ def _disturbed(model):
     return model
 
 
+# While it loads, `transformers` patches its own classes. Two threads can leave weights untied from then on.
+_LOADING = threading.Lock()
+
+
 @functools.lru_cache(maxsize=2)
 def _load(path):
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
@@ -129,7 +134,9 @@ def _load(path):
 @torch.no_grad()
 def teacher_forced(path, tokens, last=0):
     """Row i holds the logits for the token after `tokens[i]`. `last` keeps only that many final rows."""
-    return _load(path)(torch.tensor([tokens]), logits_to_keep=last).logits[0]
+    with _LOADING:
+        model = _load(path)
+    return model(torch.tensor([tokens]), logits_to_keep=last).logits[0]
 
 
 def assert_target_chose(path, prompt, output, **sampling):
