@@ -19,7 +19,7 @@ from sglang_nebula.sweep.errors import SweepError
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _GRACE_S = 15
-_PORTS = range(10_000, 20_000)
+_PORTS = range(20_000, 30_000)  # above those of Ray's workers
 
 
 @contextlib.contextmanager
