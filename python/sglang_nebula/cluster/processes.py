@@ -14,7 +14,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NoReturn, Protocol
+from typing import BinaryIO, NoReturn, Protocol
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -37,6 +37,20 @@ def spawn(function: str, argument: object, environment: Mapping[str, str], descr
         numbers = map(str, [os.getpid(), call, *descriptors])
         command = [sys.executable, "-P", "-m", __name__, *numbers]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[call, *descriptors])
+
+
+@contextlib.contextmanager
+def spawn_for_reply(
+    function: str, argument: object, environment: Mapping[str, str], descriptors: Sequence[int] = ()
+) -> Iterator[tuple[Process, BinaryIO]]:
+    """Yields the child and a pipe from it, which is its first descriptor. The caller stops the child."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as reply:
+        try:
+            process = spawn(function, argument, environment, [writer, *descriptors])
+        finally:
+            os.close(writer)
+        yield process, reply
 
 
 def stop(process: Process) -> None:

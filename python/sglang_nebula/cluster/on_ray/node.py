@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sglang_nebula.cluster.network import LOOPBACK
-from sglang_nebula.cluster.processes import Process, spawn, stop
+from sglang_nebula.cluster.processes import Process, spawn_for_reply, stop
 
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; nothing is stored
 
@@ -28,13 +28,8 @@ def private_settings() -> dict[str, str]:
 
 def start_node(environment: Mapping[str, str], **options: Any) -> tuple[Process, str]:
     """Returns it with the cluster's address. `options` are Ray's, and without a `gcs_address` it is a new head."""
-    reader, writer = os.pipe()
-    with open(reader) as reply:
-        try:
-            process = spawn(f"{__name__}:run_node", options, environment, [writer])
-        finally:
-            os.close(writer)
-        if address := reply.readline().strip():
+    with spawn_for_reply(f"{__name__}:run_node", options, environment) as (process, reply):
+        if address := reply.readline().decode().strip():
             return process, address
     stop(process)
     raise RuntimeError("Ray did not start; its log is above")

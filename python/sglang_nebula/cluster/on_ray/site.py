@@ -18,7 +18,7 @@ import ray
 from sglang_nebula.cluster.network import ucx_settings
 from sglang_nebula.cluster.on_ray.actor import ArenaHandle, Arrival, NebulaWorker
 from sglang_nebula.cluster.on_ray.node import start_node
-from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
+from sglang_nebula.cluster.processes import Process, describe_exit, spawn_for_reply, stop
 from sglang_nebula.cluster.sites import Call, Crew, Seat
 from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.kv.gate import Permit
@@ -164,14 +164,10 @@ class _RayCrew:
                 fences.callback(_end_process, psutil.Process(pid))
 
     def _open_gate(self, host: str, fences: contextlib.ExitStack) -> list[Permit]:
-        reader, writer = os.pipe()
-        with open(reader, "rb") as reply:
-            try:
-                environment, name = os.environ | ucx_settings(host), self._address.worker_id
-                self._gate = spawn("sglang_nebula.kv.gate:run_gate", name, environment, [writer, *self._arenas])
-            finally:
-                os.close(writer)
-            fences.callback(stop, self._gate)
+        environment, name = os.environ | ucx_settings(host), self._address.worker_id
+        with spawn_for_reply("sglang_nebula.kv.gate:run_gate", name, environment, self._arenas) as (gate, reply):
+            self._gate = gate
+            fences.callback(stop, gate)
             while not select.select([reply], [], [], 0)[0]:
                 self._nap()
             if not (permits := reply.read()):

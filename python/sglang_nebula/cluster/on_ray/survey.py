@@ -9,7 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from sglang_nebula.cluster.processes import spawn, stop
+from sglang_nebula.cluster.processes import spawn_for_reply, stop
 
 TIMEOUT_S = 60.0
 
@@ -38,12 +38,7 @@ def existing_cluster() -> str | None:
 
 
 def survey(address: str, paths: Sequence[str]) -> list[Machine]:
-    reader, writer = os.pipe()
-    with open(reader, "rb") as reply:
-        try:
-            process = spawn(f"{__name__}:run_survey", (address, paths), os.environ, [writer])
-        finally:
-            os.close(writer)
+    with spawn_for_reply(f"{__name__}:run_survey", (address, paths), os.environ) as (process, reply):
         try:
             if not select.select([reply], [], [], TIMEOUT_S)[0]:
                 raise SurveyError(f"it did not answer within {TIMEOUT_S:g} s")
@@ -72,17 +67,21 @@ def _ask_nodes(address: str, paths: Sequence[str]) -> list[Machine]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    nodes, here = [each for each in ray.nodes() if each["Alive"]], ray.get_runtime_context().get_node_id()
+    here, versions = ray.get_runtime_context().get_node_id(), _versions()
+    nodes = {
+        each["NodeID"]: Machine(each["NodeManagerAddress"], each["NodeID"] == here, each["Resources"])
+        for each in ray.nodes()
+        if each["Alive"]
+    }
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_inspect)
     answers = [
-        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(each["NodeID"], soft=False)).remote(
-            Machine(each["NodeManagerAddress"], each["NodeID"] == here, each["Resources"]), paths, _versions()
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote(
+            machine, paths, versions
         )
-        for each in nodes
+        for node_id, machine in nodes.items()
     ]
     machines, (answered, _) = [], ray.wait(answers, num_returns=len(answers), timeout=TIMEOUT_S / 2)
-    for node, answer in zip(nodes, answers, strict=True):
-        machine = Machine(node["NodeManagerAddress"], node["NodeID"] == here, node["Resources"])
+    for machine, answer in zip(nodes.values(), answers, strict=True):
         try:
             machines.append(ray.get(answer) if answer in answered else machine._replace(problem="does not answer"))
         except ray.exceptions.RayError as error:

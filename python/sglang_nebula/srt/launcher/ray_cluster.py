@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -59,7 +59,7 @@ def lay_out(
     rooms: list[int] = []
     names: list[str] = []
     for stage, size in ranks.items():
-        eligible = [each for each in machines if _fits(resources[stage], each.resources)]
+        eligible = [each for each in machines if _room_on(each, resources[stage])]
         for machine in eligible:
             _check_machine(machine, stage, paths[stage], host)
         smallest = min(eligible, key=lambda each: each.gpu_bytes)
@@ -108,8 +108,10 @@ def _find_machines(args: Any, paths: Sequence[str], own_rooms: Sequence[int]) ->
         return address, survey(address, paths)
 
 
-def _fits(needed: Mapping[str, float], free: Mapping[str, float]) -> bool:
-    return all(amount <= free.get(name, 0) + 1e-9 for name, amount in needed.items())
+def _room_on(machine: Machine, needed: Mapping[str, float]) -> float:
+    """For how many workers that need these resources."""
+    multiples = (math.floor(machine.resources.get(name, 0) / amount + 1e-9) for name, amount in needed.items())
+    return min(multiples, default=math.inf)
 
 
 def _check_fit(
@@ -117,7 +119,7 @@ def _check_fit(
 ) -> None:
     """Refuses only what cannot fit, however Ray places it."""
     for stage, needed in resources.items():
-        room = sum(min(_multiples(needed, each.resources), default=math.inf) for each in machines)
+        room = sum(_room_on(each, needed) for each in machines)
         if room < counts[stage]:
             raise LaunchError(
                 f"the Ray cluster has room for {room:g} {stage} workers of {json.dumps(needed)} on one node each, "
@@ -129,10 +131,6 @@ def _check_fit(
             raise LaunchError(
                 f"the workers need {wanted:g} of Ray's {name}, which they cannot share, and it has {total:g}"
             )
-
-
-def _multiples(needed: Mapping[str, float], free: Mapping[str, float]) -> Iterator[int]:
-    return (math.floor(free.get(name, 0) / amount + 1e-9) for name, amount in needed.items())
 
 
 def _check_machine(machine: Machine, stage: Stage, path: str, host: str) -> None:
