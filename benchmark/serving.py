@@ -25,7 +25,7 @@ from huggingface_hub import snapshot_download
 from tables import print_header, print_row
 from transformers import AutoTokenizer
 
-from sglang_nebula.sweep.datasets import read_exchanges
+from sglang_nebula.prompts import read_exchanges
 from sglang_nebula.sweep.points import Level, Traffic
 from sglang_nebula.sweep.servers import LAUNCH_SERVER, launched
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from sglang_nebula.cli.main import main
-from sglang_nebula.sweep.datasets import Exchange, read_exchanges
+from sglang_nebula.prompts import Exchange, read_exchanges
 from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.servers import launched
 from support.server import wait_for
@@ -45,8 +45,8 @@ def test_files_are_read_as_people_save_them(tmp_path, text, expected, newline, e
     [
         ("", "", "has no prompts"),
         ('{"turns": ["a"]}\n{"turns": ["b', "", "neither JSON nor JSON Lines: .*line 2"),
-        ('{"turns": ["a"]}\n{"text": "b"}', "", "record 2 of"),
-        ('{"turns": [1]}', "", "record 1 of"),
+        ('{"turns": ["a"]}\n{"text": "b"}', "", "line 2 of"),
+        ('{"turns": [1]}', "", "line 1 of"),
         (SPEC_BENCH, "", "2 prompts, too few for 16"),
         (SPEC_BENCH, "--requests 2 --new-tokens 3", "4 or more"),
         (SPEC_BENCH, "--requests 1", "cannot keep 2 clients busy"),

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sglang_nebula.cli import plan, profile, runs, sweep
+from sglang_nebula.cli import plan, profile, runs, sweep, train
 from sglang_nebula.profiles.format import ProfileError
 from sglang_nebula.sim.scenario import ScenarioError
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.sweep.errors import SweepError
+from sglang_nebula.prompts import PromptFileError
+from sglang_nebula.train.errors import TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="sglang-nebula", description="Work out what to deploy, and measure it.")
+    parser = argparse.ArgumentParser(prog="sglang-nebula", description="Plan a deployment, train for it, and measure it.")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, configure, run in [
         ("simulate", runs.configure_simulate, runs.run_simulate),
@@ -23,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("plan", plan.configure, plan.run),
         ("profile", profile.configure, profile.run),
         ("sweep", sweep.configure, sweep.run),
+        ("train", train.configure, train.run),
     ]:
         subparser = subcommands.add_parser(name, help=run.__doc__, description=run.__doc__)
         subparser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         result, text = args.run(args)
-    except (ProfileError, ScenarioError, LaunchError, SweepError, OSError) as error:
+    except (ProfileError, ScenarioError, LaunchError, SweepError, PromptFileError, TrainingError, OSError) as error:
         sys.exit(f"sglang-nebula: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sglang_nebula.sweep.datasets import Exchange, write_sharegpt
+from sglang_nebula.prompts import Exchange
 from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.servers import last_line
 
@@ -105,7 +105,7 @@ class Traffic:
             lengths = ["--random-input-len", self.prompt_tokens, "--random-output-len", new_tokens]
             return [*flags, "--dataset-name", "random-ids", *lengths, "--random-range-ratio", 1, "--tokenize-prompt"]
         count = min(_SPARE_PROMPTS * level.requests, len(self.exchanges))
-        write_sharegpt(Random(self.seed).sample(self.exchanges, count), prompts)
+        _write_sharegpt(Random(self.seed).sample(self.exchanges, count), prompts)
         flags += [
             "--dataset-name",
             "sharegpt",
@@ -114,3 +114,9 @@ class Traffic:
             *["--apply-chat-template"] * self.chat_template,
         ]
         return flags if self.new_tokens is None else [*flags, "--sharegpt-output-len", new_tokens]
+
+
+def _write_sharegpt(exchanges: list[Exchange], path: Path) -> None:
+    """As SGLang reads it. It wants a reply even where it is told how many tokens to ask for."""
+    records = [{"conversations": [{"value": prompt}, {"value": reply or ""}]} for prompt, reply in exchanges]
+    path.write_text(json.dumps(records))

@@ -1,0 +1,97 @@
+"""The folder of an adapter or a length predictor: `config.json` and `model.safetensors`.
+
+Users keep these, so every version must stay readable: add a version, never edit one.
+"""
+
+import json
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+Count = Annotated[int, Meta(gt=0, le=1 << 24)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class HeadError(ValueError):
+    pass
+
+
+class Base(Struct, frozen=True, forbid_unknown_fields=True):
+    """The model that a head was trained on."""
+
+    name: str  # only for messages, as a path differs from machine to machine
+    model_type: str
+    hidden_size: Count
+    layers: Count
+    vocab_size: Count
+    exit_layer: Count  # the head reads the output of this many layers
+
+    def describe(self) -> str:
+        return f"{self.model_type}, {self.layers} layers of {self.hidden_size}, {self.vocab_size} tokens"
+
+
+class AdapterShape(Struct, frozen=True, forbid_unknown_fields=True):
+    heads: Count
+    head_dim: Count = 128
+    window: Count = 256
+
+
+class PredictorShape(Struct, frozen=True, forbid_unknown_fields=True):
+    width: Count = 256
+
+
+class _Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="format"):
+    version: int = VERSION
+    base: Base
+
+
+class AdapterConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-adapter"):
+    shape: AdapterShape
+
+
+class PredictorConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-length-predictor"):
+    shape: PredictorShape
+    # At its cut-offs, by horizon: the E of Algorithm 1.
+    precisions: Annotated[tuple[Share, ...], Meta(min_length=5, max_length=5)]
+
+
+Config = TypeVar("Config", AdapterConfig, PredictorConfig)
+
+
+def read_config(folder: Path, kind: type[Config]) -> Config:
+    path, wanted = folder / CONFIG, kind.__struct_config__.tag
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise HeadError(f"cannot read {path}: {error.strerror}; `sglang-nebula train` writes one as it ends") from error
+    except (ValueError, RecursionError) as error:
+        raise HeadError(f"{path} is damaged, as it is not valid JSON: {error}") from error
+    if not isinstance(document, dict) or document.get("format") != wanted:
+        raise HeadError(f'{folder} holds the wrong kind of weights: {CONFIG} lacks "format": "{wanted}"')
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise HeadError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade sglang-nebula")
+    try:
+        if version != VERSION:
+            raise msgspec.ValidationError(f"its version is {version!r}")
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise HeadError(f"{path} is damaged: {error}") from error
+
+
+def check_base(folder: Path, stored: Base, actual: Base) -> None:
+    """What configs can tell. Two models of one shape are told apart by `storage.check_mark`."""
+    if stored.describe() != actual.describe():
+        raise HeadError(
+            f"{folder} was trained for {stored.name} ({stored.describe()}), not {actual.name} ({actual.describe()})"
+        )
+    if stored.exit_layer != actual.exit_layer:
+        raise HeadError(
+            f"{folder} reads the output of layer {stored.exit_layer}, but the first stage ends at layer "
+            f"{actual.exit_layer}: train one with --exit-layer {actual.exit_layer}"
+        )

@@ -1,0 +1,1 @@
+"""Trains the heads on the target's own replies."""

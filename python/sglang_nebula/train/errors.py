@@ -1,0 +1,2 @@
+class TrainingError(ValueError):
+    pass
