@@ -23,3 +23,11 @@ class Counters:
     late_drafts: int = 0  # that a request went on without
     breaker_trips: int = 0
     dropped_proposals: int = 0  # drafted, but not worth verifying
+    delayed_requests: int = 0  # that length-aware admission kept waiting
+    retracted_tokens: int = 0  # of KV, given up for lack of room
+    # Of a pipeline.
+    steps: int = 0
+    step_rows: int = 0  # other than of prefills, void ones included
+    accepted_guesses: int = 0
+    rejected_guesses: int = 0
+    dropped_guesses: int = 0  # made, but not started on

@@ -2,7 +2,7 @@
 
 An *epoch* names one admission of one request. It is never reused: a retracted request comes back under a new
 one, so nothing said about its earlier life can reach it. Every batch goes through PREPARE, STARTED, DONE and
-WRITTEN, even if all of its members were dropped.
+WRITTEN, even if all of its members were dropped. A pipeline's goes through STEP, GUESSED and JUDGED instead.
 """
 
 from collections.abc import Sequence
@@ -87,7 +87,7 @@ class Work(Struct, array_like=True, gc=False):
     """Compute KV for the committed positions `trusted` to `end`.
 
     If those are all of the committed tokens, go on: a drafter proposes `depth` more, and a target judges
-    `proposals` and adds a token of its own. A drafter that works ahead takes `assumed` to follow the committed
+    `proposals` and adds a token of its own. A worker that runs ahead takes `assumed` to follow the committed
     tokens, and `trusted` may reach into those.
     """
 
@@ -120,7 +120,19 @@ class Release(Struct, array_like=True, tag=True):
     epochs: list[int]
 
 
-Command = Prepare | Restore | Input | Drop | Release
+class Step(Struct, array_like=True, tag=True):
+    """A batch for every stage of a pipeline, to run after the one before.
+
+    A work's `write_back` holds the request's slots from where they are news, and a `depth` of 1 asks for a guess.
+    """
+
+    batch: int
+    released: list[int]
+    joined: dict[int, Sampling]  # by epoch
+    work: list[Work]
+
+
+Command = Prepare | Restore | Input | Drop | Release | Step
 
 
 # Worker to coordinator.
@@ -162,6 +174,7 @@ class Outcome(Struct, array_like=True, gc=False):
     logprobs: list[Logprobs] = []
     prompt_logprobs: dict[int, Logprobs] = {}  # by the position of the token scored
     confidences: list[float] = []  # a drafter's probability for each of its proposals
+    ends_within: int = 0  # the most tokens that a length predictor expects to follow, if it expects an end
 
 
 class Done(Struct, array_like=True, tag=True):
@@ -187,10 +200,26 @@ class Written(Struct, array_like=True, tag=True):
     restored_ago_s: float = 0.0  # since its last restore ended
 
 
+class Guessed(Struct, array_like=True, tag=True):
+    """A pipeline's first stage has passed a step on. An outcome's token, if it has one, is a guess."""
+
+    batch: int
+    outcomes: list[Outcome]
+    seconds: float
+
+
+class Judged(Struct, array_like=True, tag=True):
+    """A pipeline's last stage has finished a step."""
+
+    batch: int
+    outcomes: list[Outcome]
+    seconds: float
+
+
 class Heartbeat(Struct, array_like=True, tag=True):
     """Sent whether the worker is busy or idle."""
 
     dropped_frames: int = 0  # since its last one
 
 
-Report = Ready | Started | Done | Written | Heartbeat
+Report = Ready | Started | Done | Written | Guessed | Judged | Heartbeat

@@ -29,6 +29,9 @@ class Policy:
     slack: float = 0.1
     # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
     lead: float = 0.25
+    length_aware: bool = False  # delay an admission that is predicted to cost more in evictions
+    stages: int = 1  # of a target that speculates inside its pipeline. `depth` is one less.
+    drop_share: float | None = None  # of a step's guesses, or None to go by their acceptance
 
     @property
     def authors(self) -> tuple[Stage, ...]:

@@ -58,6 +58,7 @@ class Request:
     skipped: int = 0  # tokens of the prompt that drafters do not see
     depth: int = 0  # of its next round; chosen as a target starts on the round before
     acceptance: Evidence = field(default_factory=Evidence)
+    ends_within: int = 0  # the length predictor's latest word
     parked: bool = False  # outside the working set, and so in no pool
     # The tokens that it adds to the working set.
     target_demand: int = 0

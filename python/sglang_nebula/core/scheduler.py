@@ -278,6 +278,7 @@ class Scheduler:
                     drafted = min(accepted, max(len(request.proposals) - 1, 0))
                     request.proposer.valid = ticket.end - request.skipped + drafted
             request.commit(outcome.tokens, self.policy)
+            request.ends_within = outcome.ends_within
             self._working_set.recount(request)
             if ahead:
                 self._lookaheads.judged(request, ahead, accepted)

@@ -14,6 +14,7 @@ from itertools import count
 from typing import NamedTuple
 
 from sglang_nebula.core.messages import Heartbeat, Ready, Report, Stage
+from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler, Verdict
 
@@ -81,7 +82,7 @@ class ResizeError(ValueError):
 
 
 class Supervisor:
-    def __init__(self, scheduler: Scheduler, limits: Limits) -> None:
+    def __init__(self, scheduler: Scheduler | PipelineScheduler, limits: Limits) -> None:
         self.posts: dict[str, Post] = {}
         self.limits = limits
         self._scheduler = scheduler

@@ -1,0 +1,75 @@
+"""Length-aware admission: a request waits when taking it now is predicted to cost more, in evictions, than it gains."""
+
+from collections.abc import Collection, Iterable, Sequence
+from operator import add
+
+from sglang_nebula.core.costs import Profile
+from sglang_nebula.core.forecast import WINDOW, Forecast, Outlook
+from sglang_nebula.core.pipeline.steady import beats_per_token, step_size
+from sglang_nebula.core.request import Request
+
+
+def gain(period: float, batch: int, prefill_ratio: float, delay: int, waits: Sequence[int]) -> float:
+    """Spexis's G: throughput with the request delayed, over throughput with it admitted.
+
+    Times are in iterations: `period` between two arrivals, `delay` until it would evict no one, and `waits` from
+    each eviction to its recomputation. `prefill_ratio` is the time of an iteration that has a prefill.
+    """
+    recomputation = (period + (len(waits) + 1) * (prefill_ratio - 1)) / (period + prefill_ratio - 1)
+    return recomputation * (batch + 1 - delay / period) / (batch + 1 - sum(waits) / period)
+
+
+def outlook(request: Request) -> Outlook:
+    length = len(request.tokens)
+    return Outlook(length, length - request.sampling.prompt_length, request.max_length - length, request.ends_within)
+
+
+class Gate:
+    def __init__(self, capacity: int, forecast: Forecast) -> None:
+        """`capacity` is in tokens of KV."""
+        self.forecast = forecast
+        self._capacity = capacity
+        self._refused: object = None
+
+    def count_admissible(
+        self, waiting: Iterable[Outlook], running: Collection[Request], held: int, accuracy: float, costs: Profile
+    ) -> int:
+        """How many of `waiting` to admit, in order. `running` have `held` tokens of KV between them."""
+        admitted: list[Outlook] = []
+        memory = None
+        for newcomer in waiting:
+            batch, taken = len(running) + len(admitted), sum(each.length for each in admitted)
+            if batch and held + taken + newcomer.length + (batch + 1) * WINDOW > self._capacity:
+                # The answer stands until a request comes or goes, or all have grown by a token.
+                if (state := (newcomer, batch, (held + taken) // batch)) == self._refused:
+                    break
+                if memory is None:
+                    memory = self.forecast.memory(map(outlook, running), accuracy, held)
+                    memory = list(map(add, memory, self.forecast.memory(admitted, accuracy)))
+                own = self.forecast.memory([newcomer], accuracy)
+                if self._gain(newcomer, own, memory, batch, accuracy, costs) > 1:
+                    self._refused = state
+                    break
+                memory = list(map(add, memory, own))
+            admitted.append(newcomer)
+        return len(admitted)
+
+    def _gain(
+        self, newcomer: Outlook, own: list[float], memory: list[float], batch: int, accuracy: float, costs: Profile
+    ) -> float:
+        room = [self._capacity - tokens for tokens in memory]
+        excess = [needed - free for needed, free in zip(own, room, strict=True)]
+        waits: list[int] = []
+        evicted = 0.0
+        while len(waits) < batch and (wait := sum(tokens > evicted for tokens in excess)):
+            # The newest goes first, and then requests of the usual size.
+            evicted += memory[0] / batch if waits else newcomer.length
+            waits.append(wait)
+        if not waits:
+            return 1.0
+        fits = (start for start in range(1, WINDOW) if all(map(float.__le__, own, room[start:])))
+        delay, stages = next(fits, WINDOW), self.forecast.stages
+        # By Little's law. G is about what happens within one period, so that must be long enough to hold it.
+        period = max(self.forecast.mean_output * beats_per_token(stages, accuracy) / batch, delay, waits[0])
+        rows = step_size(batch, stages, 1 - accuracy)
+        return gain(period, batch, 1 + costs.prefill(newcomer.length) / costs.step(rows), delay, waits)

@@ -1,0 +1,1 @@
+"""Speculation inside a pipeline, after Spexis. Equation numbers here are that paper's."""

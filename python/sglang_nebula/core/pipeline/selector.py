@@ -1,0 +1,77 @@
+"""Selective speculation: which of the first stage's guesses are worth a row of the next step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from sglang_nebula.core.pipeline.steady import effective_batch, share_of_rows, step_size
+
+_BINS = 32
+_FADE = 0.98  # of all counts, at each review
+_REVIEW_EVERY = 32  # judged guesses
+# When all guesses are dropped, one step in this many still makes them, to notice when they would pay.
+_PROBE_EVERY = 16
+
+
+class Choice(NamedTuple):
+    share: float  # of a step's rows, whose guesses are dropped
+    accuracy: float  # of those that are kept
+
+
+def choices(trials: Sequence[float], hits: Sequence[float], stages: int) -> Iterator[Choice]:
+    """What dropping each number of bins would come to. They go from the least confident up."""
+    total = sum(trials)
+    for first in range(len(trials)):
+        if kept := sum(trials[first:]):
+            accuracy = sum(hits[first:]) / kept
+            yield Choice(share_of_rows(max(1 - kept / total, 0.0), stages, accuracy), accuracy)
+    yield Choice(1.0, 0.0)
+
+
+def tokens_per_s(choice: Choice, requests: float, stages: int, step_s: Callable[[float], float]) -> float:
+    """Table 1's last column."""
+    rows = step_size(requests, stages, choice.share)
+    return effective_batch(requests, stages, choice.accuracy, choice.share) / step_s(rows)
+
+
+class Selector:
+    def __init__(self, stages: int, share: float | None) -> None:
+        """With no `share`, it is the one that would be the fastest at the acceptance so far."""
+        self.share = share or 0.0
+        self._is_fixed = share is not None
+        self._stages = stages
+        self._trials, self._hits = [0.0] * _BINS, [0.0] * _BINS
+        self._unreviewed = 0
+        self._owed = 0.0  # drops, so that a fraction of one is not lost on a small step
+
+    def wants_guesses(self, step: int) -> bool:
+        return self.share < 1 or (not self._is_fixed and step % _PROBE_EVERY == 0)
+
+    def count_drops(self, rows: int, guesses: int) -> int:
+        """How many of a step's `guesses` to drop."""
+        if self.share == 1:
+            return guesses
+        self._owed = min(self._owed + self.share * rows, rows + 1.0)
+        drops = min(int(self._owed), guesses)
+        self._owed -= drops
+        return drops
+
+    def refund(self) -> None:
+        """A dropped guess turns out to have followed a wrong one. It was lost anyway, and is no part of the share."""
+        self._owed += 1
+
+    def observe(self, confidence: float, was_right: bool) -> None:
+        """Dropped guesses are judged too, so no choice hides the evidence against it."""
+        # Narrower at the low end, where the cut usually falls.
+        index = min(int(confidence**0.5 * _BINS), _BINS - 1)
+        self._trials[index] += 1
+        self._hits[index] += was_right
+        self._unreviewed += 1
+
+    def review(self, requests: int, step_s: Callable[[float], float]) -> None:
+        if self._is_fixed or self._unreviewed < _REVIEW_EVERY or not requests:
+            return
+        options = choices(self._trials, self._hits, self._stages)
+        self.share = max(options, key=lambda each: tokens_per_s(each, requests, self._stages, step_s)).share
+        self._trials = [count * _FADE for count in self._trials]
+        self._hits = [count * _FADE for count in self._hits]
+        self._unreviewed = 0
