@@ -19,9 +19,9 @@ from tables import print_header, print_row
 from transformers import AutoTokenizer
 
 from sglang_nebula.profiles.format import load_profile
+from sglang_nebula.prompts import read_exchanges
 from sglang_nebula.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.sim.simulate import simulate
-from sglang_nebula.prompts import read_exchanges
 from sglang_nebula.sweep.servers import launched
 
 NEW_TOKENS, PREFILL_CHUNK, BATCH = 48, 512, 16

@@ -39,7 +39,7 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
 DRAFT_WITHOUT_WAITING = """
 import sys, torch
 from sglang_nebula.core.messages import Sampling
-from sglang_nebula.srt.runner.main import load_runner
+from sglang_nebula.srt.runner.loading import load_runner
 from sglang_nebula.srt.runner.model import SrtModel
 from sglang_nebula.worker.drafter import ModelDrafter
 from support.toy import job

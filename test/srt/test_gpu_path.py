@@ -14,7 +14,7 @@ from sglang.srt.speculative import spec_info
 from sglang_nebula.core.messages import Sampling
 from sglang_nebula.srt.algorithm import NAME, algorithm_flags
 from sglang_nebula.srt.launcher.supported import MAX_DEPTH
-from sglang_nebula.srt.runner.main import load_runner
+from sglang_nebula.srt.runner.loading import load_runner
 from sglang_nebula.srt.runner.model import SrtModel
 from sglang_nebula.worker.model import Segment, decode_segments
 from sglang_nebula.worker.sequences import Sequence

@@ -213,7 +213,8 @@ def test_unequal_chains_take_the_cheaper_pass_and_get_the_same_verdicts(depths, 
     text = [*PROMPT, *generate(table, None, [Sampling()], 5)[0][0]]
     model = ToyModel(table)
     model.context_length = context_length
-    verifier = Verifier(model, Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), context_s, 1, 1.0, 1.0), 2)
+    verifier = Verifier(model)
+    verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), context_s, 1, 1.0, 1.0), 2)
     outcomes = verifier([job(PROMPT, index=i, proposals=text[3 : 3 + depth]) for i, depth in enumerate(depths)])
     if depths == [0, 0]:  # that was their prefill, and this is a plain step
         outcomes = verifier([job(PROMPT, index=i, trusted=2) for i in range(2)])

@@ -9,15 +9,17 @@ import msgspec
 
 from sglang_nebula.cli import plan, profile, runs, sweep, train
 from sglang_nebula.profiles.format import ProfileError
+from sglang_nebula.prompts import PromptFileError
 from sglang_nebula.sim.scenario import ScenarioError
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.sweep.errors import SweepError
-from sglang_nebula.prompts import PromptFileError
 from sglang_nebula.train.errors import TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="sglang-nebula", description="Plan a deployment, train for it, and measure it.")
+    parser = argparse.ArgumentParser(
+        prog="sglang-nebula", description="Plan a deployment, train for it, and measure it."
+    )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, configure, run in [
         ("simulate", runs.configure_simulate, runs.run_simulate),

@@ -13,8 +13,8 @@ import msgspec
 from tqdm import tqdm
 
 from sglang_nebula.cli.options import Output, count, positive, table
-from sglang_nebula.sweep import report
 from sglang_nebula.prompts import read_exchanges
+from sglang_nebula.sweep import report
 from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.points import DEFAULT_NEW_TOKENS, Level, Point, Traffic, default_requests
 from sglang_nebula.sweep.servers import launched

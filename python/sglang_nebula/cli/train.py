@@ -68,9 +68,15 @@ def run(args: argparse.Namespace) -> Output:
     report: AdapterReport | LengthReport
     if args.head == "adapter":
         report = train_adapter(teacher, replies, schedule, args.output)
-        rows = [["draft", "accuracy"], ["bare exit", f"{report.bare_accuracy:.1%}"], ["adapter", f"{report.accuracy:.1%}"]]
+        rows = [
+            ["draft", "accuracy"],
+            ["bare exit", f"{report.bare_accuracy:.1%}"],
+            ["adapter", f"{report.accuracy:.1%}"],
+        ]
     else:
-        report = train_length(teacher, replies, schedule, args.output, 0.8 if args.precision is None else args.precision)
+        report = train_length(
+            teacher, replies, schedule, args.output, 0.8 if args.precision is None else args.precision
+        )
         rows = [["tokens left, at most", "share of tokens", "precision", "recall"]]
         for horizon, *shares in map(msgspec.structs.astuple, report.horizons):
             rows.append([str(horizon), *("-" if each is None else f"{each:.1%}" for each in shares)])

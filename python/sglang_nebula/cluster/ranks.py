@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from sglang_nebula.cluster.processes import Process
-from sglang_nebula.core.messages import Done, Heartbeat, Report, Started, Transfer, Written
+from sglang_nebula.core.messages import Done, Guessed, Heartbeat, Judged, Report, Started, Transfer, Written
 
 
 class Quorum:
@@ -19,7 +19,7 @@ class Quorum:
         self._heard: dict[tuple[type, int | None], dict[int, Report]] = {}
 
     def add(self, rank: int, report: Report) -> Report | None:
-        if self._ranks == 1:
+        if self._ranks == 1 or isinstance(report, Guessed | Judged):  # of a pipeline, one rank says each of these
             return report
         key = type(report), getattr(report, "batch", None)
         parts = self._heard.setdefault(key, {})

@@ -93,9 +93,11 @@ class LocalSite:
         self._first = first
         self._turns = {name: Turns() for name in set(map(self._turn_of, first))}
 
-    def start(self, hub: Hub, worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int]) -> Crew:
-        """It has a rank for each arena, or one if there are none."""
-        descriptors = [[arena] for arena in arenas] or [[]]
+    def start(
+        self, hub: Hub, worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int], ranks: int = 1
+    ) -> Crew:
+        """It has a rank for each arena, or `ranks` if there are none."""
+        descriptors = [[arena] for arena in arenas] or [[] for _ in range(ranks)]
         address = hub.invite(worker_id, len(descriptors))
         seats = [Seat(address, rank, devices) for rank in range(address.ranks)]
         with ExitStack() as stack:

@@ -209,7 +209,7 @@ class Guessed(Struct, array_like=True, tag=True):
 
 
 class Judged(Struct, array_like=True, tag=True):
-    """A pipeline's last stage has finished a step."""
+    """A pipeline's last stage has finished a step. Its seconds include the wait for the stages before."""
 
     batch: int
     outcomes: list[Outcome]

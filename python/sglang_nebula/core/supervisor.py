@@ -170,7 +170,7 @@ class Supervisor:
             yield f"did not load within {limits.start_s:g} s"
         if (worker := self._scheduler.workers.get(worker_id)) is None:
             return
-        oldest = next(iter(worker.batches.values()), None)
+        oldest = worker.batches[next(iter(worker.batches))] if worker.batches else None
         if oldest is None and post.state is State.DRAINING:
             yield "is drained"
         if self._clock - post.heard_at > limits.silence_s:

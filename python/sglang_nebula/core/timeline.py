@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sglang_nebula.core.messages import Done, Report, Stage, Started, Written
+from sglang_nebula.core.messages import Done, Guessed, Report, Stage, Started, Written
+from sglang_nebula.core.pipeline.chain import PipelineView
 from sglang_nebula.core.residency import WorkerView
 
 TRACKS = {"round": "compute", "prefill": "compute", "restore": "restore", "write-back": "write-back"}
@@ -58,12 +59,20 @@ class Timeline:
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._kv_waits: dict[str, float] = {}
 
-    def observe(self, worker: WorkerView, report: Report, now: float) -> None:
+    def observe(self, worker: WorkerView | PipelineView, report: Report, now: float) -> None:
         """Before the scheduler receives the report."""
         match report:
             case Started():
                 self._kv_waits[worker.id] = report.kv_wait_s
-            case Done() if report.outcomes and worker.running and worker.running.id == report.batch:
+            case Guessed() if isinstance(worker, PipelineView) and (step := worker.batches.get(report.batch)):
+                # A pipeline is seen by its first stage.
+                self._add(Pass(worker.id, Stage.TARGET, now - report.seconds, now, len(step.rows), step.load.rounds))
+            case Done() if (
+                isinstance(worker, WorkerView)
+                and report.outcomes
+                and worker.running
+                and worker.running.id == report.batch
+            ):
                 size, rounds, wait_s = len(report.outcomes), worker.running.load.rounds, self._kv_waits[worker.id]
                 self._add(Pass(worker.id, worker.stage, now - report.seconds, now, size, rounds, wait_s))
             case Written():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sglang_nebula.core.costs import Profile
@@ -55,18 +56,26 @@ class RayPlan:
     resources: dict[Stage, dict[str, float]]  # of one worker, for each stage that has a model
 
 
+@dataclass(frozen=True)
+class Predictor:
+    folder: Path
+    precisions: tuple[float, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
     policy: Policy
     limits: Limits
     stages: dict[Stage, StagePlan]
     workers: list[WorkerPlan]
-    arena_tokens: int
+    arena_tokens: int  # a pipeline has no arena, and this is its pool
     max_running_requests: int
     target_vocab_size: int
     gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
     draft_service: DraftService | None
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
+    adapter: Path | None = None
+    predictor: Predictor | None = None
 
     def arena_pages(self, stage: Stage) -> int:
         return self.arena_tokens + self.stages[stage].spare_pages

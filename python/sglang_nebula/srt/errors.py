@@ -9,10 +9,10 @@ class LaunchError(ValueError):
 
 
 class UnsupportedError(ValueError):
-    """A request needs something that `--spec-mode nebula` lacks. SGLang answers a ValueError with a 400."""
+    """A request needs something that neither `--spec-mode` has. SGLang answers a ValueError with a 400."""
 
     def __init__(self, feature: str) -> None:
-        super().__init__(f"{feature} is not supported with --spec-mode nebula")
+        super().__init__(f"{feature} is not supported with --spec-mode")
 
 
 @contextmanager

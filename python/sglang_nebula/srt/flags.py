@@ -16,7 +16,8 @@ class NebulaServerArgs(ServerArgs):
     """Once this has replaced ServerArgs, SGLang derives a flag from each field."""
 
     spec_mode: Annotated[
-        Literal["nebula"] | None, Arg(help="Speculate with separate pools of draft and target workers.")
+        Literal["nebula", "spexis"] | None,
+        Arg(help="Speculate with pools of draft and target workers (nebula), or inside a pipeline (spexis)."),
     ] = None
     nebula_drafter: Annotated[
         Literal["model", "ngram"], Arg(help="Draft with a model, or by n-gram lookup in each request's own tokens.")
@@ -72,6 +73,18 @@ class NebulaServerArgs(ServerArgs):
     nebula_kv_restore: Annotated[
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"
+    nebula_length_aware: Annotated[
+        Literal["on", "off"], Arg(help="Delay a request when admitting it is predicted to cost more in retractions.")
+    ] = "on"
+    nebula_length_predictor: Annotated[
+        str | None, Arg(help="A folder from `sglang-nebula train length`. Default: go by the lengths of past replies.")
+    ] = None
+    spexis_adapter: Annotated[
+        str | None, Arg(help="A folder from `sglang-nebula train adapter`. Default: guess with the bare head.")
+    ] = None
+    spexis_drop_share: Annotated[
+        float | None, Arg(help="The share of each step's guesses to drop, from 0 to 1. Default: from acceptance.")
+    ] = None
     nebula_heartbeat_timeout: Annotated[
         float, Arg(help="Seconds of silence after which a worker is killed and restarted.")
     ] = Limits.silence_s
@@ -107,7 +120,7 @@ class NebulaServerArgs(ServerArgs):
         defaults = NebulaServerArgs(model_path="")
         for name in NEBULA_FIELDS:
             if getattr(self, name) != getattr(defaults, name):
-                raise LaunchError(f"{flag_name(name)} needs --spec-mode nebula")
+                raise LaunchError(f"{flag_name(name)} needs --spec-mode {name.partition('_')[0]}")
 
 
 NEBULA_FIELDS = tuple(NebulaServerArgs.__annotations__)

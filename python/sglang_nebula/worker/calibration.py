@@ -38,19 +38,16 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class PassTimer:
     stage: Stage
     policy: Policy
     compute: Compute
     stream: Stream
-    dma: DmaWorker
     max_length: int  # of a request on this worker
     max_batch: int
     num_slots: int
     page_size: int
-    spare_pages: range  # of the arena, which no request has
-    ranks: int = 1
-    # Ranks must take the same path through every pass, so all of them go by the first one's clock.
+    # Ranks must take the same path through every pass, so all of them go by one clock.
     agree: Callable[[float], float] = float
     effort: Effort = AT_START_UP
     on_point: Callable[[], object] = lambda: None
@@ -63,21 +60,9 @@ class Calibration:
         """The most times that `on_point` will be called."""
         return 3 + len(self._batch_sizes()) + len(self._plain_sizes()) + len(self._chunk_sizes())
 
-    def measure_link(self) -> tuple[float, float]:
-        """Bytes a second, restored and written back. Do it while the pool is all zeros: workers share the pages."""
-        pages, slots = self.spare_pages, range(1, len(self.spare_pages) + 1)
-        write_s = self._time(lambda: self.dma.write_back(slots, pages, self.stream.record()).result())
-        restore_s = self._time(lambda: self.dma.restore(pages, slots).result())
-        num_bytes = len(pages) * self.ranks * self.dma.token_bytes
-        return num_bytes / restore_s, num_bytes / write_s
-
-    def measure_round_trip(self) -> float:
-        """To the arena's machine: the shortest restore of one token. Serving never corrects it."""
-        restores = timeit.repeat(lambda: self.dma.restore(self.spare_pages[:1], [1]).result(), number=1, repeat=20)
-        return self.agree(min(restores))
-
-    def measure(self) -> Measurement:
-        links = self.measure_link()
+    def measure_passes(
+        self, token_bytes: int, restore_bytes_per_s: float, write_back_bytes_per_s: float
+    ) -> Measurement:
         self.warm_up()
         rounds = self._curve(self._batch_sizes(), self._round)
         long = min(_LONG_CONTEXT, self.max_length)
@@ -86,7 +71,8 @@ class Calibration:
         prefill = self._curve(self._chunk_sizes(), self._prefill)
         plain = self._curve(self._plain_sizes(), partial(self._round, depth=0))
         step, steps = step_curve(self.stage, self.policy.depth, rounds, plain)
-        costs = Profile(step, prefill, context_s / steps, self.ranks * self.dma.token_bytes, *links, SHORT_CONTEXT)
+        links = restore_bytes_per_s, write_back_bytes_per_s
+        costs = Profile(step, prefill, context_s / steps, token_bytes, *links, SHORT_CONTEXT)
         return Measurement(costs, rounds, plain)
 
     def _plain_sizes(self) -> list[int]:
@@ -137,6 +123,29 @@ class Calibration:
         count = length + self.policy.depth
         slots = [self.page_size + (index * count + offset) % self.num_slots for offset in range(count)]
         return Sequence(index + 1, sampling or Sampling(), [0] * length, slots)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration(PassTimer):
+    dma: DmaWorker
+    spare_pages: range  # of the arena, which no request has
+    ranks: int = 1
+
+    def measure(self) -> Measurement:
+        return self.measure_passes(self.ranks * self.dma.token_bytes, *self.measure_link())
+
+    def measure_link(self) -> tuple[float, float]:
+        """Bytes a second, restored and written back. Do it while the pool is all zeros: workers share the pages."""
+        pages, slots = self.spare_pages, range(1, len(self.spare_pages) + 1)
+        write_s = self._time(lambda: self.dma.write_back(slots, pages, self.stream.record()).result())
+        restore_s = self._time(lambda: self.dma.restore(pages, slots).result())
+        num_bytes = len(pages) * self.ranks * self.dma.token_bytes
+        return num_bytes / restore_s, num_bytes / write_s
+
+    def measure_round_trip(self) -> float:
+        """To the arena's machine: the shortest restore of one token. Serving never corrects it."""
+        restores = timeit.repeat(lambda: self.dma.restore(self.spare_pages[:1], [1]).result(), number=1, repeat=20)
+        return self.agree(min(restores))
 
 
 def _doublings(first: int, last: int) -> list[int]:

@@ -4,19 +4,11 @@ The calling thread only computes. A control thread owns the socket and all bookk
 prepared and restored meanwhile, and the previous one written back.
 """
 
-import gc
-import math
-import os
-import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from queue import SimpleQueue
-
-import zmq
 
 from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.core.messages import (
@@ -36,11 +28,9 @@ from sglang_nebula.core.messages import (
 )
 from sglang_nebula.kv.dma import Moved, Mover
 from sglang_nebula.kv.streams import Event, Stream
+from sglang_nebula.worker.control import Threads
 from sglang_nebula.worker.sequences import Job, SequenceTable
 
-# Python's default lets a thread that is launching kernels keep the control and DMA threads waiting for 5 ms.
-_SWITCH_INTERVAL_S = 0.0005
-HEARTBEAT_S = 0.5
 # Returns an outcome for each job, in order.
 Compute = Callable[[list[Job]], list[Outcome]]
 
@@ -62,44 +52,27 @@ class Worker:
         """`stream` is the one on which `compute` runs."""
         self.sequences = SequenceTable(spec.num_slots, spec.num_rows, spec.page_size)
         self._link = link
-        self._spec = spec
         self._compute = compute
         self._dma = dma
         self._stream = stream
         self._free_at = 0.0
         self._batches: dict[int, _Batch] = {}  # until they start
-        # To the compute thread: a batch, the control thread's failure, or None to stop.
-        self._runnable: SimpleQueue[_Batch | BaseException | None] = SimpleQueue()
-        # To the control thread, with a doorbell that it can poll beside the socket.
-        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._doorbell = os.eventfd(0)
+        self._threads = Threads(link, spec, self._on_command)
 
     def run(self) -> None:
         """Serve until `stop`. A failure on any of the worker's threads is raised here."""
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        # Without this, each full collection walks everything that was imported, and stalls a round.
-        gc.freeze()
-        control = threading.Thread(target=self._control_loop, name="control", daemon=True)
-        control.start()
-        try:
-            while (batch := self._runnable.get()) is not None:
-                if isinstance(batch, BaseException):
-                    raise batch
-                self._run_batch(batch)
-        finally:
-            self._call(None)
-            control.join()
+        self._threads.run()
         # Not after a failure, when a copy may never end.
         self._dma.close()
-        os.close(self._doorbell)
+        self._threads.close()
 
     def stop(self) -> None:
-        self._runnable.put(None)
+        self._threads.stop()
 
     def _run_batch(self, batch: _Batch) -> None:
         jobs = list(batch.jobs.values())
         kv_wait_s = max(batch.restored_at - max(batch.input_at, self._free_at), 0.0)
-        self._call(partial(self._on_started, Started(batch.id, kv_wait_s)))
+        self._threads.to_control(partial(self._on_started, Started(batch.id, kv_wait_s)))
         began = time.perf_counter()
         outcomes = self._compute(jobs) if jobs else []
         finished = self._stream.record()
@@ -107,37 +80,12 @@ class Worker:
         finished.synchronize()
         self._free_at = time.perf_counter()
         done = Done(batch.id, outcomes, self._free_at - began)
-        self._call(partial(self._on_done, batch, jobs, done, finished))
-
-    def _call(self, function: Callable[[], None] | None) -> None:
-        self._calls.put(function)
-        os.eventfd_write(self._doorbell, 1)
+        self._threads.to_control(partial(self._on_done, batch, jobs, done, finished))
 
     def _when_done(self, future: Future[Moved], handler: Callable[[Moved], None]) -> None:
-        future.add_done_callback(lambda _: self._call(lambda: handler(future.result())))
+        future.add_done_callback(lambda _: self._threads.to_control(lambda: handler(future.result())))
 
     # Everything below runs on the control thread.
-
-    def _control_loop(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._link.socket, zmq.POLLIN)
-        poller.register(self._doorbell, zmq.POLLIN)
-        try:
-            self._link.send(self._spec)
-            beat_at = time.monotonic()
-            while True:
-                if (now := time.monotonic()) >= beat_at:
-                    self._link.send_heartbeat()
-                    beat_at = now + HEARTBEAT_S
-                if self._doorbell in dict(poller.poll(math.ceil((beat_at - now) * 1e3))):
-                    for _ in range(os.eventfd_read(self._doorbell)):
-                        if (function := self._calls.get()) is None:
-                            return
-                        function()
-                for command in self._link.receive():
-                    self._on_command(command)
-        except BaseException as error:
-            self._runnable.put(error)
 
     def _on_command(self, command: Command) -> None:
         match command:
@@ -186,7 +134,7 @@ class Worker:
     def _queue_if_ready(self, batch: _Batch) -> None:
         if not (batch.awaited or batch.restores_in_flight or batch.queued):
             batch.queued = True
-            self._runnable.put(batch)
+            self._threads.to_compute(partial(self._run_batch, batch))
 
     def _on_started(self, started: Started) -> None:
         del self._batches[started.batch]

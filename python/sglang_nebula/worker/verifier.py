@@ -1,6 +1,7 @@
 """The target's work: prefill, and the verification of proposals."""
 
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -8,30 +9,54 @@ from sgl_kernel_nebula.sampling import NO_PROPOSAL
 from sglang_nebula.core.costs import Load, Profile
 from sglang_nebula.core.messages import LogprobQuery, Logprobs, Outcome
 from sglang_nebula.kv.streams import upload
+from sglang_nebula.worker.hints import LengthHints
 from sglang_nebula.worker.model import Model, Segment, decode_segments
 from sglang_nebula.worker.sampling import Sampler
 from sglang_nebula.worker.sequences import Job
 
 
+class Pass(NamedTuple):
+    jobs: list[Job]
+    segments: list[Segment]
+
+
+def split_passes(jobs: list[Job]) -> tuple[Pass, Pass]:
+    """A batch's prefill pass, and that of its rounds. A round's last known token is left to the second."""
+    prefills, rounds = Pass([], []), Pass([], [])
+    for job in jobs:
+        work, end = job.work, job.end
+        if job.ends_turn and (work.proposals or end - work.trusted == 1):
+            end -= 1
+            rounds.jobs.append(job)
+            rounds.segments.append(Segment(job.sequence, end, job.tokens(end, end + 1) + work.proposals))
+        if end > work.trusted:
+            prefills.jobs.append(job)
+            prefills.segments.append(Segment(job.sequence, work.trusted, job.tokens(work.trusted, end)))
+    return prefills, rounds
+
+
 class Verifier:
-    def __init__(self, model: Model, costs: Profile | None = None, max_padded: int = 0) -> None:
-        """A batch of up to `max_padded` short chains is padded if `costs` say that this is cheaper."""
+    def __init__(self, model: Model, hints: LengthHints | None = None) -> None:
+        """The model's passes write the `hints`."""
         self._model = model
-        self._costs = costs
-        self._max_padded = max_padded
+        self._hints = hints
+        self._costs: Profile | None = None
+        self._max_padded = 0
+
+    def pad_when_cheaper(self, costs: Profile, max_padded: int) -> None:
+        """From now on, a batch of up to `max_padded` short chains is padded if `costs` say that this pays."""
+        self._costs, self._max_padded = costs, max_padded
 
     @torch.inference_mode()
     def __call__(self, jobs: list[Job]) -> list[Outcome]:
         outcomes = {job.work.epoch: Outcome(job.work.epoch, []) for job in jobs}
-        if prefills := [job for job in jobs if _prefill_end(job) > job.work.trusted]:
-            self._prefill(prefills, outcomes)
-        if rounds := [job for job in jobs if _prefill_end(job) < job.work.end]:
-            segments = [
-                Segment(job.sequence, job.work.end - 1, [job.sequence.tokens[job.work.end - 1], *job.work.proposals])
-                for job in rounds
-            ]
-            self._judge(rounds, self._logits(segments), outcomes)
-        return list(outcomes.values())
+        prefills, rounds = split_passes(jobs)
+        if prefills.jobs:
+            self._prefill(*prefills, outcomes)
+        if rounds.jobs:
+            self._judge(rounds.jobs, self._logits(rounds.segments), outcomes)
+        results = list(outcomes.values())
+        return self._hints.read(jobs, results) if self._hints else results
 
     def _logits(self, segments: list[Segment]) -> torch.Tensor:
         """`[segments, width, vocab]`, where `width` is at least the longest segment's."""
@@ -58,11 +83,7 @@ class Verifier:
         by_rows = Load(rows, sum(each.start * len(each.tokens) for each in segments))
         return self._costs.compute_s(padded) < self._costs.compute_s(by_rows)
 
-    def _prefill(self, jobs: list[Job], outcomes: dict[int, Outcome]) -> None:
-        segments = [
-            Segment(job.sequence, job.work.trusted, job.sequence.tokens[job.work.trusted : _prefill_end(job)])
-            for job in jobs
-        ]
+    def _prefill(self, jobs: list[Job], segments: list[Segment], outcomes: dict[int, Outcome]) -> None:
         logits, scores = self._model.extend(segments, score=True)
         for job, scored in zip(jobs, scores, strict=True):
             outcomes[job.work.epoch].prompt_logprobs = scored
@@ -80,13 +101,6 @@ class Verifier:
             outcome = outcomes[job.work.epoch]
             outcome.tokens, outcome.accepted = tokens[: accepted + 1], accepted
             outcome.logprobs = logprobs.get(row, [])[: accepted + 1]
-
-
-def _prefill_end(job: Job) -> int:
-    """Where the prefill pass stops. A round's last committed token is left to the verify pass."""
-    work = job.work
-    is_round = job.ends_turn and (work.proposals or work.end - work.trusted == 1)
-    return work.end - 1 if is_round else work.end
 
 
 def _logprobs(jobs: list[Job], logits: torch.Tensor, tokens: torch.Tensor) -> dict[int, list[Logprobs]]:

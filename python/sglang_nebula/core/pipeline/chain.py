@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from sglang_nebula.core.costs import CostModel, Load
+from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import TARGET, Judged, Ready, Span, Work
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.request import Request
@@ -44,7 +44,6 @@ class Flight:
 class PipelineView:
     id: str
     spec: Ready
-    costs: CostModel
     batches: dict[int, Flight] = field(default_factory=dict)  # oldest first
     released: list[int] = field(default_factory=list)  # epochs that the next step lets go
 

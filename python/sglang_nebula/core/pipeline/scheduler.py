@@ -8,7 +8,7 @@ stages, and a request's pages are its slots on each of them.
 from itertools import count, islice
 from operator import attrgetter
 
-from sglang_nebula.core.costs import CostModel, Load
+from sglang_nebula.core.costs import Load
 from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.evidence import Evidence
 from sglang_nebula.core.messages import TARGET, Guessed, Judged, Outcome, Ready, Report, Stage, Step
@@ -87,7 +87,7 @@ class PipelineScheduler:
         flight = worker.batches.get(report.batch) if worker and isinstance(report, Guessed | Judged) else None
         match report:
             case Ready() if not self.workers:
-                self.workers[worker_id] = PipelineView(worker_id, report, CostModel(report.profile))
+                self.workers[worker_id] = PipelineView(worker_id, report)
             case Guessed() if flight and not flight.is_guessed:
                 self._take_guesses(flight, report)
             case Judged() if flight and not flight.judged:
@@ -204,13 +204,12 @@ class PipelineScheduler:
             return []
         del worker.batches[flight.id]
         self._throttle.survived(worker.spec.batch_limit)
-        worker.costs.observe_compute(flight.load, flight.judged.seconds)
         self.counters.steps += 1
         self.counters.step_rows += flight.load.rounds
         rows = [(flight.rows[outcome.epoch], outcome) for outcome in flight.judged.outcomes]
         verdicts = [self._judge(row, outcome) for row, outcome in rows if not row.is_void]
         if rounds := flight.load.rounds:
-            context, costs = flight.load.context_tokens / rounds, worker.costs.profile
+            context, costs = flight.load.context_tokens / rounds, worker.spec.profile
             further_s = max(context - costs.base_context, 0) * costs.seconds_per_context_token
             self.selector.review(len(self._chains), lambda size: costs.step(size) + further_s * size)
         return verdicts

@@ -15,9 +15,10 @@ from sglang_nebula.cluster.sockets import Hub
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Heartbeat, Ready, Stage
 from sglang_nebula.core.pages import PageLedger
+from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler, Verdict
-from sglang_nebula.core.supervisor import Fail, Kill, Start, State, Supervisor
+from sglang_nebula.core.supervisor import Fail, Kill, ResizeError, Start, State, Supervisor
 from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.srt.coordinator.resizing import plan_new_worker
@@ -26,7 +27,7 @@ from sglang_nebula.worker import lookup
 
 logger = logging.getLogger(__name__)
 
-_RUNNER = "sglang_nebula.srt.runner.main"
+_RUNNER, _STAGE_RUNNER = "sglang_nebula.srt.runner.main", "sglang_nebula.srt.runner.pipeline"
 _TRACED_BATCHES = 8192
 _RAY_LOG_DELAY_S = 1.0
 
@@ -34,7 +35,9 @@ _RAY_LOG_DELAY_S = 1.0
 class Fleet:
     def __init__(self, deployment: Deployment, environment: Mapping[str, str], directory: str) -> None:
         """Start all workers at once. Their socket, and the files of a Ray that this starts, go in `directory`."""
-        forked = [] if deployment.gpus or deployment.ray else [_RUNNER, "sglang.srt.models.registry"]
+        self._is_pipeline = deployment.policy.stages > 1
+        runner = _STAGE_RUNNER if self._is_pipeline else _RUNNER
+        forked = [] if deployment.gpus or deployment.ray else [runner, "sglang.srt.models.registry"]
         self._here = LocalSite(environment, forked, [worker.devices for worker in deployment.workers])
         self._ray = None
         if deployment.ray:
@@ -42,7 +45,8 @@ class Fleet:
 
             self._ray = RaySite(deployment.ray.address, environment, directory)
         self.deployment = deployment
-        self.core = Scheduler(deployment.policy, PageLedger(deployment.arena_tokens))
+        kind = PipelineScheduler if self._is_pipeline else Scheduler
+        self.core: Scheduler | PipelineScheduler = kind(deployment.policy, PageLedger(deployment.arena_tokens))
         self.supervisor = Supervisor(self.core, deployment.limits)
         self.timeline = Timeline(_TRACED_BATCHES)
         self.hub = Hub(directory, deployment.ray.host if deployment.ray else None)
@@ -53,7 +57,7 @@ class Fleet:
         self._arenas = {
             stage: [
                 create_arena(f"{stage}-{rank}", deployment.arena_pages(stage), plan.token_bytes)
-                for rank in range(plan.ranks)
+                for rank in range(0 if self._is_pipeline else plan.ranks)
             ]
             for stage, plan in deployment.stages.items()
         }
@@ -69,6 +73,8 @@ class Fleet:
         return all(post.spec for post in self.supervisor.posts.values())
 
     def add(self, stage: Stage, gpu: int | None) -> str:
+        if self._is_pipeline:
+            raise ResizeError("adding a worker is not supported with --spec-mode spexis")
         posts = self.supervisor.posts
         placed = [self.plans[name] for name, post in posts.items() if post.state is not State.FAILED]
         loading = [post.stage for post in posts.values() if post.state in (State.STARTING, State.WAITING)]
@@ -142,6 +148,9 @@ class Fleet:
         costs = self._costs.get((worker.stage, worker.devices), plan.costs)
         # The draft port's flags hold the API keys, which should not cross a network.
         assignment = Assignment(replace(deployment, draft_service=None), worker, costs)
+        if self._is_pipeline:
+            call = Call(f"{_STAGE_RUNNER}:run_stage", assignment, worker.environment)
+            return self._here.start(self.hub, worker_id, call, worker.devices, [], plan.ranks)
         call = Call(f"{_RUNNER}:run_worker", assignment, worker.environment)
         if self._ray and deployment.ray:
             resources = deployment.ray.resources[worker.stage]

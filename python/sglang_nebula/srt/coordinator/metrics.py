@@ -36,16 +36,26 @@ FIELDS = {
         "late_drafts": "Drafts that a request went on without",
         "breaker_trips": "Pauses in asking for drafts",
     },
+    "pipeline": {
+        "accepted": "Guesses that were started on, and were right",
+        "rejected": "Guesses that were started on, and were wrong",
+        "dropped": "Guesses that were not started on",
+        "drop_share": "The share of each step's guesses that is being dropped",
+        "steps": "Batches that have been through all stages",
+        "rows": "Their rows, other than of prefills",
+    },
     "pool": {"depth": "Requests that a worker of the stage could take next"},
     "scheduler": {
         "parked_requests": "Requests that wait for device memory",
+        "delayed_requests": "Requests that length-aware admission kept waiting",
+        "retracted_tokens": "Tokens of the requests that were retracted for lack of memory",
         "rounds": "Targets' steps after a prefill, plain ones included",
         "proposed": "Proposals verified",
         "accepted": "Proposals accepted",
         "dropped_messages": "Malformed, oversized or stale frames",
     },
 }
-_GAUGES = {"ready", "kv_tokens", "kv_tokens_in_use", "host_tokens", "host_tokens_in_use", "depth", "parked_requests"}
+_GAUGES = {"ready", "kv_tokens", "kv_tokens_in_use", "host_tokens", "host_tokens_in_use", "depth", "parked_requests", "drop_share"}
 _LABELS = {"worker": ("worker", "role"), "pool": ("role",)}
 
 
@@ -65,7 +75,7 @@ class Metrics:
 
     def update(self, status: Status) -> None:
         rows: list[tuple[str, tuple[str, ...], Status]] = [
-            (name, (), status[name]) for name in ("kv", "overlap", "sharing", "scheduler")
+            (name, (), status[name]) for name in ("kv", "overlap", "sharing", "pipeline", "scheduler")
         ]
         rows += [("pool", (role,), {"depth": depth}) for role, depth in status["scheduler"]["pool_depths"].items()]
         rows += [

@@ -17,7 +17,7 @@ import zmq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
-from sglang_nebula.core.messages import DRAFT, TARGET, Input, Stage
+from sglang_nebula.core.messages import DRAFT, TARGET, Input, Stage, Step
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.scheduler import Verdict
 from sglang_nebula.srt.coordinator.admin import Admin
@@ -26,6 +26,7 @@ from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.followers import Followers
 from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
+from sglang_nebula.srt.coordinator.lengths import LengthAware
 from sglang_nebula.srt.coordinator.metrics import Metrics
 from sglang_nebula.srt.coordinator.monitor import Monitor
 from sglang_nebula.srt.coordinator.ports import TwoPortScheduler, author_of
@@ -46,6 +47,7 @@ class Coordinator(TwoPortScheduler):
         self._live: dict[int, LiveRequest] = {}
         self._epoch_of: dict[Any, int] = {}
         self._followers = Followers()
+        self._lengths = LengthAware(fleet) if self.core.policy.length_aware else None
         self._epochs = count(1)
         super().__init__(server_args, port_args, fleet.deployment.draft_service, draft_port_args)
         self._seeds = Random(self.random_seed)
@@ -134,12 +136,11 @@ class Coordinator(TwoPortScheduler):
         return reply
 
     def _describe(self) -> Status:
+        return describe(self.fleet, queued=self.num_queued, host_tokens_in_use=self._held_tokens())
+
+    def _held_tokens(self) -> int:
         idle_tokens = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
-        return describe(
-            self.fleet,
-            queued=self.num_queued,
-            host_tokens_in_use=min(self.max_total_num_tokens - idle_tokens, self.max_total_num_tokens),
-        )
+        return int(min(self.max_total_num_tokens - idle_tokens, self.max_total_num_tokens))
 
     # Between the core and the workers.
 
@@ -186,12 +187,15 @@ class Coordinator(TwoPortScheduler):
 
     def _send(self, commands: Commands) -> None:
         for worker_id, command in commands:
-            for work in command.work if isinstance(command, Input) else ():
-                live = self._live[work.epoch]
-                if live.req.grammar is None or work.assumed:
+            for work in command.work if isinstance(command, Input | Step) else ():
+                live, vocab_size = self._live[work.epoch], self.model_config.vocab_size
+                lane = live.core.lanes[self.core.workers[worker_id].spec.stage]
+                if live.req.grammar is None or work.end < len(lane.tokens):
                     continue
-                if work.end == len(live.core.lanes[self.core.workers[worker_id].stage].tokens):
-                    work.masks = masks_along(live.req.grammar, work.proposals, self.model_config.vocab_size)
+                if not work.assumed:
+                    work.masks = masks_along(live.req.grammar, work.proposals, vocab_size)
+                elif isinstance(command, Step):  # a drafter's lookahead goes unmasked
+                    work.masks = masks_along(live.req.grammar, work.assumed, vocab_size)[len(work.assumed) :]
         self.fleet.hub.send_all(commands)
 
     # A request's life.
@@ -221,9 +225,23 @@ class Coordinator(TwoPortScheduler):
         followers = self._followers.among(queue) if queue and not self.tree_cache.disable else []
         if followers:
             self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
-        batch = self.next_batch()
+        batch = self.next_batch(self._places_by_length())
         self.waiting_queue[:0] = followers
         return batch
+
+    def _places_by_length(self) -> float:
+        queue = self.waiting_queue
+        if not (self._lengths and queue) or (self.running_batch.batch_is_full and not self.enable_priority_scheduling):
+            return math.inf
+        # One that outranks a running request may take its place.
+        if self.enable_priority_scheduling and min(map(self._rank, queue)) < max(
+            (request.rank for request in self.core.requests.values()), default=-math.inf
+        ):
+            return math.inf
+        return self._lengths.places(queue, self._held_tokens())
+
+    def _rank(self, req: Any) -> int:
+        return int(req.priority if self.schedule_low_priority_values_first else -req.priority)
 
     def _start(self, req: Any) -> LiveRequest:
         # SGLang takes the whole prompt to be computed already, and would cache it as such after an abort.
@@ -234,7 +252,7 @@ class Coordinator(TwoPortScheduler):
         if needed := live.core.spare_pages_needed(self.core.policy):
             self._compress(live, needed)
         if self.enable_priority_scheduling:
-            live.core.rank = req.priority if self.schedule_low_priority_values_first else -req.priority
+            live.core.rank = self._rank(req)
         self._live[epoch] = live
         self.admitted[live.core.author].add(req)
         self._followers.prefilling.add(live)
@@ -288,6 +306,8 @@ class Coordinator(TwoPortScheduler):
         ended = [req for req in reqs if req.finished()]
         for req in ended:
             self._forget(req)
+            if self._lengths:
+                self._lengths.ended(req)
             release_kv_cache(req, self.tree_cache, checkpoint=True)
             req.time_stats.set_completion_time()
         if ended:
@@ -331,7 +351,8 @@ class Coordinator(TwoPortScheduler):
         reporter.num_retracted_reqs += 1
         if reporter.enable_metrics:
             self.metrics_collector.increment_retracted_reqs(1, len(req.origin_input_ids), len(req.output_ids))
-        logger.warning("The host arena is full: retracted request %s", req.rid)
+        self.core.counters.retracted_tokens += req.seqlen
+        logger.warning("KV memory is full: retracted request %s", req.rid)
 
     def _row(self, req: Any) -> Any:
         """The request's row of SGLang's page table, as a view."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
+from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.srt.coordinator.fleet import Fleet
 
 Status = dict[str, Any]
@@ -10,7 +12,7 @@ Status = dict[str, Any]
 def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
     core, counters = fleet.core, fleet.core.counters
     return {
-        "workers": [_describe_worker(fleet, worker_id) for worker_id in fleet.supervisor.posts],
+        "workers": [_describe_worker(fleet, worker_id, host_tokens_in_use) for worker_id in fleet.supervisor.posts],
         "requests": {"active": len(core.requests), "queued": queued},
         "kv": {
             "host_tokens": fleet.deployment.arena_tokens,
@@ -24,6 +26,8 @@ def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
         "scheduler": {
             "pool_depths": {str(stage): depth for stage, depth in core.pool_depths.items()},
             "parked_requests": core.num_parked,
+            "delayed_requests": counters.delayed_requests,
+            "retracted_tokens": counters.retracted_tokens,
             "rounds": counters.rounds,
             "proposed": counters.proposed,
             "accepted": counters.accepted,
@@ -39,12 +43,18 @@ def describe(fleet: Fleet, *, queued: int, host_tokens_in_use: int) -> Status:
             "late_drafts": counters.late_drafts,
             "breaker_trips": counters.breaker_trips,
         },
-        # `--spec-mode nebula` does not speculate inside a pipeline.
-        "pipeline": {"accepted": 0, "rejected": 0},
+        "pipeline": {
+            "accepted": counters.accepted_guesses,
+            "rejected": counters.rejected_guesses,
+            "dropped": counters.dropped_guesses,
+            "drop_share": core.selector.share if isinstance(core, PipelineScheduler) else 0.0,
+            "steps": counters.steps,
+            "rows": counters.step_rows,
+        },
     }
 
 
-def _describe_worker(fleet: Fleet, worker_id: str) -> Status:
+def _describe_worker(fleet: Fleet, worker_id: str, pages_in_use: int) -> Status:
     post, usage = fleet.supervisor.posts[worker_id], fleet.timeline.usage[worker_id]
     crew, view = fleet.crews.get(worker_id), fleet.core.workers.get(worker_id)
     pids, seat = (crew.pids, crew.seat) if crew else ([], None)
@@ -66,5 +76,5 @@ def _describe_worker(fleet: Fleet, worker_id: str) -> Status:
         "exposed_kv_wait_seconds": usage.kv_wait_s,
         "batch_limit": post.spec.batch_limit if post.spec else None,
         "kv_tokens": fleet.deployment.stages[post.stage].pool_tokens,
-        "kv_tokens_in_use": view.slots_in_use if view else 0,
+        "kv_tokens_in_use": view.slots_in_use if isinstance(view, WorkerView) else pages_in_use if view else 0,
     }

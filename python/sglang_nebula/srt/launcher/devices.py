@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from sglang.srt import platforms
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.srt.cpu.platform import CpuPlatform
 from sglang_nebula.srt.deployment import WorkerPlan, on_gpus
 from sglang_nebula.srt.errors import LaunchError
 
@@ -18,6 +20,17 @@ _CPU_SPINS = 100_000
 def visible_gpus() -> list[str]:
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in named.split(",")[:count]] if named else [str(gpu) for gpu in range(count)]
+
+
+def checked_gpus(args: Any) -> list[str]:
+    """Those that workers could use: none on a CPU."""
+    on_cpu = isinstance(platforms.current_platform, CpuPlatform)
+    if args.device != ("cpu" if on_cpu else "cuda") or not (on_cpu or platforms.current_platform.is_cuda()):
+        raise LaunchError(
+            f"--device {args.device} is not supported with --spec-mode here: it needs an NVIDIA GPU, or a machine "
+            "with no accelerator visible"
+        )
+    return [] if on_cpu else visible_gpus()
 
 
 def place_workers(args: Any, num_gpus: int, ranks: Mapping[Stage, int]) -> list[Placement]:

@@ -31,23 +31,27 @@ def load_config(flags: dict[str, Any]) -> Any:
     }
     for layout, applies in layouts.items():
         if applies:
-            raise LaunchError(f"{path} has an unsupported KV layout ({layout}): only full attention can migrate")
+            raise LaunchError(f"{path} has an unsupported KV layout ({layout}): only full attention is supported")
     if config.is_multimodal or not config.is_generation:
-        raise LaunchError(f"{path} is not a text generation model, which --spec-mode nebula needs")
+        raise LaunchError(f"{path} is not a text generation model, which --spec-mode needs")
     return config
 
 
-def footprint(config: Any, flags: dict[str, Any], requested_tokens: int | None, ranks: int = 1) -> Footprint:
-    """With fewer KV heads than ranks, each rank has a copy of one."""
+def footprint(
+    config: Any, flags: dict[str, Any], requested_tokens: int | None, ranks: int = 1, share: float = 1.0
+) -> Footprint:
+    """Of `share` of the layers. With fewer KV heads than ranks, each rank has a copy of one."""
     heads, kv_heads = config.num_attention_heads, config.get_total_num_kv_heads()
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise LaunchError(
             f"{flags['model_path']} has {heads} heads and {kv_heads} KV heads: {ranks} ranks cannot split them"
         )
     element_bytes = _KV_ELEMENT_BYTES.get(flags.get("kv_cache_dtype", "auto"), config.dtype.itemsize)
-    token_bytes = 2 * config.num_hidden_layers * max(kv_heads // ranks, 1) * config.head_dim * element_bytes
+    token_bytes = (
+        2 * round(config.num_hidden_layers * share) * max(kv_heads // ranks, 1) * config.head_dim * element_bytes
+    )
     in_layers, in_embeddings = count_parameters(config)
-    weight_bytes = int(in_layers * _bytes_per_weight(config) + in_embeddings * config.dtype.itemsize)
+    weight_bytes = int(in_layers * share * _bytes_per_weight(config) + in_embeddings * config.dtype.itemsize)
     return Footprint(weight_bytes // ranks, token_bytes, requested_tokens, ranks)
 
 

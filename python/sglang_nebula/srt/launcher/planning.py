@@ -1,56 +1,50 @@
-"""Turns the user's flags and the machine's memory into a Deployment."""
+"""Turns the user's flags and the machine's memory into the Deployment of `--spec-mode nebula`."""
 
 import logging
 import math
-import os
 from typing import Any
 
-from sglang.srt import platforms
 from sglang.srt.arg_groups.overrides import resolving_view
-from sglang.srt.utils.common import get_free_cpu_memory
 
-from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, BudgetError, Footprint, split_memory
+from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.policy import MAX_RUNNING_REQUESTS, Policy, headroom
-from sglang_nebula.core.supervisor import Limits
 from sglang_nebula.kv.dma import CHUNK_BYTES
 from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.srt.algorithm import algorithm_flags
-from sglang_nebula.srt.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS, CpuPlatform
 from sglang_nebula.srt.deployment import Deployment, DraftService, StagePlan, WorkerPlan
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.launcher import draft_port, ray_cluster
-from sglang_nebula.srt.launcher.devices import gpu_reserve, gpu_room, place_workers, plan_workers, visible_gpus
+from sglang_nebula.srt.launcher.devices import (
+    checked_gpus,
+    gpu_reserve,
+    gpu_room,
+    place_workers,
+    plan_workers,
+)
+from sglang_nebula.srt.launcher.heads import plan_predictor
 from sglang_nebula.srt.launcher.models import check_tokenizers, footprint, load_config
-from sglang_nebula.srt.launcher.supported import flag_group, given_flags
+from sglang_nebula.srt.launcher.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
+from sglang_nebula.srt.launcher.supported import given_flags
 from sglang_nebula.worker import lookup
 from sglang_nebula.worker.drafter import USUAL_LAG
 
 logger = logging.getLogger(__name__)
 
-# Those whose verify pass takes a plain causal chain. The first replaces an unsupported default.
-_GPU_BACKENDS = ("flashinfer", "fa3", "triton")
 # The largest batches that are profiled and captured, unless the user sets a limit.
 _MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
-_WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "enable_p2p_check", "random_seed", "forward_hooks"}
-_DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
 
 
 def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> Deployment:
     """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers."""
     args, given = resolving_view(server_args), given_flags(server_args)
-    on_cpu = isinstance(platforms.current_platform, CpuPlatform)
-    if args.device != ("cpu" if on_cpu else "cuda") or not (on_cpu or platforms.current_platform.is_cuda()):
-        raise LaunchError(
-            f"--device {args.device} is not supported with --spec-mode nebula here: it needs an NVIDIA GPU, or a "
-            "machine with no accelerator visible"
-        )
-    visible = [] if on_cpu else visible_gpus()
+    visible = checked_gpus(args)
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
     modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
-    flags = {stage: _model_flags(stage, args, given, depth) for stage in modelled}
+    flags = {stage: model_flags(stage, args, given) for stage in modelled}
+    flags[Stage.TARGET] |= algorithm_flags(depth)
     rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
     if "use_ray" in given:
         paths = {stage: flags[stage]["model_path"] for stage in modelled}
@@ -69,21 +63,12 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     }
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
     profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
-    host_bytes = int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if on_cpu else 0.9))
+    host_bytes = host_room(args, given)
     host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
     host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
-    try:
-        budget = split_memory(
-            placements,
-            footprints,
-            host_bytes=host_bytes,
-            gpu_bytes={each.gpu: rooms[each.gpu] for each in placements if each.gpu is not None},
-            arena_tokens=given.get("max_total_tokens"),
-            cpu_pool_tokens=max(POOL_TOKENS, given.get("context_length", 0)),
-            gpu_names=ray.gpu_names if ray else (),
-        )
-    except BudgetError as error:
-        raise LaunchError(str(error)) from error
+    budget = settle_budget(
+        given, placements, footprints, host_bytes, rooms, given.get("max_total_tokens"), ray.gpu_names if ray else ()
+    )
     if budget.arena_tokens < MIN_TOKENS:
         raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
 
@@ -135,15 +120,11 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
             draft_priority=args.nebula_draft_priority if service else None,
             draft_context=stages[Stage.DRAFT].max_length,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
-            prefill_chunk=_prefill_chunk(args),
+            prefill_chunk=prefill_chunk(args),
+            length_aware=args.nebula_length_aware == "on",
             restore_full=args.nebula_kv_restore == "full",
         ),
-        limits=Limits(
-            silence_s=args.nebula_heartbeat_timeout,
-            batch_s=args.watchdog_timeout,
-            start_s=args.nebula_start_timeout,
-            outage_s=args.nebula_outage_timeout,
-        ),
+        limits=limits(args),
         stages=stages,
         workers=workers,
         gpus={} if ray else dict(zip(visible, rooms, strict=True)),
@@ -152,6 +133,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
         target_vocab_size=configs[Stage.TARGET].vocab_size,
         draft_service=service,
         ray=ray.plan if ray else None,
+        predictor=plan_predictor(args, configs[Stage.TARGET], None),
     )
 
 
@@ -195,47 +177,6 @@ def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict
             )
     logger.info("nebula: costs start from the %s", profile.describe())
     return profile
-
-
-def _prefill_chunk(args: Any) -> int:
-    return int(min(limit for limit in (args.chunked_prefill_size, args.max_prefill_tokens) if limit > 0))
-
-
-def _model_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
-    """A worker's flags, but for sizes. The draft is an ordinary model to SGLang, so it gets decode graphs."""
-    flags = {name: value for name, value in given.items() if name in _WORKER_FLAGS or "exec." in flag_group(name)}
-    flags |= {"device": args.device, "dtype": args.dtype, "disable_overlap_schedule": True}
-    if stage is Stage.TARGET:
-        flags |= {name: value for name, value in given.items() if flag_group(name) == "model"}
-        flags |= {"model_path": args.model_path, "dtype": args.dtype} | algorithm_flags(depth)
-    else:
-        flags |= {name: value for name, value in given.items() if name in _DRAFT_MODEL_FLAGS}
-        flags |= {
-            "model_path": args.speculative_draft_model_path,
-            "revision": given.get("speculative_draft_model_revision"),
-            "load_format": given.get("speculative_draft_load_format", given.get("load_format", "auto")),
-            "decrypted_config_file": args.decrypted_draft_config_file,
-            "quantization": args.speculative_draft_model_quantization,
-            "kv_cache_dtype": args.speculative_draft_kv_cache_dtype or args.kv_cache_dtype,
-        }
-        if args.nebula_draft_dtype is not None and (args.nebula_draft_dtype, args.device) != ("auto", "cpu"):
-            flags["dtype"] = args.nebula_draft_dtype
-        if "speculative_draft_attention_backend" in given:
-            flags["attention_backend"] = given["speculative_draft_attention_backend"]
-
-    if "use_ray" in given and os.path.exists(flags["model_path"]):
-        flags["model_path"] = os.path.abspath(flags["model_path"])  # an actor has its own working directory
-    if args.device == "cpu":
-        flags["disable_custom_all_reduce"] = True
-    supported = (ATTENTION_BACKEND,) if args.device == "cpu" else _GPU_BACKENDS
-    # SGLang's choice suits this machine's GPUs, and those of a cluster may be older.
-    default = args.attention_backend if args.attention_backend in supported and "use_ray" not in given else supported[0]
-    if flags.setdefault("attention_backend", default) not in supported:
-        raise LaunchError(
-            f"--attention-backend {flags['attention_backend']} is not supported with --spec-mode nebula; "
-            f"use {' or '.join(supported)}"
-        )
-    return flags
 
 
 def _plan_stage(

@@ -23,6 +23,7 @@ from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError, as_launch_error
 from sglang_nebula.srt.hooks import install_hooks
 from sglang_nebula.srt.launcher import api, draft_port, files, ray_cluster
+from sglang_nebula.srt.launcher.pipeline import plan_pipeline
 from sglang_nebula.srt.launcher.planning import plan_deployment
 from sglang_nebula.srt.launcher.routes import add_routes
 from sglang_nebula.srt.launcher.supported import check_flags
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
 _MAX_QUEUED_REQUESTS = 65_536
+# To SGLang's scheduler, a pipeline decodes plainly: one token at a time.
+_PIPELINE_FLAGS = {"disable_overlap_schedule": True, "enable_mixed_chunk": False, "nebula_target_workers": 1}
 _RAY_SETTINGS = {
     "RAY_DEDUP_LOGS": "0",  # or one worker's lines would hide another's
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a Ray with Ray's own defaults
@@ -46,11 +49,12 @@ _REFUSED_VARIABLES = (
 
 def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:
     """Raise LaunchError, or leave `server_args` resolved and carrying its Deployment."""
+    mode = server_args.spec_mode
     if version("sglang") != _SGLANG_VERSION:
-        raise LaunchError(f"--spec-mode nebula needs sglang {_SGLANG_VERSION}, not {version('sglang')}")
+        raise LaunchError(f"--spec-mode {mode} needs sglang {_SGLANG_VERSION}, not {version('sglang')}")
     for name in _REFUSED_VARIABLES:
         if getattr(envs, name).get():
-            raise LaunchError(f"{name} is not supported with --spec-mode nebula")
+            raise LaunchError(f"{name} is not supported with --spec-mode {mode}")
     depth = check_flags(server_args)
     if server_args.use_ray:
         ray_cluster.check_installed()
@@ -60,10 +64,15 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS | (draft_port.HOOKS if server_args.nebula_draft_port else {}))
     ranks = {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
     # SGLang's own processes have no model to split, and so nothing to put on Ray.
-    declare_resolution(server_args, "nebula", tp_size=1, use_ray=False, **algorithm_flags(depth))
+    declare_resolution(server_args, "nebula", tp_size=1, pp_size=1, use_ray=False)
+    declare_resolution(server_args, "nebula", **algorithm_flags(depth) if mode == "nebula" else _PIPELINE_FLAGS)
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
-    deployment = server_args._deployment = plan_deployment(server_args, depth, ranks)
+    if mode == "nebula":
+        deployment = plan_deployment(server_args, depth, ranks)
+    else:
+        deployment = plan_pipeline(server_args, depth + 1, ranks[TARGET])
+    server_args._deployment = deployment
     declare_resolution(
         server_args,
         "nebula",
@@ -73,6 +82,9 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     # A program that runs `sgl.Engine` bounds its own queue, and may well hand over a million prompts at once.
     if server_args.max_queued_requests is None and getattr(server_args, "_from_command_line", False):
         declare_resolution(server_args, "nebula", max_queued_requests=_MAX_QUEUED_REQUESTS)
+    if mode == "spexis":
+        logger.info("spexis: %d stages, with KV for %d tokens", depth + 1, deployment.arena_tokens)
+        return
     for stage, plan in deployment.stages.items():
         count = sum(worker.stage is stage for worker in deployment.workers)
         logger.info("nebula: %d %s workers, each with KV for %d tokens", count, stage, plan.pool_tokens)
@@ -126,7 +138,7 @@ def _launch(
 
 def _refuse_ray_engine(original: Callable[..., Any], cls: type, server_args: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(server_args, "spec_mode", None):
-        raise LaunchError("RayEngine is not supported with --spec-mode nebula: use sgl.Engine(use_ray=True)")
+        raise LaunchError("RayEngine is not supported with --spec-mode: use sgl.Engine(use_ray=True)")
     return original(cls, server_args, *args, **kwargs)
 
 

@@ -45,7 +45,7 @@ _HONOURED_IN_GROUP: dict[str, set[str]] = {
     },
     "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
     "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
-    "parallel": {"tp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"},
+    "parallel": {"tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"},
     **{
         group: set()
         for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
@@ -85,6 +85,15 @@ _NEED_A_DRAFT_MODEL = (
     *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "resources", "dtype", "kv_tokens", "prompt", "port")),
 )
 _NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
+_OF_A_PIPELINE = ("pp_size", "spexis_")
+# A pipeline has one target and no drafter, and its pages are single tokens.
+_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size")
+_OF_BOTH = (
+    "nebula_target_devices",
+    "nebula_target_batch",
+    "nebula_length_",
+    *(f"nebula_{name}_timeout" for name in ("heartbeat", "start", "outage")),
+)
 DEFAULT_DEPTH = 4
 MAX_DEPTH = 32
 _SHORTEST_TIMEOUT_S = 1  # two heartbeats
@@ -106,10 +115,14 @@ def flag_group(name: str) -> str:
 
 def check_flags(server_args: Any) -> int:
     """Refuse what cannot be honoured, before SGLang acts on it. Returns the depth."""
-    given = given_flags(server_args)
+    given, mode = given_flags(server_args), server_args.spec_mode
+    _check_value("spec_mode", mode)
+    of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
     for name, value in given.items():
-        if name in _REFUSED or name not in _HONOURED_IN_GROUP.get(flag_group(name), {name}):
-            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode nebula")
+        is_honoured = name not in _REFUSED and name in _HONOURED_IN_GROUP.get(flag_group(name), {name})
+        if not is_honoured or (name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH)):
+            hint = "; it is for --spec-mode spexis" if is_honoured and mode == "nebula" else ""
+            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode {mode}{hint}")
         if name in NEBULA_FIELDS:
             _check_value(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
@@ -123,7 +136,9 @@ def check_flags(server_args: Any) -> int:
     if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
         raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
-    if server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
+    if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
+        raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
+    if mode == "nebula" and server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
         raise LaunchError(
             "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
         )
@@ -133,6 +148,10 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} {path} does not exist")
     if server_args.grammar_backend == "outlines":
         raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
+    if mode == "spexis":
+        if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
+            raise LaunchError(f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}")
+        return server_args.pp_size - 1
     if given.get("speculative_eagle_topk", 1) != 1:
         raise LaunchError("--speculative-eagle-topk must be 1: proposals form a chain, not a tree")
 
@@ -154,7 +173,10 @@ def _check_value(name: str, value: Any) -> None:
     least = int(name != "nebula_draft_priority")
     if kind is int and not (isinstance(value, int) and value >= least):
         raise LaunchError(f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
-    if kind is float:
+    if name == "spexis_drop_share":
+        if not (isinstance(value, int | float) and 0 <= value <= 1):
+            raise LaunchError(f"{flag_name(name)} must be from 0 to 1, not {value!r}")
+    elif kind is float:
         _check_timeout(name, value)
 
 

@@ -3,26 +3,13 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import msgspec
-import setproctitle
 import torch
-from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.distributed import bootstrap, get_tp_group
-from sglang.srt.environ import envs
-from sglang.srt.layers.moe import initialize_moe_config
-from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
-from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
-from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
-from sglang.srt.model_executor.hook_manager import register_forward_hooks
-from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
-from sglang.srt.utils import configure_logger, suppress_other_loggers
+from sglang.srt.distributed import get_tp_group
 from tqdm import tqdm
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
@@ -35,76 +22,17 @@ from sglang_nebula.kv.arena import Arena, HostArena
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.gate import Permit
 from sglang_nebula.kv.streams import current_stream
-from sglang_nebula.srt import rendezvous
 from sglang_nebula.srt.deployment import Assignment, Deployment
-from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.flags import NebulaServerArgs
-from sglang_nebula.srt.hooks import install_hooks
-from sglang_nebula.srt.runner import graphs
+from sglang_nebula.srt.runner.heads import tap_exit
+from sglang_nebula.srt.runner.loading import add_user_hooks, load_plan, use_threads
 from sglang_nebula.srt.runner.model import SrtModel
 from sglang_nebula.worker.calibration import THOROUGH, Calibration
 from sglang_nebula.worker.drafter import ModelDrafter
+from sglang_nebula.worker.hints import LengthHints
 from sglang_nebula.worker.loop import Compute, Worker
 from sglang_nebula.worker.verifier import Verifier
 
 logger = logging.getLogger(__name__)
-
-
-def _skip_kv_mover(original: Any, pool: Any) -> None:
-    """SGLang warms up a Triton kernel that moves accepted KV out of a tree. A chain's is already in place."""
-    pool._kv_copy_config = None
-
-
-def _skip_thread_binding(original: Any, **kwargs: Any) -> None:
-    """It is for SGLang's own CPU kernels, and wants a NUMA node for each rank."""
-
-
-def _keep_heads(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """On a CPU SGLang pads the heads to suit the ranks, but only its own CPU engine loads weights to match."""
-    return model_config
-
-
-HOOKS: dict[str, Callable[..., Any]] = {
-    **graphs.HOOKS,
-    "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover,
-    "distributed.bootstrap._bind_threads_if_cpu": _skip_thread_binding,
-    "configs.update_config.adjust_config_with_unaligned_cpu_tp": _keep_heads,
-}
-
-
-def load_runner(flags: dict[str, Any], log_prefix: str = "", rank: int = 0, meeting_place: int | None = None) -> Any:
-    """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
-    load_plugins()
-    install_hooks(HOOKS)
-    rendezvous.keep_local(meeting_place)
-    # One rank's GPU may hold another worker too. The budget has allowed for that, and the pool's size is checked.
-    envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.set(False)
-    server_args = NebulaServerArgs(**flags)
-    server_args.resolve_once()
-    configure_logger(server_args, prefix=log_prefix)
-    suppress_other_loggers()
-    gpu_id = 0 if flags["device"] == "cpu" else rank  # a worker sees only its own GPUs
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=gpu_id))
-    config = ModelConfig.from_server_args(server_args)
-    bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=0)
-    bootstrap.init_layer_runtime(model_config=config)
-    # SGLang's Scheduler, not its ModelRunner, is what normally chooses these kernels.
-    initialize_moe_config()
-    initialize_fp8_gemm_config()
-    initialize_fp4_gemm_config()
-    initialize_bf16_gemm_config()
-    runner = ModelRunner(
-        model_config=config,
-        mem_fraction_static=flags["mem_fraction_static"],
-        gpu_id=gpu_id,
-        nccl_port=0,
-        server_args=server_args,
-    )
-    runner.alloc_memory_pool()
-    runner.init_attention_backends()
-    with get_observability().override(forward_hooks=None):  # they must not be captured, and more graphs follow
-        runner.init_cuda_graphs()
-    return runner
 
 
 def _open_arena(access: int | Permit, pages: int, planes: KVPlanes) -> Arena:
@@ -126,22 +54,21 @@ def _load(
     """The runner, and all that a worker computes and copies with."""
     plan, policy = deployment.stages[stage], deployment.policy
     name += f" TP{rank}" * (plan.ranks > 1)
-    setproctitle.setproctitle(f"sglang::nebula_{name}")
-    runner = load_runner(plan.server_args, f" {name}", rank, meeting_place)
-    if runner.max_total_num_tokens < plan.pool_tokens:
-        raise LaunchError(
-            f"too little memory: {name} has room for {runner.max_total_num_tokens} tokens of KV, not "
-            f"{plan.pool_tokens}; lower --nebula-{stage}-kv-tokens"
-        )
+    hints: list[LengthHints] = []
+
+    def tap(runner: Any) -> None:
+        if deployment.predictor and stage is Stage.TARGET:
+            hints.append(tap_exit(runner, deployment.predictor.folder))
+
+    runner = load_plan(plan, name, f"--nebula-{stage}-kv-tokens", rank, meeting_place, tap)
     model = SrtModel(runner, policy.depth)
-    if hooks := get_observability().forward_hooks:
-        register_forward_hooks(runner.model, hooks)
+    add_user_hooks(runner)
     planes = model.kv_planes()
     arena = _open_arena(access, deployment.arena_pages(stage), planes)
     compute: Compute = (
         ModelDrafter(model, policy.depth, deployment.target_vocab_size, confidences=policy.selective)
         if stage is Stage.DRAFT
-        else Verifier(model)
+        else Verifier(model, *hints)
     )
     return (
         runner,
@@ -183,8 +110,7 @@ def run_worker(
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
     address, rank, access = seat.address, seat.rank, seat.permit or arena_descriptor
-    if threads := worker.environment.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(int(threads))  # a forked process has its template's
+    use_threads(worker)
     runner, model, parts = _load(deployment, stage, address.worker_id, access, rank, meeting_place)
     with nullcontext() if turn is None else take_turn(turn):
         parts.agree(0.0)  # on the host, as waiting in a device's collective would keep that busy
@@ -201,8 +127,9 @@ def run_worker(
     )
     rows = runner.max_running_requests
     spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, seat.devices)
-    compute = Verifier(model, costs, plan.max_batch) if pads else parts.compute
-    Worker(Link(address, rank), spec, compute, parts.dma, parts.stream).run()
+    if pads and isinstance(parts.compute, Verifier):
+        parts.compute.pad_when_cheaper(costs, plan.max_batch)
+    Worker(Link(address, rank), spec, parts.compute, parts.dma, parts.stream).run()
 
 
 @torch.no_grad()

@@ -22,11 +22,11 @@ from sglang_nebula.worker.sequences import Sequence
 class SrtModel:
     def __init__(self, runner: Any, depth: int) -> None:
         self._runner = runner
-        self._table = runner.req_to_token_pool.req_to_token
+        self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
         is_target = runner.spec_algorithm.is_speculative()
         self._decoding = PlainDecoding(runner, depth + 1).selected if is_target else nullcontext
         self._plan_buffers = PlanBuffers(runner.attn_backend, depth + 1)  # a lookahead has one step more
-        self.device: torch.device = self._table.device
+        self.device: torch.device = self.slot_table.device
         self.vocab_size: int = runner.model_config.vocab_size
         self.context_length: int = runner.model_config.context_len
         self.decode_rows: int = runner.max_running_requests
@@ -39,11 +39,7 @@ class SrtModel:
         return KVPlanes([*pool.k_buffer, *pool.v_buffer])
 
     def extend(self, segments: list[Segment], *, score: bool) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
-        starts, widths = [each.start for each in segments], [len(each.tokens) for each in segments]
-        tokens = upload([token for each in segments for token in each.tokens], self.device)
-        batch = self._batch(ForwardMode.EXTEND, [each.sequence for each in segments], starts, widths, tokens)
-        batch.prefix_lens, batch.extend_lens, batch.extend_num_tokens = starts, widths, sum(widths)
-        batch.extend_logprob_start_lens = widths
+        batch = self._extend_batch(segments)
         scoring = PromptScoring(segments, enabled=score)
         scoring.request(batch)
         output = self._forward(batch)
@@ -79,7 +75,18 @@ class SrtModel:
         forward_batch = ForwardBatch.init_new(
             batch, self._runner, capture_hidden_mode=CaptureHiddenMode.NULL, return_hidden_states_before_norm=False
         )
-        return self._runner.forward(forward_batch).logits_output
+        return self._runner.forward(forward_batch, pp_proxy_tensors=self._from_previous_stage()).logits_output
+
+    def _from_previous_stage(self) -> Any:
+        return None
+
+    def _extend_batch(self, segments: list[Segment]) -> Any:
+        starts, widths = [each.start for each in segments], [len(each.tokens) for each in segments]
+        tokens = upload([token for each in segments for token in each.tokens], self.device)
+        batch = self._batch(ForwardMode.EXTEND, [each.sequence for each in segments], starts, widths, tokens)
+        batch.prefix_lens, batch.extend_lens, batch.extend_num_tokens = starts, widths, sum(widths)
+        batch.extend_logprob_start_lens = widths
+        return batch
 
     def _batch(
         self, mode: Any, sequences: list[Sequence], starts: list[int], widths: list[int], tokens: torch.Tensor
@@ -100,7 +107,7 @@ class SrtModel:
 
     def _map_new_slots(self, sequences: list[Sequence]) -> None:
         """Bring the device's table of slots by position up to date, in one scatter."""
-        width = self._table.shape[1]
+        width = self.slot_table.shape[1]
         cells: list[int] = []
         slots: list[int] = []
         for sequence in sequences:
@@ -110,6 +117,6 @@ class SrtModel:
             slots += new
             sequence.num_mapped += len(new)
         if cells:
-            self._table.view(-1).index_copy_(
-                0, upload(cells, self.device), upload(slots, self.device, self._table.dtype)
+            self.slot_table.view(-1).index_copy_(
+                0, upload(cells, self.device), upload(slots, self.device, self.slot_table.dtype)
             )
