@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -72,7 +73,12 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
 
 
 def workload_from(args: argparse.Namespace) -> Workload:
-    return Workload(**{name: getattr(args, name) for name in Workload.__dataclass_fields__})
+    return Workload(**{name: value for name, value in vars(args).items() if name in Workload.__dataclass_fields__})
+
+
+def server_command(flags: dict[str, object]) -> str:
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    return shlex.join(["python", "-m", "sglang.launch_server", *words])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sglang_nebula.cli.options import Output, add_workload, count, plot_file, positive, table, workload_from
+from sglang_nebula.cli import plan_splits
+from sglang_nebula.cli.options import Output, add_workload, count, plot_file, positive, server_command, table, workload_from
 from sglang_nebula.core.messages import Stage
-from sglang_nebula.profiles.format import load_profile
+from sglang_nebula.profiles.format import PairProfile, load_profile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity
 from sglang_nebula.sim.pictures import plot_plan
 from sglang_nebula.sim.planner import DEPTHS, Option, Search
@@ -25,11 +26,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depth", type=count, help=f"default: search {DEPTHS[0]} to {DEPTHS[-1]}")
     parser.add_argument("--max-time-per-token", type=positive, metavar="MS", help="a limit on the mean")
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help="draw throughput against time per token")
+    plan_splits.configure(parser)
 
 
 def run(args: argparse.Namespace) -> Output:
-    """Find the best pooled deployment, beside the best co-located and plain ones."""
-    profile, limit_ms = load_profile(args.profile), args.max_time_per_token
+    """Find the best pooled deployment, beside the best co-located and plain ones, and the best split of one target."""
+    profile = load_profile(args.profile)
+    result, text = _plan_pools(args, profile)
+    result["split"], advice = plan_splits.run(args, profile)
+    return result, f"{text}\n\n{advice}".rstrip()
+
+
+def _plan_pools(args: argparse.Namespace, profile: PairProfile) -> tuple[dict[str, Any], str]:
+    limit_ms = args.max_time_per_token
     search = Search(profile, args.devices, workload_from(args), [args.depth] if args.depth else DEPTHS)
     options = search.run(partial(tqdm, desc="Simulating", unit="layout", leave=False, disable=None))
     if args.plot:
@@ -138,5 +147,4 @@ def launch_command(scenario: Scenario) -> str:
             "speculative-eagle-topk": 1,
             "speculative-num-draft-tokens": layout.depth + 1,
         }
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return shlex.join(["python", "-m", "sglang.launch_server", *words])
+    return server_command(flags)

@@ -7,6 +7,8 @@ from sglang_nebula.cli.options import (
     Output,
     add_workload,
     count,
+    load,
+    share,
     output_file,
     plot_file,
     positive,
@@ -16,11 +18,22 @@ from sglang_nebula.cli.options import (
 )
 from sglang_nebula.core.policy import Overlap
 from sglang_nebula.profiles.format import load_profile
+from sglang_nebula.profiles.splitting import INTERCONNECTS
 from sglang_nebula.sim.emulate import emulate
 from sglang_nebula.sim.pictures import plot_run, write_trace
-from sglang_nebula.sim.scenario import Arrangement, Layout, Scenario, ScenarioError
+from sglang_nebula.sim.scenario import Arrangement, Layout, LengthAware, Scenario, ScenarioError, Workload
 from sglang_nebula.sim.simulate import simulate
 from sglang_nebula.sim.summary import Summary
+
+
+_OF_A_PIPELINE = (
+    *("pp_size", "tp_size", "interconnect", "kv_tokens"),
+    *("length_aware", "schedule_conservativeness", "length_spread"),
+)
+_OF_THE_POOLS = (
+    *("draft_workers", "target_workers", "draft_batch", "draft_speeds", "target_speeds", "draft_load"),
+    *("depth", "adaptive_depth", "selective", "overlap", "kv_restore", "ideal"),
+)
 
 
 def speeds(text: str) -> tuple[float, ...]:
@@ -52,6 +65,15 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ideal", action="store_true", help="start after prefill; KV moves freely and always fits")
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help="draw the rate and a timeline")
     parser.add_argument("--trace", type=output_file, metavar="FILE", help="write a timeline for Perfetto")
+    group, defaults = parser.add_argument_group("with --policy pipelined or spexis"), Layout()
+    group.add_argument("--pp-size", type=count, default=defaults.pp_size, help="stages; default: %(default)s")
+    group.add_argument("--tp-size", type=count, default=1, help="devices of each stage; default: 1")
+    group.add_argument("--interconnect", choices=INTERCONNECTS, default=defaults.interconnect)
+    group.add_argument("--kv-tokens", type=count, help="default: what the devices have room for")
+    group.add_argument("--drop-share", type=share, help="of each step's guesses; default: from acceptance")
+    group.add_argument("--length-aware", choices=get_args(LengthAware), default=defaults.length_aware)
+    group.add_argument("--schedule-conservativeness", type=load, default=1.0, help="as SGLang's; default: 1")
+    group.add_argument("--length-spread", type=load, default=0.0, help="the sigma of log-normal lengths")
 
 
 def run_simulate(args: argparse.Namespace) -> Output:
@@ -75,10 +97,22 @@ def _scenario(args: argparse.Namespace) -> Scenario:
     layout = Layout(**given, restore_full=args.kv_restore == "full")
     if layout.draft_priority != Layout.draft_priority and not args.draft_load:
         raise ScenarioError("--draft-priority needs --draft-load")
+    _refuse_strays(args, layout)
     return Scenario(load_profile(args.profile), layout, workload_from(args), getattr(args, "ideal", False))
 
 
+def _refuse_strays(args: argparse.Namespace, layout: Layout) -> None:
+    defaults = vars(Layout()) | vars(Workload()) | {"kv_restore": "missing", "ideal": False}
+    strays = _OF_THE_POOLS if layout.is_pipeline else _OF_A_PIPELINE
+    for name in strays if layout.policy == "spexis" else (*strays, "drop_share"):
+        if getattr(args, name, defaults[name]) != defaults[name]:
+            raise ScenarioError(f"--{name.replace('_', '-')} has no use with --policy {layout.policy}")
+    if layout.policy == "spexis" and layout.pp_size < 2:
+        raise ScenarioError("--policy spexis needs a --pp-size of 2 or more")
+
+
 def _render(summary: Summary) -> str:
+    heading = f"{summary.policy} on {summary.devices} devices, {summary.method} from the {summary.profile}"
     overall = [
         ["rounds/s", f"{summary.rounds_per_s:,.1f}"],
         ["tokens/s", f"{summary.tokens_per_s:,.1f}"],
@@ -98,6 +132,14 @@ def _render(summary: Summary) -> str:
             ["  p99 time per token, ms", f"{own.p99_time_per_token_ms:,.1f}"],
             ["  longest wait for a token, ms", f"{own.longest_wait_ms:,.1f}"],
         ]
+    if pipeline := summary.pipeline:
+        overall[-2:] = [
+            ["effective batch", f"{pipeline.effective_batch:,.1f}"],
+            ["rows a step", f"{pipeline.mean_rows:,.1f}"],
+            ["acceptance", "-" if pipeline.acceptance is None else f"{pipeline.acceptance:.1%}"],
+            ["recomputed tokens", f"{pipeline.recomputed_tokens:,}"],
+        ]
+        return f"{heading}, with ESTIMATED costs of stages\n\n{table(overall)}"
     labels = {
         "mean_batch": "mean batch",
         "mean_compute_ms": "mean compute, ms",
@@ -108,5 +150,4 @@ def _render(summary: Summary) -> str:
         [label, *(f"{getattr(stage, name):,.1f}" if stage else "-" for stage in (summary.draft, summary.target))]
         for name, label in labels.items()
     ]
-    heading = f"{summary.policy} on {summary.devices} devices, {summary.method} from the {summary.profile}"
     return "\n\n".join([heading, table(overall), table([["", "draft", "target"], *stages])])

@@ -12,7 +12,7 @@ _BANDWIDTH_SHARE = 0.8
 _ARITHMETIC_SHARE = 0.6
 _LINK_SHARE = 0.75
 _MEMORY_SHARE = 0.88
-_LAYER_US = 25  # launches inside a CUDA graph
+LAYER_US = 25  # launches inside a CUDA graph
 _ALL_REDUCE_US = 20  # for each layer, across several devices
 _CONTEXT = 1
 _BATCHES = [1 << power for power in range(11)]
@@ -46,7 +46,7 @@ def estimate_profile(draft: Shape, target: Shape, gpu: DataSheet, depth: int, ta
     assumptions = (
         f"Assumed: {_BANDWIDTH_SHARE:.0%} of the memory bandwidth, {_ARITHMETIC_SHARE:.0%} of the arithmetic, "
         f"{_LINK_SHARE:.0%} of the link and {_MEMORY_SHARE:.0%} of the memory are usable; "
-        f"a layer costs {_LAYER_US} us, and {_ALL_REDUCE_US} us more across devices; every token uses every weight."
+        f"a layer costs {LAYER_US} us, and {_ALL_REDUCE_US} us more across devices; every token uses every weight."
     )
     sheet = (
         f"Data sheet: {gpu.memory_gb:g} GB at {gpu.memory_gb_per_s:g} GB/s, {gpu.tflops:g} TFLOP/s, "
@@ -69,7 +69,7 @@ def estimate_profile(draft: Shape, target: Shape, gpu: DataSheet, depth: int, ta
 def _estimate_model(shape: Shape, gpu: DataSheet, *, devices: int, passes: int, width: int) -> ModelProfile:
     bytes_per_s = devices * gpu.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE
     operations_per_s = devices * gpu.tflops * 1e12 * _ARITHMETIC_SHARE
-    fixed_s = shape.layers * (_LAYER_US + (_ALL_REDUCE_US if devices > 1 else 0)) * 1e-6
+    fixed_s = shape.layers * (LAYER_US + (_ALL_REDUCE_US if devices > 1 else 0)) * 1e-6
     kv_tokens = int((devices * gpu.memory_gb * 1e9 * _MEMORY_SHARE - shape.weight_bytes) // shape.kv_bytes_per_token)
     if kv_tokens < 1:
         raise ProfileError(

@@ -6,11 +6,10 @@ from random import Random
 from sglang_nebula.core.costs import Load
 from sglang_nebula.core.messages import Outcome, Ready, Work
 from sglang_nebula.core.policy import Policy
-from sglang_nebula.sim.scenario import Workload
+from sglang_nebula.sim.scenario import Workload, draw_chance
 
-# For selective speculation, each proposal has a chance of its own. It is drawn from a beta distribution around
-# the workload's acceptance, whose two parameters add up to this. The draft knows it exactly, and it is the token.
-_CONCENTRATION, _CERTAIN = 2.0, 1000
+# For selective speculation, each proposal has a chance of its own, which is also its token, in these units.
+_CERTAIN = 1000
 
 
 class Device:
@@ -51,11 +50,7 @@ class Device:
     def _propose(self, work: Work) -> Outcome:
         if not self._selective:
             return Outcome(work.epoch, [0] * work.depth)
-        mean = self._workload.acceptance
-        chances = [
-            self._rng.betavariate(mean * _CONCENTRATION, (1 - mean) * _CONCENTRATION) if 0 < mean < 1 else mean
-            for _ in range(work.depth)
-        ]
+        chances = [draw_chance(self._workload.acceptance, self._rng) for _ in range(work.depth)]
         return Outcome(work.epoch, [round(chance * _CERTAIN) for chance in chances], confidences=chances)
 
     def _verify(self, work: Work) -> Outcome:

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.timeline import Copy, Pass
 from sglang_nebula.sim.scenario import Workload
 
@@ -26,6 +27,7 @@ class Records:
     copies: list[Copy] = field(default_factory=list)
     restored_bytes: int = 0
     migrations: int = 0
+    counters: Counters | None = None  # of a pipeline
 
 
 class Clients:

@@ -12,13 +12,22 @@ from sglang_nebula.core.messages import Ready, Stage
 from sglang_nebula.core.policy import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS, Overlap, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
+from sglang_nebula.profiles.splitting import Split
 
-Arrangement = Literal["pooled", "colocated", "paired", "plain"]
+Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
+LengthAware = Literal["off", "observed", "predictor"]
 UNLIMITED = 1 << 40
+_CONCENTRATION = 2.0  # the sum of the beta distribution's two parameters
+_LONGEST = 4  # times the mean, where lengths are spread
 
 
 class ScenarioError(ValueError):
     pass
+
+
+def draw_chance(mean: float, rng: Random) -> float:
+    """One proposal's own chance of being accepted, which its drafter is taken to know exactly."""
+    return rng.betavariate(mean * _CONCENTRATION, (1 - mean) * _CONCENTRATION) if 0 < mean < 1 else mean
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +39,22 @@ class Workload:
     rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
     clients: int | None = None  # each sends its next request when its last one ends
     draft_load: float = 0.0  # the draft model's own requests, as a share of what one drafter could serve
+    length_spread: float = 0.0  # the sigma of log-normal lengths around those above
     seed: int = 0
+
+    @property
+    def max_new_tokens(self) -> int:
+        """What a request asks for. With a spread, that says little about its length."""
+        return self.new_tokens * (_LONGEST if self.length_spread else 1)
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of each request's prompt and output."""
+        rng, sigma = Random(f"{self.seed} lengths"), self.length_spread
+
+        def draw(mean: int) -> int:
+            return max(round(mean * min(rng.lognormvariate(-(sigma**2) / 2, sigma), _LONGEST)), 1)
+
+        return [(draw(self.prompt_tokens), draw(self.new_tokens)) for _ in range(self.requests)]
 
     def arrivals(self) -> list[float]:
         """Of the requests that do not wait for an earlier one to end."""
@@ -65,6 +89,18 @@ class Layout:
     prefill_chunk: int = 2048
     draft_speeds: tuple[float, ...] = (1.0,)  # relative to the profile, repeated across the workers
     target_speeds: tuple[float, ...] = (1.0,)
+    # Of a pipeline. A plain one of a single stage is tensor parallelism alone.
+    pp_size: int = 2
+    tp_size: int = 1
+    interconnect: str = "pcie"
+    kv_tokens: int | None = None  # None: what the devices have room for
+    drop_share: float | None = None  # None: from acceptance
+    length_aware: LengthAware = "observed"
+    schedule_conservativeness: float = 1.0
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.policy in ("pipelined", "spexis")
 
 
 @dataclass(frozen=True)
@@ -80,7 +116,13 @@ class Scenario:
         return 0 if self.layout.policy == "plain" else self.layout.depth
 
     @property
+    def split(self) -> Split:
+        return Split(self.layout.pp_size, self.layout.tp_size, self.layout.interconnect)
+
+    @property
     def devices(self) -> int:
+        if self.layout.is_pipeline:
+            return self.layout.pp_size * self.layout.tp_size
         return sum(self.num_workers(stage) * model_of(self.profile, stage).devices for stage in Stage)
 
     @property

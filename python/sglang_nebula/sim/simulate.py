@@ -3,6 +3,7 @@
 import gc
 
 from sglang_nebula.sim.baselines import simulate_baseline
+from sglang_nebula.sim.pipelined import PipelineHost
 from sglang_nebula.sim.pooled import simulate_pooled
 from sglang_nebula.sim.records import Records
 from sglang_nebula.sim.scenario import Scenario, ScenarioError
@@ -18,7 +19,10 @@ def simulate(scenario: Scenario) -> tuple[Summary, Records]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        records = (simulate_pooled if scenario.layout.policy == "pooled" else simulate_baseline)(scenario)
+        if scenario.layout.is_pipeline:
+            records = PipelineHost(scenario).run()
+        else:
+            records = (simulate_pooled if scenario.layout.policy == "pooled" else simulate_baseline)(scenario)
     finally:
         if was_enabled:
             gc.enable()

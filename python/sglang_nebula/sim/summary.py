@@ -12,6 +12,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
+from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.timeline import Pass
 from sglang_nebula.profiles.scaling import model_of, sm_active
@@ -36,6 +37,13 @@ class OwnSummary(Struct, frozen=True):
     longest_wait_ms: float  # for any one token, the first included
 
 
+class PipelineSummary(Struct, frozen=True):
+    effective_batch: float  # tokens that a step adds, in the window
+    mean_rows: float
+    acceptance: float | None  # of the guesses that were started on
+    recomputed_tokens: int
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     method: str  # "simulated" or "emulated"
     profile: str
@@ -54,6 +62,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     draft: StageSummary | None
     target: StageSummary | None
     own: OwnSummary | None
+    pipeline: PipelineSummary | None
 
 
 def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
@@ -69,6 +78,8 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
     passes = [(each, seconds) for each in records.passes if (seconds := inside(each.start, each.end))]
     rounds = sum(each.rounds * inside(each.start, each.end) / (each.end - each.start) for each in verifications)
     waiting_s = sum(inside(life.arrived_at, life.ended_at) for life in (*lives, *records.own_lives))
+    # A pipeline's passes are those of its last stage.
+    stages = scenario.layout.pp_size if scenario.layout.is_pipeline else 1
     mean_ms, p99_ms = _time_per_token_ms(lives)
     return Summary(
         method=method,
@@ -81,13 +92,24 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
         time_to_first_token_ms=1e3 * fmean(life.first_token_at - life.arrived_at for life in lives),
         time_per_token_ms=mean_ms,
         p99_time_per_token_ms=p99_ms,
-        sm_utilization=_sm_utilization(scenario, passes, end - start),
-        service_fraction=sum(seconds * each.size for each, seconds in passes) / waiting_s,
+        sm_utilization=None if records.counters else _sm_utilization(scenario, passes, end - start),
+        service_fraction=stages * sum(seconds * each.size for each, seconds in passes) / waiting_s,
         restored_bytes=records.restored_bytes,
         migrations=records.migrations,
         draft=_summarize_stage([each for each, _ in passes if each.stage is Stage.DRAFT]),
         target=_summarize_stage([each for each, _ in passes if each.stage is Stage.TARGET]),
         own=_summarize_own(scenario, records.own_lives, ended - began) if records.own_lives else None,
+        pipeline=_summarize_pipeline(records.counters, [each for each, _ in passes]) if records.counters else None,
+    )
+
+
+def _summarize_pipeline(counters: Counters, passes: list[Pass]) -> PipelineSummary:
+    started = counters.accepted_guesses + counters.rejected_guesses
+    return PipelineSummary(
+        fmean(each.rounds for each in passes),
+        counters.step_rows / counters.steps,
+        counters.accepted_guesses / started if started else None,
+        counters.retracted_tokens,
     )
 
 
