@@ -84,7 +84,9 @@ def print_admission():
     for name, workload in [("Spread", CHAT), ("As asked for", replace(CHAT, length_spread=0.0))]:
         for conservativeness in (0.0, 1.0):
             base = Layout(policy="spexis", kv_tokens=40_000, schedule_conservativeness=conservativeness)
-            runs = [under_limit(replace(base, length_aware=each), workload) for each in ("off", "observed", "predictor")]
+            runs = [
+                under_limit(replace(base, length_aware=each), workload) for each in ("off", "observed", "predictor")
+            ]
             print_row(name, f"{conservativeness:g}", *(f"{rate:,.0f}; {tokens:,.0f}" for rate, tokens in runs))
 
 

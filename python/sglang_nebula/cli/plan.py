@@ -2,14 +2,22 @@
 
 import argparse
 import math
-import shlex
 from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 from sglang_nebula.cli import plan_splits
-from sglang_nebula.cli.options import Output, add_workload, count, plot_file, positive, server_command, table, workload_from
+from sglang_nebula.cli.options import (
+    Output,
+    add_workload,
+    count,
+    plot_file,
+    positive,
+    server_command,
+    table,
+    workload_from,
+)
 from sglang_nebula.core.messages import Stage
 from sglang_nebula.profiles.format import PairProfile, load_profile
 from sglang_nebula.sim.baselines import num_replicas, replica_capacity

@@ -8,10 +8,10 @@ from sglang_nebula.cli.options import (
     add_workload,
     count,
     load,
-    share,
     output_file,
     plot_file,
     positive,
+    share,
     table,
     whole,
     workload_from,
@@ -24,7 +24,6 @@ from sglang_nebula.sim.pictures import plot_run, write_trace
 from sglang_nebula.sim.scenario import Arrangement, Layout, LengthAware, Scenario, ScenarioError, Workload
 from sglang_nebula.sim.simulate import simulate
 from sglang_nebula.sim.summary import Summary
-
 
 _OF_A_PIPELINE = (
     *("pp_size", "tp_size", "interconnect", "kv_tokens"),

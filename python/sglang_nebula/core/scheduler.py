@@ -33,6 +33,7 @@ class Verdict(Struct, gc=False):
     outcome: Outcome
     proposed: int
     ends_prefill: bool
+    goes_on: bool = False  # its token is a pipeline's guess, on which the next has been started
 
 
 class Scheduler:

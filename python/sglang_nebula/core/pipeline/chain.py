@@ -77,15 +77,13 @@ class Chain:
         """Committed tokens that no step has taken."""
         return max(len(self.request.tokens) - self.fed, 0)
 
-    def void(self) -> int:
-        """Give up the rows in flight. Returns how many of them had their guesses dropped."""
+    def void(self) -> None:
+        """Give up the rows in flight."""
         for row in self.rows:
             row.is_void = True
-        dropped = sum(row.is_dropped for row in self.rows)
         self.rows.clear()
         self.assumed = []
         self.fed = len(self.request.tokens) - 1
-        return dropped
 
     def feed(self, count: int, *, guesses: bool) -> tuple[Row, Work]:
         """The next `count` committed tokens, or with none left, the newest row's guess."""

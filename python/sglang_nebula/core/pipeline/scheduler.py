@@ -231,13 +231,15 @@ class PipelineScheduler:
         request.commit(outcome.tokens, self.policy)
         request.ends_within, chain.strikes = row.ends_within, 0
         self._suspects.pop(chain, None)
-        if is_followed and is_right:
+        verdict.proposed, verdict.goes_on = int(is_followed), is_followed and is_right
+        if verdict.goes_on:
             counters.accepted_guesses += 1
             chain.assumed = chain.assumed[1:]
             return verdict
         counters.rejected_guesses += is_followed
-        for _ in range(chain.void()):
-            self.selector.refund()
+        if is_followed and chain.rows[-1].is_dropped:
+            self.selector.refund(self.policy.depth - len(chain.rows))
+        chain.void()
         self._guessed.pop(chain, None)
         self._ready[chain] = None
         return verdict

@@ -55,9 +55,9 @@ class Selector:
         self._owed -= drops
         return drops
 
-    def refund(self) -> None:
-        """A dropped guess turns out to have followed a wrong one. It was lost anyway, and is no part of the share."""
-        self._owed += 1
+    def refund(self, missed_steps: int) -> None:
+        """A dropped guess turns out to have followed a wrong one. It was lost anyway, so count as if it was kept."""
+        self._owed += 1 + self.share * missed_steps
 
     def observe(self, confidence: float, was_right: bool) -> None:
         """Dropped guesses are judged too, so no choice hides the evidence against it."""

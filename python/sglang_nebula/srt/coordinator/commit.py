@@ -21,11 +21,15 @@ class LiveRequest:
     core: Request
     pages: list[int]  # a copy of its row of SGLang's page table, which the core reads as it grows
     spare_pages: Any = None  # for the tail of a compressed prompt
+    guessed: int = 0  # tokens of the round so far
     prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
 
 
 def commit(live: LiveRequest, verdict: Verdict, processor: Any) -> int:
-    """Returns how many tokens were kept. `processor` is SGLang's SchedulerBatchResultProcessor."""
+    """Returns the tokens of the round that this ends, if any. `processor` is SGLang's SchedulerBatchResultProcessor.
+
+    A pipeline's round is a run of right guesses and the token after them.
+    """
     req, outcome = live.req, verdict.outcome
     live.prompt_logprobs |= outcome.prompt_logprobs
     kept = 0
@@ -41,20 +45,25 @@ def commit(live: LiveRequest, verdict: Verdict, processor: Any) -> int:
             req.grammar.finished = req.finished()
         kept += 1
 
-    if kept:
-        req.kv.kv_committed_len = req.seqlen - 1
+    if not kept:
+        return 0
+    req.kv.kv_committed_len = req.seqlen - 1
     if verdict.ends_prefill:
         req.time_stats.set_prefill_finished_time()
-    elif kept:
-        req.time_stats.set_last_decode_finish_time()
-        if live.core.speculate:
-            req.spec_verify_ct += 1
-            # Proposals past a stop count as never made.
-            accepted = min(outcome.accepted, kept)
-            req.spec_num_correct_drafts += accepted
-            req.spec_num_cap_tokens += 1 + (kept if accepted == kept else verdict.proposed)
-            req.update_spec_correct_drafts_histogram(accepted)
-    return kept
+        return 0
+    req.time_stats.set_last_decode_finish_time()
+    if verdict.goes_on and not req.finished():
+        live.guessed += kept
+        return 0
+    earlier, live.guessed = live.guessed, 0
+    if live.core.speculate:
+        req.spec_verify_ct += 1
+        # Proposals past a stop count as never made.
+        accepted = min(outcome.accepted + verdict.goes_on, kept)
+        req.spec_num_correct_drafts += earlier + accepted
+        req.spec_num_cap_tokens += 1 + earlier + (kept if accepted == kept else verdict.proposed)
+        req.update_spec_correct_drafts_histogram(earlier + accepted)
+    return earlier + kept
 
 
 def _add_logprobs(live: LiveRequest, token: int, logprobs: Logprobs, processor: Any) -> None:

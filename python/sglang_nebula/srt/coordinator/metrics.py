@@ -55,7 +55,16 @@ FIELDS = {
         "dropped_messages": "Malformed, oversized or stale frames",
     },
 }
-_GAUGES = {"ready", "kv_tokens", "kv_tokens_in_use", "host_tokens", "host_tokens_in_use", "depth", "parked_requests", "drop_share"}
+_GAUGES = {
+    "ready",
+    "kv_tokens",
+    "kv_tokens_in_use",
+    "host_tokens",
+    "host_tokens_in_use",
+    "depth",
+    "parked_requests",
+    "drop_share",
+}
 _LABELS = {"worker": ("worker", "role"), "pool": ("role",)}
 
 

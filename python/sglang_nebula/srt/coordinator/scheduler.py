@@ -272,13 +272,14 @@ class Coordinator(TwoPortScheduler):
         rounds = num_tokens = 0
         for verdict in verdicts:
             live = self._live[verdict.request.epoch]
-            if not (kept := commit(live, verdict, self.batch_result_processor)):
+            in_round = commit(live, verdict, self.batch_result_processor)
+            if not verdict.outcome.tokens:
                 continue
             answered.append(live)
             if verdict.ends_prefill:
                 self._share_prompt(live)
-            elif live.core.author is TARGET:
-                rounds, num_tokens = rounds + 1, num_tokens + kept
+            elif in_round and live.core.author is TARGET:
+                rounds, num_tokens = rounds + 1, num_tokens + in_round
         if rounds:
             self._report_rounds(rounds, num_tokens)
         self._reply(answered)

@@ -33,8 +33,6 @@ logger = logging.getLogger(__name__)
 
 _SGLANG_VERSION = "0.5.23"
 _MAX_QUEUED_REQUESTS = 65_536
-# To SGLang's scheduler, a pipeline decodes plainly: one token at a time.
-_PIPELINE_FLAGS = {"disable_overlap_schedule": True, "enable_mixed_chunk": False, "nebula_target_workers": 1}
 _RAY_SETTINGS = {
     "RAY_DEDUP_LOGS": "0",  # or one worker's lines would hide another's
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a Ray with Ray's own defaults
@@ -64,8 +62,9 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     install_hooks(_HOOKS | api.HOOKS | graphs.HOOKS | (draft_port.HOOKS if server_args.nebula_draft_port else {}))
     ranks = {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
     # SGLang's own processes have no model to split, and so nothing to put on Ray.
-    declare_resolution(server_args, "nebula", tp_size=1, pp_size=1, use_ray=False)
-    declare_resolution(server_args, "nebula", **algorithm_flags(depth) if mode == "nebula" else _PIPELINE_FLAGS)
+    declare_resolution(server_args, "nebula", tp_size=1, pp_size=1, use_ray=False, **algorithm_flags(depth))
+    if mode == "spexis":
+        declare_resolution(server_args, "nebula", nebula_target_workers=1)
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
     if mode == "nebula":

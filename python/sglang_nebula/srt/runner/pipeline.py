@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import torch
-from sglang.srt.distributed import get_world_group
+from sglang.srt.distributed.parallel_state import get_world_group
 
 from sglang_nebula.cluster.sites import Seat
 from sglang_nebula.cluster.sockets import Link

@@ -1,5 +1,6 @@
 """One stage of a pipeline on SGLang's ModelRunner. Hidden states travel as they do between SGLang's own stages."""
 
+import warnings
 from collections import deque
 from typing import Any
 
@@ -18,6 +19,7 @@ class SrtShard(SrtModel):
 
     def __init__(self, runner: Any, stages: int) -> None:
         super().__init__(runner, stages - 1)
+        warnings.filterwarnings("ignore", "The given buffer is not writable")  # from SGLang's own send
         parallel = get_parallel()
         self._stages, self._peers = parallel.pp_group, parallel.attn_tp_group
         # A step has two passes at most, so anything older than these has arrived.
