@@ -69,23 +69,34 @@ class Models:
         draft.config.max_position_embeddings = 128
         self.qwen3_draft = _cut_tokenizer(self._save("qwen3-draft", draft))
 
+        deep = self._tiny(transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True)
+        with torch.no_grad():
+            # Later layers change little, so that a guess from the first is often right.
+            for layer in deep.model.layers[1:]:
+                layer.self_attn.o_proj.weight *= 0.15
+                layer.mlp.down_proj.weight *= 0.15
+        self.deep = _cut_tokenizer(self._save("deep", deep))
+        with torch.no_grad():
+            deep.lm_head.weight += torch.randn_like(deep.lm_head.weight) * 0.02
+        self.deep_tuned = _cut_tokenizer(self._save("deep-tuned", deep))
+
     def config_only(self, name, config):
         """A model that has no weights to load."""
         config.save_pretrained(self._directory / name)
         return self._add_tokenizer(self._directory / name)
 
-    def _tiny(self, config_class, context, vocab=VOCAB):
+    def _tiny(self, config_class, context, vocab=VOCAB, layers=2, tied=False):
         torch.manual_seed(0)
         config = config_class(
             vocab_size=vocab,
             hidden_size=64,
             intermediate_size=128,
-            num_hidden_layers=2,
+            num_hidden_layers=layers,
             num_attention_heads=4,
             num_key_value_heads=2,
             head_dim=16,
             max_position_embeddings=context,
-            tie_word_embeddings=False,
+            tie_word_embeddings=tied,
             initializer_range=0.2,
             bos_token_id=1,
             eos_token_id=2,

@@ -43,4 +43,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.json:
         text = json.dumps(msgspec.to_builtins(result))
     # A profile's names may be outside the terminal's encoding.
-    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
