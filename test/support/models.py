@@ -69,12 +69,13 @@ class Models:
         draft.config.max_position_embeddings = 128
         self.qwen3_draft = _cut_tokenizer(self._save("qwen3-draft", draft))
 
-        deep = self._tiny(transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True)
+        deep = self._tiny(transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True, attention_bias=True)
         with torch.no_grad():
             # Later layers change little, so that a guess from the first is often right.
             for layer in deep.model.layers[1:]:
                 layer.self_attn.o_proj.weight *= 0.15
                 layer.mlp.down_proj.weight *= 0.15
+            deep.model.layers[-1].self_attn.o_proj.bias.normal_(std=2.5)  # which only an adapter can know of
         self.deep = _cut_tokenizer(self._save("deep", deep))
         with torch.no_grad():
             deep.lm_head.weight += torch.randn_like(deep.lm_head.weight) * 0.02
@@ -85,7 +86,7 @@ class Models:
         config.save_pretrained(self._directory / name)
         return self._add_tokenizer(self._directory / name)
 
-    def _tiny(self, config_class, context, vocab=VOCAB, layers=2, tied=False):
+    def _tiny(self, config_class, context, vocab=VOCAB, layers=2, tied=False, **options):
         torch.manual_seed(0)
         config = config_class(
             vocab_size=vocab,
@@ -100,6 +101,7 @@ class Models:
             initializer_range=0.2,
             bos_token_id=1,
             eos_token_id=2,
+            **options,
         )
         model = transformers.AutoModelForCausalLM.from_config(config)
         with torch.no_grad():

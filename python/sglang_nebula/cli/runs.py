@@ -27,7 +27,7 @@ from sglang_nebula.sim.summary import Summary
 
 _OF_A_PIPELINE = (
     *("pp_size", "tp_size", "interconnect", "kv_tokens"),
-    *("length_aware", "schedule_conservativeness", "length_spread"),
+    *("length_aware", "reserve_tokens", "length_spread"),
 )
 _OF_THE_POOLS = (
     *("draft_workers", "target_workers", "draft_batch", "draft_speeds", "target_speeds", "draft_load"),
@@ -71,7 +71,12 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--kv-tokens", type=count, help="default: what the devices have room for")
     group.add_argument("--drop-share", type=share, help="of each step's guesses; default: from acceptance")
     group.add_argument("--length-aware", choices=get_args(LengthAware), default=defaults.length_aware)
-    group.add_argument("--schedule-conservativeness", type=load, default=1.0, help="as SGLang's; default: 1")
+    group.add_argument(
+        "--reserve-tokens",
+        type=count,
+        default=defaults.reserve_tokens,
+        help="as SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION; default: %(default)s",
+    )
     group.add_argument("--length-spread", type=load, default=0.0, help="the sigma of log-normal lengths")
 
 

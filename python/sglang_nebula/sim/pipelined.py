@@ -55,7 +55,7 @@ class PipelineHost:
         self._core.receive(_WORKER, spec, 0.0)
         forecast = Forecast(layout.pp_size, PRECISIONS if layout.length_aware == "predictor" else ())
         self._gate = None if layout.length_aware == "off" else Gate(self._capacity, forecast)
-        self._reserve, self._is_full = Reserve(layout.schedule_conservativeness), False
+        self._reserve, self._is_full = Reserve(layout.reserve_tokens), False
         self._clock, self._records = Clock(), Records()
         self._stages = Stages(scenario, self._clock, self._receive)
         self._clients = Clients(workload, self._records)

@@ -4,28 +4,28 @@ from collections.abc import Collection, Iterable
 
 from sglang_nebula.core.forecast import Outlook
 
-_FIRST_RATIO, _LEAST_OF_IT, _DECAY_STEPS = 0.7, 0.14, 600
-_CLIP, _STEPS_AFTER_RETRACTION = 4096, 20
+_FIRST_RATIO, _LEAST_RATIO, _DECAY_STEPS = 0.7, 0.098, 600
+_STEPS_AFTER_RETRACTION = 20
 
 
 class Reserve:
     """It sets aside all that a newcomer may generate, and a falling share of what running requests still may."""
 
-    def __init__(self, conservativeness: float) -> None:
-        self._ratio = min(_FIRST_RATIO * conservativeness, 1.0)
-        self._least = _LEAST_OF_IT * self._ratio
-        self._decay = (self._ratio - self._least) / _DECAY_STEPS
+    def __init__(self, clip: int) -> None:
+        """It counts on no request to generate more than `clip` further tokens."""
+        self._clip = clip
+        self._ratio = _FIRST_RATIO
 
     def count_admissible(self, waiting: Iterable[Outlook], running: Iterable[Outlook], free: int) -> int:
-        room, count = free - self._ratio * sum(min(each.most_left, _CLIP) for each in running), 0
+        room, count = free - self._ratio * sum(min(each.most_left, self._clip) for each in running), 0
         for newcomer in waiting:
-            if (room := room - newcomer.length - min(newcomer.most_left, _CLIP)) < 0:
+            if (room := room - newcomer.length - min(newcomer.most_left, self._clip)) < 0:
                 break
             count += 1
         return count
 
     def stepped(self) -> None:
-        self._ratio = max(self._ratio - self._decay, self._least)
+        self._ratio = max(self._ratio - (_FIRST_RATIO - _LEAST_RATIO) / _DECAY_STEPS, _LEAST_RATIO)
 
     def retracted(self, running: Collection[Outlook]) -> None:
         output = sum(each.output for each in running)

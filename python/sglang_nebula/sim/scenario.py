@@ -96,7 +96,7 @@ class Layout:
     kv_tokens: int | None = None  # None: what the devices have room for
     drop_share: float | None = None  # None: from acceptance
     length_aware: LengthAware = "observed"
-    schedule_conservativeness: float = 1.0
+    reserve_tokens: int = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
 
     @property
     def is_pipeline(self) -> bool:
