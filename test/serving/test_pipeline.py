@@ -12,7 +12,7 @@ import torch
 
 from support import sabotage
 from support.leftovers import Holdings
-from support.models import assert_target_chose, small_prompt, teacher_forced, tokenizer
+from support.models import assert_target_chose, small_prompt, teacher_forced
 from support.server import concurrently, launch, request, wait_for
 from support.training import questions, train, write_questions
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import tokenizers
 import torch
@@ -15,19 +16,21 @@ from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.core.messages import Stage
+from sglang_nebula.heads.format import AdapterConfig, AdapterShape, Base
 from sglang_nebula.srt import hooks
 from sglang_nebula.srt.coordinator import main as coordinator_main
 from sglang_nebula.srt.cpu import detect
 from sglang_nebula.srt.errors import LaunchError
 from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
-from sglang_nebula.srt.launcher import planning, supported
+from sglang_nebula.srt.launcher import devices, pipeline, planning, supported
 from sglang_nebula.srt.launcher.devices import place_workers, plan_workers
 from sglang_nebula.srt.launcher.models import footprint, load_config
-from support.models import smol
+from support.models import SMALL_VOCAB, smol
 from support.server import LAUNCH_SERVER, user_environment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these plan for a machine without a GPU")
 NGRAM = {"nebula_drafter": "ngram", "speculative_draft_model_path": None}
+SPEXIS = {"spec_mode": "spexis", "pp_size": 2, "speculative_draft_model_path": None}
 
 
 @pytest.fixture
@@ -41,6 +44,13 @@ def resolve(models):
         return server_args
 
     return resolve
+
+
+def pretend_gpus(monkeypatch, server_args, count, backend):
+    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": backend}))
+    monkeypatch.setattr(devices, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
+    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +90,21 @@ def resolve(models):
         ({"nebula_host": "127.0.0.1"}, "--nebula-host needs --use-ray"),
         ({"use_ray": True, "nebula_target_devices": ["0"]}, "leave --nebula-target-devices out"),
         ({"use_ray": True, "nebula_host": "0.0.0.0"}, "--nebula-host must be one of this machine's"),
-        ({"pp_size": 2}, "--pp-size is not supported"),
+        ({"pp_size": 2}, "--pp-size is not supported with --spec-mode nebula; it is for --spec-mode spexis"),
+        ({"spexis_drop_share": 0.1}, "--spexis-drop-share is not supported"),
+        ({"nebula_length_aware": "off", "nebula_length_predictor": "x"}, "has no use with"),
+        ({"nebula_length_predictor": "/no/such"}, "--nebula-length-predictor: cannot read /no/such"),
+        (SPEXIS | {"pp_size": 1}, "needs a --pp-size of 2 or more"),
+        (SPEXIS | {"pp_size": 3}, "--pp-size 3 is more than the 2 layers"),
+        (SPEXIS | {"tp_size": 3}, "3 ranks cannot split them"),
+        (SPEXIS | {"spexis_drop_share": 1.5}, "--spexis-drop-share must be from 0 to 1"),
+        (SPEXIS | {"spexis_adapter": "/no/such"}, "--spexis-adapter: cannot read /no/such"),
+        (SPEXIS | {"max_total_tokens": 8}, "--max-total-tokens must be at least"),
+        (SPEXIS | {"max_total_tokens": 10**12}, "too little memory on the host"),
+        (SPEXIS | {"speculative_num_steps": 2}, "--speculative-num-steps is not supported with --spec-mode spexis"),
+        (SPEXIS | {"nebula_target_workers": 2}, "--nebula-target-workers is not supported"),
+        (SPEXIS | {"use_ray": True}, "--use-ray is not supported"),
+        (SPEXIS | {"page_size": 16}, "--page-size is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
         ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
         ({"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
@@ -116,6 +140,33 @@ def test_a_foreign_tokenizer_is_refused_even_at_the_same_size(models, resolve):
         resolve(speculative_draft_model_path=draft)
 
 
+@pytest.mark.parametrize(
+    ("model", "stages", "message"),
+    [
+        ("deep", 4, "output of layer 2, but the first stage ends at layer 1: train one with --exit-layer 1"),
+        ("small", 2, r"trained for theirs \(llama, 4 layers.*not .*small \(llama, 2 layers"),
+        ("deep", 2, "has no model.safetensors"),
+    ],
+)
+def test_an_adapter_for_another_model_or_exit_is_refused(models, resolve, tmp_path, model, stages, message):
+    config = AdapterConfig(base=Base("theirs", "llama", 64, 4, SMALL_VOCAB, 2), shape=AdapterShape(1))
+    (tmp_path / "config.json").write_bytes(msgspec.json.encode(config))
+    with pytest.raises(LaunchError, match=f"--spexis-adapter: .*{message}"):
+        resolve(**SPEXIS | {"pp_size": stages}, model_path=getattr(models, model), spexis_adapter=str(tmp_path))
+
+
+def test_a_gpu_pipeline_is_one_worker_with_a_gpu_for_each_rank_of_each_stage(resolve, monkeypatch):
+    server_args = resolve(**SPEXIS, tp_size=2)
+    pretend_gpus(monkeypatch, server_args, 5, "fa3")
+    monkeypatch.setattr(pipeline, "gpu_room", lambda gpu, fraction: 1 << 30)
+    deployment = pipeline.plan_pipeline(server_args, 2, 2)
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in deployment.workers] == ["0,1,2,3"]
+    flags = deployment.stages[Stage.TARGET].server_args
+    assert (flags["pp_size"], flags["tp_size"], flags.get("speculative_algorithm")) == (2, 2, None)
+    with pytest.raises(LaunchError, match="need 8 GPUs, but 5"):
+        pipeline.plan_pipeline(server_args, 2, 4)
+
+
 def test_a_hook_that_does_not_apply_stops_the_launch(resolve, monkeypatch):
     monkeypatch.setattr(hooks, "_installed", set())
     monkeypatch.delattr("sglang.srt.entrypoints.engine.Engine._launch_scheduler_processes")
@@ -141,10 +192,7 @@ def test_only_use_ray_needs_the_ray_extra(resolve, monkeypatch):
 
 def test_a_gpu_plan_for_ray_leaves_the_gpus_to_it(resolve, monkeypatch):
     server_args = resolve(use_ray=True, nebula_target_workers=2, nebula_overlap="on")
-    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": "fa3"}))
-    monkeypatch.setattr(planning, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
-    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    pretend_gpus(monkeypatch, server_args, 5, "fa3")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(total_memory=2 << 30))
     deployment = planning.plan_deployment(server_args, depth=4, ranks={Stage.DRAFT: 1, Stage.TARGET: 2})
     assert [(each.stage, each.devices) for each in deployment.workers] == [("draft", ()), *[("target", ())] * 2]
@@ -184,10 +232,7 @@ def test_each_model_gets_its_own_flags(resolve):
 
 def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resolve, monkeypatch):
     server_args = resolve(nebula_target_batch=24)
-    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": "trtllm_mha"}))
-    monkeypatch.setattr(planning, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
-    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    pretend_gpus(monkeypatch, server_args, 4, "trtllm_mha")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-abc,1")
     deployment = planning.plan_deployment(server_args, depth=4, ranks=dict.fromkeys(Stage, 1))
     devices = [(worker.stage, worker.environment["CUDA_VISIBLE_DEVICES"]) for worker in deployment.workers]

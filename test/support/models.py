@@ -69,13 +69,17 @@ class Models:
         draft.config.max_position_embeddings = 128
         self.qwen3_draft = _cut_tokenizer(self._save("qwen3-draft", draft))
 
-        deep = self._tiny(transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True, attention_bias=True)
+        deep = self._tiny(
+            transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True, attention_bias=True
+        )
         with torch.no_grad():
             # Later layers change little, so that a guess from the first is often right.
             for layer in deep.model.layers[1:]:
                 layer.self_attn.o_proj.weight *= 0.15
                 layer.mlp.down_proj.weight *= 0.15
-            deep.model.layers[-1].self_attn.o_proj.bias.normal_(std=2.5)  # which only an adapter can know of
+            # Only an adapter can know of this offset. It favours the end token, so that replies differ in length.
+            offset = deep.model.layers[-1].self_attn.o_proj.bias.normal_(std=2.5)
+            deep.lm_head.weight[2] += 0.07 * offset
         self.deep = _cut_tokenizer(self._save("deep", deep))
         with torch.no_grad():
             deep.lm_head.weight += torch.randn_like(deep.lm_head.weight) * 0.02

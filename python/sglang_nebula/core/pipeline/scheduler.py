@@ -135,7 +135,8 @@ class PipelineScheduler:
 
     def _choose(self, worker: PipelineView) -> dict[Chain, int]:
         """The tokens that each chain adds to the next step. Committed ones come before guesses."""
-        limit, prefill_room = self._throttle.limit or worker.spec.batch_limit, self.policy.prefill_chunk
+        limit, prefill_room = worker.spec.batch_limit, self.policy.prefill_chunk
+        limit = min(limit, self._throttle.limit or limit)
         # Requests that wait out the whole pipeline are spread over as many steps, or the stages would take turns.
         is_plain = self.selector.share == 1
         plain_room = -(-(len(self._chains) if is_plain else self._num_plain) // self.policy.stages)
