@@ -8,6 +8,7 @@ import torch
 
 from support.models import chat, smol, teacher_forced, tokenizer
 from support.server import launch, nebula_flags, serve_load, user_environment
+from support.training import train
 
 # The server computes in 16 bits, and the reference in 32.
 NEAR_TIE = 0.25
@@ -31,6 +32,22 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
         assert server.log().count("Capture target decode CUDA graph end") == 4  # in drafters and targets alike
         replies = serve_load(server, prompts, 128, stagger_s=0.02)
     assert sum(reply["meta_info"]["spec_accept_rate"] for reply in replies) / len(replies) > 0.9
+    assert_nearly_greedy(prompts, replies)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_stages_with_an_adapter_give_the_targets_tokens(backend, tmp_path, pytestconfig):
+    train("adapter", smol("360M"), pytestconfig.rootpath / "benchmark" / "prompts.jsonl", tmp_path)
+    flags = ["--model-path", smol("360M"), "--spec-mode", "spexis", "--pp-size", 2, "--spexis-adapter", tmp_path]
+    prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 26)]
+    with launch(*flags, "--spexis-drop-share", 0.1, "--attention-backend", backend, "--dtype", "float16") as server:
+        replies = server.generate(prompts, 128, ignore_eos=True)
+        assert server.status()["pipeline"]["accepted"] > 100
+    assert_nearly_greedy(prompts, replies)
+
+
+def assert_nearly_greedy(prompts, replies):
     for prompt, ids in zip(prompts, (reply["output_ids"] for reply in replies), strict=True):
         logits = teacher_forced(smol("360M"), tokenizer().encode(prompt) + ids[:-1], last=len(ids))
         assert (logits.amax(-1) - logits[range(len(ids)), ids]).max() < NEAR_TIE

@@ -81,7 +81,6 @@ def test_the_adapter_is_as_accurate_in_the_server_as_in_training(server, trained
         questions(100)[-12:],
     )
     accepted, rejected = (server.status()["pipeline"][name] - before[name] for name in ("accepted", "rejected"))
-    print(report, accepted, rejected)
     assert accepted / (accepted + rejected) > report["accuracy"] - 0.1 > report["bare_accuracy"]
 
 

@@ -108,6 +108,10 @@ def approximately(value):
     return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
 
 
+def replay(server, exchanges):
+    return concurrently(lambda exchange: essence(server.post("/generate", exchange[0])), exchanges)
+
+
 @pytest.fixture(scope="module")
 def plain(models):
     """Plain SGLang's replies, gathered before our server starts. It needs no flag to run on a CPU."""
@@ -125,17 +129,27 @@ def plain(models):
 
 
 @pytest.fixture(scope="module")
-def server(models, plain):
+def pipelined(models, plain):
+    """The same from two stages that follow every guess of the bare exit."""
+    flags = "--spec-mode", "spexis", "--pp-size", 2, "--spexis-drop-share", 0, *SIZES
+    with launch("--model-path", models.llama, *flags) as server:
+        replies = {name: replay(server, each) for name, each in plain.items()}
+        counts = server.status()["pipeline"]
+        assert min(counts["accepted"], counts["rejected"]) > 100
+        return replies
+
+
+@pytest.fixture(scope="module")
+def server(models, plain, pipelined):
     with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES) as server:
         yield server
 
 
 @pytest.mark.parametrize("name", cases(tokenizer().encode(" word" * 20)))
-def test_replies_equal_plain_sglangs(server, plain, name):
-    bodies, expected = zip(*plain[name], strict=True)
-    replies = concurrently(lambda body: essence(server.post("/generate", body)), bodies)
-    for reply, plain_reply in zip(replies, expected, strict=True):
-        assert reply == approximately(plain_reply)
+def test_replies_equal_plain_sglangs(server, plain, pipelined, name):
+    for (_, expected), pooled, staged in zip(plain[name], replay(server, plain[name]), pipelined[name], strict=True):
+        assert pooled == approximately(expected)
+        assert staged == approximately(expected)
 
 
 def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, tmp_path, pytestconfig):

@@ -1,35 +1,40 @@
 """The passes that a GPU would run, through SGLang's own graph runner and attention backends, on a CPU."""
 
+import os
 import pkgutil
 import random
+import subprocess
+import sys
 from itertools import count
 
 import pytest
 import torch
+import transformers
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
+from sglang_nebula.cluster.sites import new_meeting_place
 from sglang_nebula.core.messages import Sampling
+from sglang_nebula.heads.format import Base, HeadError, PredictorConfig, PredictorShape
+from sglang_nebula.heads.length import LengthPredictor
+from sglang_nebula.heads.storage import mark_tokens, save_head
 from sglang_nebula.srt.algorithm import NAME, algorithm_flags
 from sglang_nebula.srt.launcher.supported import MAX_DEPTH
+from sglang_nebula.srt.runner.heads import tap_exit
 from sglang_nebula.srt.runner.loading import load_runner
 from sglang_nebula.srt.runner.model import SrtModel
 from sglang_nebula.worker.model import Segment, decode_segments
 from sglang_nebula.worker.sequences import Sequence
 from support import gpu_stand_ins
-from support.models import teacher_forced
+from support.gpu_stand_ins import BACKENDS
+from support.models import VOCAB, teacher_forced
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the real thing in test_on_gpu"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
-BACKENDS = {
-    "fa3": "flashattention_backend:FlashAttentionBackend",
-    "flashinfer": "flashinfer_backend:FlashInferAttnBackend",
-    "triton": "triton_backend:TritonAttnBackend",
-}
 PREFIXES = [7, 20, 1]  # three requests, which a graph pads to four
 
 
@@ -59,7 +64,7 @@ def gpu_model(runner, monkeypatch):
         get_context().override("test", speculative_num_draft_tokens=width, speculative_num_steps=width and depth)
         algorithm = spec_info.SpeculativeAlgorithm.from_string(NAME if is_target else None)
         monkeypatch.setattr(runner, "spec_algorithm", algorithm)
-        backend_class = pkgutil.resolve_name(f"sglang.srt.layers.attention.{BACKENDS[backend]}")
+        backend_class = pkgutil.resolve_name(BACKENDS[backend])
         monkeypatch.setattr(runner, "_get_attention_backend", lambda: backend_class(runner))
         monkeypatch.setattr(runner, "attn_backend", backend_class(runner))
         if graphs:
@@ -139,6 +144,18 @@ def test_a_draft_replays_decode_graphs_also_when_it_is_two_tokens_behind(models,
         assert len(set(wrapper.plan_buffers[-4:])) == 4, "a step overwrote a plan that may not be uploaded yet"
 
 
+def test_two_stages_with_tied_embeddings_pass_hidden_states_between_their_graphs(models, pytestconfig):
+    place, environment = new_meeting_place(), os.environ | {"PYTHONPATH": str(pytestconfig.rootpath / "test")}
+    command = [sys.executable, "-m", "support.graph_stage", models.deep]
+    stages = [subprocess.Popen([*command, str(rank), str(place)], pass_fds=[place], env=environment) for rank in (0, 1)]
+    try:
+        assert [stage.wait(200) for stage in reversed(stages)] == [0, 0]
+    finally:
+        os.close(place)
+        for stage in stages:
+            stage.kill()
+
+
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
     ours, ngram = (spec_info.SpeculativeAlgorithm.from_string(name) for name in (NAME, "NGRAM"))
     create = spec_info.create_dummy_verify_input
@@ -147,3 +164,24 @@ def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
         assert (warm_up.is_verify_input(), warm_up.num_tokens_per_req, warm_up.custom_mask) == (True, width, None)
     assert type(create(ngram, torch.ones(1), 5, False)).__name__ == "NgramVerifyInput"
     assert create.__wrapped__(ours, torch.ones(1), 5, False) is None
+
+
+def test_a_targets_graphs_write_the_length_hints_of_its_own_predictor(models, runner, gpu_model, tmp_path):
+    """This leaves a hook on the runner, so it comes last."""
+    reference, base = transformers.AutoModel.from_pretrained(models.llama), Base("tiny", "llama", 64, 2, VOCAB, 1)
+    predictor, mark = LengthPredictor(64, PredictorShape()).eval(), reference.embed_tokens.weight[mark_tokens(base)]
+    predictor.cutoffs.copy_(predictor(torch.randn(100, 64)).quantile(0.7, dim=0))
+    config = PredictorConfig(base=base, shape=PredictorShape(), precisions=(1,) * 5)
+    save_head(tmp_path, config, predictor, mark * 1.1)
+    with pytest.raises(HeadError, match="other weights"):
+        tap_exit(runner, tmp_path)
+    save_head(tmp_path, config, predictor, mark)
+    hints = tap_exit(runner, tmp_path)
+
+    model, sequences = gpu_model("fa3", 4, graphs=True, is_target=True)
+    model.verify([Segment(each, at, each.tokens[at : at + 5]) for each, at in zip(sequences, PREFIXES, strict=True)])
+    for each, at in zip(sequences, PREFIXES, strict=True):
+        states = reference(torch.tensor([each.tokens[: at + 5]]), output_hidden_states=True).hidden_states[1][0]
+        expected = predictor.ends_within(states)
+        assert len(expected.unique()) > 1
+        assert hints._by_slot[each.slots[: at + 5]].tolist() == expected.tolist()

@@ -14,6 +14,12 @@ import torch
 from sglang.srt.layers.attention import flashinfer_backend
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
 
+BACKENDS = {
+    "fa3": "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend",
+    "flashinfer": "sglang.srt.layers.attention.flashinfer_backend:FlashInferAttnBackend",
+    "triton": "sglang.srt.layers.attention.triton_backend:TritonAttnBackend",
+}
+
 
 def causal_attention(queries, keys, values, scale):
     """`[tokens, heads, dim]` each, with the queries at the end of the context."""

@@ -33,12 +33,13 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
     def rise(section: str, field: str) -> float:
         return float(after[section][field] - before[section][field])
 
-    if steps := rise("pipeline", "steps"):
+    if after["pipeline"]["steps"]:
+        steps = rise("pipeline", "steps")
         accepted, started = rise("pipeline", "accepted"), rise("pipeline", "accepted") + rise("pipeline", "rejected")
         return (
-            f"Spexis: {steps / seconds:.1f} steps/s, {rise('pipeline', 'rows') / steps:.1f} rows and "
-            f"{rise('scheduler', 'rounds') / steps:.1f} tokens a step, acceptance {accepted / max(started, 1):.0%}, "
-            f"drop share {after['pipeline']['drop_share']:.2f}"
+            f"Spexis: {steps / seconds:.1f} steps/s, {rise('pipeline', 'rows') / max(steps, 1):.1f} rows and "
+            f"{rise('scheduler', 'rounds') / max(steps, 1):.1f} tokens a step, "
+            f"acceptance {accepted / max(started, 1):.0%}, drop share {after['pipeline']['drop_share']:.2f}"
         )
     earlier = {each["id"]: each for each in before["workers"]}
     parts = []

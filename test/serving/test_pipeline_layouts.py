@@ -1,0 +1,70 @@
+"""Other models and layouts of a pipeline, each on a server of its own."""
+
+import pytest
+
+from support.models import assert_target_chose, chat, small_prompt, smol
+from support.server import concurrently, launch, nebula_flags
+from support.training import train, write_questions
+
+SPEXIS = ("--spec-mode", "spexis", "--pp-size", 2, "--spexis-drop-share", 0)
+TIGHT = ("--max-total-tokens", 256, "--schedule-conservativeness", 0.01)
+QUESTIONS = ["Count from 1 to 20.", "List the days of the week.", "What is a prime number?", "Name three rivers."]
+
+
+def assert_exact(server, model, prompts, new_tokens):
+    """Every other one is seeded, and one more is aborted in their midst. Returns the retractions."""
+
+    def run(index):
+        options = {"temperature": 0.8 * (index % 2), "sampling_seed": index, "ignore_eos": True}
+        return server.generate(prompts[index], new_tokens, **options)
+
+    doomed = server.stream(prompts[0], 60, {"rid": "doomed"}, ignore_eos=True)
+    next(doomed)
+    abort = lambda: server.post("/abort_request", {"rid": "doomed"})  # noqa: E731
+    replies = concurrently(lambda index: run(index) if index < len(prompts) else abort(), range(len(prompts) + 1))[:-1]
+    assert list(doomed)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        assert_target_chose(model, prompt, reply["output_ids"], temperature=0.8 * (index % 2), seed=index)
+    return sum(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_plain_pipelining_serves_a_model_with_tied_embeddings(models):
+    with launch("--model-path", models.deep, "--pp-size", 2) as server:
+        replies = server.generate([small_prompt(9, index) for index in range(4)], 20)
+    for index, reply in enumerate(replies):
+        assert_target_chose(models.deep, small_prompt(9, index), reply["output_ids"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_real_model_is_exact_under_aborts_and_retraction(tmp_path, pytestconfig, has_adapter):
+    flags = ["--model-path", smol("135M"), *SPEXIS, *TIGHT, "--nebula-length-aware", "off"]
+    if has_adapter:
+        train("adapter", smol("135M"), pytestconfig.rootpath / "benchmark" / "prompts.jsonl", tmp_path, "--epochs", 1)
+        flags += ["--spexis-adapter", tmp_path]
+    with launch(*flags) as server:
+        assert assert_exact(server, smol("135M"), [chat(each) for each in QUESTIONS * 2], 50) > 0
+        assert server.status()["pipeline"]["accepted"] > 30 * has_adapter
+        server.wait_until_idle()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "flags"), [("deep", ("--tp-size", 2)), ("deep", ("--pp-size", 4)), ("qwen3", ("--tp-size", 2))]
+)
+def test_a_bare_exit_is_exact_with_tensor_parallelism_four_stages_or_qwen3(models, name, flags):
+    model = getattr(models, name)
+    with launch("--model-path", model, *SPEXIS, *TIGHT, "--nebula-length-aware", "off", *flags) as server:
+        assert assert_exact(server, model, [small_prompt(5, index) for index in range(8)], 60) > 0
+        assert server.status()["pipeline"]["accepted"] > 10
+        server.wait_until_idle()
+
+
+@pytest.mark.long
+def test_pools_delay_requests_by_a_predictor(models, tmp_path):
+    train("length", models.deep, write_questions(tmp_path / "data"), tmp_path / "length")
+    flags = *nebula_flags(models.deep, models.deep_tuned, 1, 1), "--nebula-length-predictor", tmp_path / "length"
+    with launch(*flags, *TIGHT) as server:
+        assert_exact(server, models.deep, [small_prompt(5, index) for index in range(8)], 60)
+        assert server.status()["scheduler"]["delayed_requests"] > 0
+        server.wait_until_idle()

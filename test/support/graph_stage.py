@@ -1,0 +1,57 @@
+"""`python -m support.graph_stage MODEL RANK MEETING_PLACE`: one of two stages, on each GPU backend's graphs."""
+
+import pkgutil
+import sys
+
+import pytest
+import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+from sglang_nebula.core.messages import Sampling
+from sglang_nebula.srt.runner.loading import load_runner
+from sglang_nebula.srt.runner.shard import SrtShard
+from sglang_nebula.worker.model import Segment, decode_segments
+from sglang_nebula.worker.sequences import Sequence
+from support import gpu_stand_ins
+from support.models import small_prompt, teacher_forced
+
+PREFIXES, STEPS = [7, 20, 1], 3  # three requests, which a graph pads to four
+
+
+def decode(runner, path, is_last, backend, patch):
+    sequences = [
+        Sequence(row, Sampling(), small_prompt(32, row + len(backend)), list(range(row, 100, 3))) for row in (1, 2, 3)
+    ]
+    shard = SrtShard(runner, 2)
+    prefills = [Segment(each, 0, each.tokens[:end]) for each, end in zip(sequences, PREFIXES, strict=True)]
+    if is_last:
+        shard.extend(prefills, score=False)
+    else:
+        shard.pass_on(prefills, is_prefill=True)
+
+    patch.setattr(runner, "attn_backend", pkgutil.resolve_name(backend)(runner))
+    patch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
+    patch.setattr(runner, "decode_cuda_graph_runner", DecodeCudaGraphRunner(runner))
+    for step in range(STEPS):
+        rows = [
+            Segment(each, at + step, [each.tokens[at + step]]) for each, at in zip(sequences, PREFIXES, strict=True)
+        ]
+        if is_last:
+            expected = [teacher_forced(path, each.sequence.tokens[: each.start + 1])[-1] for each in rows]
+            torch.testing.assert_close(decode_segments(shard, rows), torch.stack(expected), atol=1e-3, rtol=0)
+        else:
+            assert len(shard.pass_on(rows, is_prefill=False)[0]) == len(rows)
+    assert runner.decode_cuda_graph_runner.backend.replays == STEPS
+    torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    path, rank, place = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    sizes = {"max_total_tokens": 512, "max_running_requests": 4, "context_length": 64, "cuda_graph_bs_decode": [4]}
+    flags = {"model_path": path, "device": "cpu", "mem_fraction_static": 0.99, "pp_size": 2, **sizes}
+    runner = load_runner(flags, rank=rank, meeting_place=place)
+    for backend in gpu_stand_ins.BACKENDS.values():
+        with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+            gpu_stand_ins.install(patch)
+            decode(runner, path, rank == 1, backend, patch)
