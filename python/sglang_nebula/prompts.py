@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _USERS = ("human", "user")
 _MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM each
 
 
 class PromptFileError(ValueError):
@@ -67,7 +67,13 @@ def _records(text: str) -> Iterator[tuple[int, object]]:
         if text.startswith("]" if in_array else "[", position):
             position, in_array = after_space(position + 1), not in_array
             continue
-        record, end = decoder.raw_decode(text, position)
+        try:
+            record, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            # A record that is cut short fails only where the next one starts.
+            if (line := text.count("\n", 0, position) + 1) < error.lineno:
+                raise json.JSONDecodeError(f"in the record from line {line}, {error.msg}", text, error.pos) from None
+            raise
         yield position, record
         position = after_space(end)
         if in_array and text.startswith(",", position):
@@ -85,7 +91,7 @@ def _turns(record: object) -> list[tuple[str, str]] | None:
             turns = [(_USERS[0], words) for words in record["turns"]]
         else:
             turns = [
-                (turn.get("from", turn.get("role")).strip().lower(), turn["value" if "value" in turn else "content"])
+                (turn.get("from", turn.get("role")).strip().lower(), _words(turn))
                 for turn in record["conversations" if "conversations" in record else "conversation"]
             ]
     except (KeyError, TypeError, AttributeError):
@@ -93,3 +99,8 @@ def _turns(record: object) -> list[tuple[str, str]] | None:
     if not all(isinstance(words, str | None) for _, words in turns):
         return None
     return [(speaker, words or "") for speaker, words in turns]
+
+
+def _words(turn: dict[str, Any]) -> Any:
+    """A turn that has only a speaker is empty. One with other fields may have its text under a name we do not know."""
+    return None if len(turn) == 1 else turn["value" if "value" in turn else "content"]

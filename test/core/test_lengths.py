@@ -9,8 +9,6 @@ from msgspec.structs import replace
 from sglang_nebula.core.costs import Curve
 from sglang_nebula.core.forecast import Forecast, Outlook, generated
 from sglang_nebula.core.gate import Gate, gain
-from sglang_nebula.core.messages import Sampling
-from sglang_nebula.core.request import Request
 from support.pipeline import FLAT
 
 PRECISE = (1.0,) * 5
@@ -54,23 +52,23 @@ def test_the_gain_is_the_papers():
     assert gain(period=20, batch=2, prefill_ratio=1.1, delay=20, waits=[1]) < 1
 
 
-def admissible(capacity, waiting, *, ends_within=0, running=8, costs=FLAT):
-    requests = [Request(epoch, [0] * 100, [], 2000, Sampling(50), ends_within=ends_within) for epoch in range(running)]
-    return Gate(capacity, Forecast(1, PRECISE)).count_admissible(waiting, requests, 100 * running, 1.0, costs)
+def admits(capacity, newcomer, *, ends_within=0, batch=8, costs=FLAT):
+    running = [Outlook(100, 50, 1000, ends_within)] * batch
+    return Gate(capacity, Forecast(1, PRECISE)).admits(newcomer, running, batch, 100 * batch, 1.0, costs)
 
 
 def test_a_request_that_fits_now_waits_if_it_would_evict_others():
     newcomer = Outlook(400, 0, 1000)
-    assert admissible(1300, [newcomer]) == 0
-    assert admissible(1300, [newcomer], ends_within=8) == 1
-    assert admissible(2300, [newcomer] * 3) == 2
+    assert not admits(1300, newcomer)
+    assert admits(1300, newcomer, ends_within=8)
+    assert admits(1800, newcomer)
 
 
 def test_a_request_is_admitted_when_a_short_eviction_costs_less_than_the_wait():
     cheap_prefill = replace(FLAT, prefill=Curve((1,), (1e-6,)))
-    counts = [admissible(803 + 9 * 62, [Outlook(3, 0, 1000)], costs=costs) for costs in (FLAT, cheap_prefill)]
-    assert counts == [0, 1]
+    assert not admits(803 + 9 * 62, Outlook(3, 0, 1000))
+    assert admits(803 + 9 * 62, Outlook(3, 0, 1000), costs=cheap_prefill)
 
 
 def test_nothing_waits_for_an_empty_server():
-    assert admissible(100, [Outlook(99, 0, 1000)], running=0) == 1
+    assert admits(100, Outlook(99, 0, 1000), batch=0)

@@ -110,6 +110,18 @@ def test_no_rejected_guess_reaches_the_prefix_cache(models, server):
     assert reply["meta_info"]["cached_tokens"] == len(prompt) - 18
 
 
+def test_requests_that_share_most_of_the_memory_as_a_prefix_are_not_delayed_for_it(models, server):
+    prefix, before = small_prompt(KV_TOKENS * 2 // 3, 11), server.status()["scheduler"]["delayed_requests"]
+    first = server.stream(prefix, 40, ignore_eos=True)
+    next(first)
+    replies = server.generate([[*prefix, tail] for tail in (30, 31, 32)], 5)
+    assert server.status()["scheduler"]["delayed_requests"] == before
+    assert server.status()["requests"]["active"] == 1
+    first.close()
+    assert_target_chose(models.deep, [*prefix, 32], replies[2]["output_ids"])
+    server.wait_until_idle()
+
+
 def test_requests_are_delayed_and_retracted_when_memory_runs_out_and_all_finish_correctly(models, server):
     def run(seed):
         options = {"temperature": seed % 2, "sampling_seed": seed, "logit_bias": {"2": -100}}

@@ -102,8 +102,30 @@ def test_files_saved_in_other_ways_give_the_same_weights(run, reports, folder, t
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
+def test_a_run_that_ran_out_of_memory_keeps_its_replies_for_smaller_batches(run, tmp_path, monkeypatch):
+    original, sizes = Teacher.answer, []
+
+    def answer(teacher, prompts, *args):
+        sizes.append(len(prompts))
+        if sizes == [32] * 2:
+            raise torch.OutOfMemoryError
+        return original(teacher, prompts, *args)
+
+    monkeypatch.setattr(Teacher, "answer", answer)
+    with pytest.raises(SystemExit, match="lower --batch-size"):
+        run("length", tmp_path, cache=())
+    (shard,) = tmp_path.glob("replies/replies-*")
+    (damaged := shard.with_name("replies-999.safetensors")).write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(SystemExit, match=r"replies-999\.safetensors is damaged"):
+        run("length", tmp_path, cache=())
+    damaged.unlink()
+    run("length", tmp_path, "--batch-size", 26, cache=())
+    assert sizes[2:] == [26, 26]
+
+
 def test_empty_turns_are_passed_over(tmp_path):
-    (tmp_path / "data").write_text('{"turns": []}\n{"turns": [" ", null, "a"]}\n\n{"turns": [""]}\n')
+    lines = ['{"turns": []}', '{"turns": [" ", null, "a"]}', "", '\ufeff{"conversations": [{"from": "human"}]}']
+    (tmp_path / "data").write_text("\n".join(lines), "utf-8")
     assert [each.prompt for each in read_exchanges(tmp_path / "data")] == ["a"]
 
 
@@ -111,6 +133,7 @@ def test_empty_turns_are_passed_over(tmp_path):
     ("data", "options", "message"),
     [
         (b'{"turns": ["a"]}\r\n\r\n{"turns": ["b"}\r\n', [], "line 3"),
+        (b'{"turns": ["a"]}\n{"turns": ["b"]\n\n{"turns": ["c"]}', [], "record from line 2"),
         (b'[\n{"turns": ["a"]},\n{"text": "b"}\n]', [], "line 3 of"),
         (b'{"turns": ["a"]}\n{"turns": ["caf\xe9"]}', [], "line 2 of .* UTF-8"),
         (b'{"turns": ["a"]}', [], "needs 7 different prompts, and has 1"),
@@ -132,8 +155,10 @@ def test_replies_of_another_model_of_the_same_shape_are_not_reused(models, run, 
         run("adapter", tmp_path, model=models.deep_tuned)
 
 
-def test_trained_weights_are_never_overwritten(run, reports, folder, tmp_path):
-    shutil.copytree(folder / "adapter", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("other", ["config.json", "optimizer.pt"])
+def test_trained_weights_are_never_overwritten(run, reports, folder, tmp_path, other):
+    shutil.copy(folder / "adapter" / WEIGHTS, tmp_path)
+    (tmp_path / other).touch()
     with pytest.raises(SystemExit, match="already holds a model"):
         run("length", tmp_path)
     assert (tmp_path / WEIGHTS).read_bytes() == (folder / "adapter" / WEIGHTS).read_bytes()

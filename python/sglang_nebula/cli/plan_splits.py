@@ -10,6 +10,7 @@ from sglang_nebula.profiles.splitting import INTERCONNECTS
 from sglang_nebula.sim.scenario import Layout
 from sglang_nebula.sim.splits import Estimate, compare_splits
 
+_ONE_MACHINE = 8  # devices
 _HEADER = ["", "stages", "ranks each", "running", "drop share", "tokens/s", "ms/token"]
 
 
@@ -24,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, profile: PairProfile) -> Output:
     if args.devices == 1 or profile.device != "cuda":
         return None, ""
+    if args.devices > _ONE_MACHINE:
+        return None, f"To compare ways to split one target, plan for one machine: {_ONE_MACHINE} devices at most."
     estimates = compare_splits(
         profile, args.devices, workload_from(args), args.interconnect, args.guess_accuracy, args.max_time_per_token
     )
@@ -34,7 +37,8 @@ def run(args: argparse.Namespace, profile: PairProfile) -> Output:
     lines = [
         f"One target on all devices: {best.method} wins.",
         f"ESTIMATED by a cost model, for {args.interconnect} and a guess accuracy of {args.guess_accuracy:g}. It "
-        "leaves prefill out, so compare these rows only with each other.",
+        f"{'gives each its capacity, whatever --rate says, and ' * bool(args.rate)}leaves prefill out, so compare "
+        "these rows only with each other.",
         "",
         table([_HEADER, *map(_row, estimates)]),
         "",
@@ -54,4 +58,6 @@ def _command(best: Estimate, profile: PairProfile) -> str:
     flags: dict[str, object] = {"model-path": profile.target.model, "pp-size": best.stages, "tp-size": best.tp_size}
     if best.method.endswith("SP"):
         flags |= {"spec-mode": "spexis", "spexis-adapter": "ADAPTER"}
+    if best.method == "SP":
+        flags["spexis-drop-share"] = "0"
     return server_command(flags | {"max-running-requests": best.running})

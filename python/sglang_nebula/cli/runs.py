@@ -123,6 +123,16 @@ def _render(summary: Summary) -> str:
         ["time to first token, ms", f"{summary.time_to_first_token_ms:,.1f}"],
         ["time per token, ms", f"{summary.time_per_token_ms:,.1f}"],
         ["p99 time per token, ms", f"{summary.p99_time_per_token_ms:,.1f}"],
+    ]
+    if pipeline := summary.pipeline:
+        overall += [
+            ["effective batch", f"{pipeline.effective_batch:,.1f}"],
+            ["rows a step", f"{pipeline.mean_rows:,.1f}"],
+            ["acceptance", "-" if pipeline.acceptance is None else f"{pipeline.acceptance:.1%}"],
+            ["recomputed tokens", f"{pipeline.recomputed_tokens:,}"],
+        ]
+        return f"{heading}, with ESTIMATED costs of stages\n\n{table(overall)}"
+    overall += [
         ["SM-weighted utilisation", "unknown" if summary.sm_utilization is None else f"{summary.sm_utilization:.1%}"],
         ["service fraction", f"{summary.service_fraction:.1%}"],
         ["KV restored, GB", f"{summary.restored_bytes / 1e9:,.1f}"],
@@ -136,14 +146,6 @@ def _render(summary: Summary) -> str:
             ["  p99 time per token, ms", f"{own.p99_time_per_token_ms:,.1f}"],
             ["  longest wait for a token, ms", f"{own.longest_wait_ms:,.1f}"],
         ]
-    if pipeline := summary.pipeline:
-        overall[-2:] = [
-            ["effective batch", f"{pipeline.effective_batch:,.1f}"],
-            ["rows a step", f"{pipeline.mean_rows:,.1f}"],
-            ["acceptance", "-" if pipeline.acceptance is None else f"{pipeline.acceptance:.1%}"],
-            ["recomputed tokens", f"{pipeline.recomputed_tokens:,}"],
-        ]
-        return f"{heading}, with ESTIMATED costs of stages\n\n{table(overall)}"
     labels = {
         "mean_batch": "mean batch",
         "mean_compute_ms": "mean compute, ms",

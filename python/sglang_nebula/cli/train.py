@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sglang_nebula.cli.options import Output, count, positive, share, table
-from sglang_nebula.heads.format import CONFIG, WEIGHTS
+from sglang_nebula.heads.format import CHECKPOINT, CONFIG, WEIGHTS
 from sglang_nebula.prompts import read_exchanges
 from sglang_nebula.train.errors import TrainingError
 
@@ -46,7 +46,9 @@ def run(args: argparse.Namespace) -> Output:
     if args.precision is not None and args.head != "length":
         raise TrainingError("--precision is for `train length`")
     # Weights with no config may be ours, from a run that was stopped as it ended. That left its checkpoint too.
-    if (args.output / CONFIG).exists() or ((args.output / WEIGHTS).exists() and not any(args.output.glob("*.pt"))):
+    if (args.output / CONFIG).exists() or (
+        (args.output / WEIGHTS).exists() and not (args.output / CHECKPOINT).exists()
+    ):
         raise TrainingError(f"{args.output} already holds a model: choose another --output")
     texts = [exchange.prompt for path in args.data for exchange in read_exchanges(path)]
     # Only this subcommand needs torch, which is slow to import.
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> Output:
         rows = [["tokens left, at most", "share of tokens", "precision", "recall"]]
         for horizon, *shares in map(msgspec.structs.astuple, report.horizons):
             rows.append([str(horizon), *("-" if each is None else f"{each:.1%}" for each in shares)])
-    (args.output / fitting.CHECKPOINT).unlink()
+    (args.output / CHECKPOINT).unlink()
     if not args.cache:
         corpus.remove(args.output / "replies")
 

@@ -1,7 +1,6 @@
 """Length-aware admission: a request waits when taking it now is predicted to cost more, in evictions, than it gains."""
 
-from collections.abc import Collection, Iterable, Sequence
-from operator import add
+from collections.abc import Iterable, Sequence
 
 from sglang_nebula.core.costs import Profile
 from sglang_nebula.core.forecast import WINDOW, Forecast, Outlook
@@ -31,28 +30,17 @@ class Gate:
         self._capacity = capacity
         self._refused: object = None
 
-    def count_admissible(
-        self, waiting: Iterable[Outlook], running: Collection[Request], held: int, accuracy: float, costs: Profile
-    ) -> int:
-        """How many of `waiting` to admit, in order. `running` have `held` tokens of KV between them."""
-        admitted: list[Outlook] = []
-        memory = None
-        for newcomer in waiting:
-            batch, taken = len(running) + len(admitted), sum(each.length for each in admitted)
-            if batch and held + taken + newcomer.length + (batch + 1) * WINDOW > self._capacity:
-                # The answer stands until a request comes or goes, or all have grown by a token.
-                if (state := (newcomer, batch, (held + taken) // batch)) == self._refused:
-                    break
-                if memory is None:
-                    memory = self.forecast.memory(map(outlook, running), accuracy, held)
-                    memory = list(map(add, memory, self.forecast.memory(admitted, accuracy)))
-                own = self.forecast.memory([newcomer], accuracy)
-                if self._gain(newcomer, own, memory, batch, accuracy, costs) > 1:
-                    self._refused = state
-                    break
-                memory = list(map(add, memory, own))
-            admitted.append(newcomer)
-        return len(admitted)
+    def admits(
+        self, newcomer: Outlook, running: Iterable[Outlook], batch: int, held: int, accuracy: float, costs: Profile
+    ) -> bool:
+        """There are `batch` of `running`, with `held` tokens of KV between them."""
+        if not batch or held + newcomer.length + (batch + 1) * WINDOW <= self._capacity:
+            return True
+        # A refusal stands until a request comes or goes, or all have grown by a token.
+        if (state := (newcomer, batch, held // batch)) != self._refused:
+            own, memory = self.forecast.memory([newcomer], accuracy), self.forecast.memory(running, accuracy, held)
+            self._refused = state if self._gain(newcomer, own, memory, batch, accuracy, costs) > 1 else None
+        return self._refused is None
 
     def _gain(
         self, newcomer: Outlook, own: list[float], memory: list[float], batch: int, accuracy: float, costs: Profile

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CHECKPOINT = "checkpoint.pt"  # only until training ends
 
 Count = Annotated[int, Meta(gt=0, le=1 << 24)]
 Share = Annotated[float, Meta(ge=0, le=1)]

@@ -91,11 +91,12 @@ class PipelineHost:
         running = core.requests.values()
         places = self._reserve.count_admissible(waiting, map(outlook, running), free)
         self._is_full = not places
-        if self._gate:
-            held = self._capacity - free
-            places = self._gate.count_admissible(waiting[:places], running, held, core.accuracy, self._costs)
         for newcomer in waiting[:places]:
             if not core.wants_prefill:
+                break
+            held, others = self._capacity - len(self._free) - self._absent, map(outlook, running)
+            if self._gate and not self._gate.admits(newcomer, others, len(running), held, core.accuracy, self._costs):
+                self._is_full = True
                 break
             job, epoch = self._waiting.popleft(), next(self._epochs)
             pages = [self._free.pop() for _ in range(newcomer.length)]

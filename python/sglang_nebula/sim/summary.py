@@ -56,7 +56,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     time_per_token_ms: float
     p99_time_per_token_ms: float  # of the requests' means
     sm_utilization: float | None  # Eq. H.1, if the profile has SM activity
-    service_fraction: float  # Eq. H.2
+    service_fraction: float | None  # Eq. H.2, but not of a pipeline, where a request is in several batches at once
     restored_bytes: int
     migrations: int
     draft: StageSummary | None
@@ -78,8 +78,7 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
     passes = [(each, seconds) for each in records.passes if (seconds := inside(each.start, each.end))]
     rounds = sum(each.rounds * inside(each.start, each.end) / (each.end - each.start) for each in verifications)
     waiting_s = sum(inside(life.arrived_at, life.ended_at) for life in (*lives, *records.own_lives))
-    # A pipeline's passes are those of its last stage.
-    stages = scenario.layout.pp_size if scenario.layout.is_pipeline else 1
+    served_s = sum(seconds * each.size for each, seconds in passes)
     mean_ms, p99_ms = _time_per_token_ms(lives)
     return Summary(
         method=method,
@@ -93,7 +92,7 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
         time_per_token_ms=mean_ms,
         p99_time_per_token_ms=p99_ms,
         sm_utilization=None if records.counters else _sm_utilization(scenario, passes, end - start),
-        service_fraction=stages * sum(seconds * each.size for each, seconds in passes) / waiting_s,
+        service_fraction=None if records.counters else served_s / waiting_s,
         restored_bytes=records.restored_bytes,
         migrations=records.migrations,
         draft=_summarize_stage([each for each, _ in passes if each.stage is Stage.DRAFT]),

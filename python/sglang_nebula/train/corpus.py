@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
@@ -18,7 +18,7 @@ from sglang_nebula.train.teacher import Reply, Teacher
 MIN_PROMPTS = 7
 # Of every `MIN_PROMPTS` prompts in the order of their hashes, one is held out and one calibrates.
 _HELD_OUT, _CALIBRATES = 0, 1
-_MANIFEST = "corpus.safetensors"
+_MANIFEST, _SHARDS = "corpus.safetensors", "replies-*.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +62,14 @@ def choose_prompts(texts: list[str], teacher: Teacher, limits: Limits) -> list[l
 
 
 def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: Path) -> Corpus:
-    settings = [prompts, teacher.base.describe(), teacher.base.exit_layer, limits.max_new_tokens, limits.batch_size]
+    settings = [prompts, teacher.base.describe(), teacher.base.exit_layer, limits.max_new_tokens]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     _claim(folder, digest, teacher.mark)
-    by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))  # for little padding
-    entries: dict[int, Entry] = {}
+    entries = _stored(folder)
+    # By length, for little padding.
+    missing = sorted(set(range(len(prompts))) - set(entries), key=lambda number: (len(prompts[number]), number))
     tokens = 0
-    with tqdm(total=len(prompts), desc="Generating replies", unit="prompt", mininterval=2) as bar:
+    with tqdm(None, "Generating replies", len(prompts), initial=len(entries), unit="prompt", mininterval=2) as bar:
 
         def count(new: int) -> None:
             nonlocal tokens
@@ -76,11 +77,16 @@ def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: 
             bar.set_postfix(tokens=tokens, refresh=False)
             bar.update(0)
 
-        for first in range(0, len(prompts), limits.batch_size):
-            numbers, shard = by_length[first : first + limits.batch_size], folder / f"replies-{first}.safetensors"
-            if not shard.exists():
+        for first in range(0, len(missing), limits.batch_size):
+            numbers, shard = (
+                missing[first : first + limits.batch_size],
+                folder / f"replies-{missing[first]}.safetensors",
+            )
+            try:
                 replies = teacher.answer([prompts[number] for number in numbers], limits.max_new_tokens, count)
-                _write(shard, dict(zip(numbers, replies, strict=True)))
+            except torch.OutOfMemoryError as error:
+                raise TrainingError("the GPU is out of memory: resume with a lower --batch-size") from error
+            _write(shard, dict(zip(numbers, replies, strict=True)))
             entries |= {number: Entry(shard, number) for number in numbers}
             bar.update(len(numbers))
             bar.miniters = 0  # or it would skip the updates of the token count
@@ -92,10 +98,21 @@ def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: 
 
 
 def remove(folder: Path) -> None:
-    for path in [*folder.glob("replies-*.safetensors"), folder / _MANIFEST]:
+    for path in [*folder.glob(_SHARDS), folder / _MANIFEST]:
         path.unlink()
     if not any(folder.iterdir()):
         folder.rmdir()
+
+
+def _stored(folder: Path) -> dict[int, Entry]:
+    entries: dict[int, Entry] = {}
+    for shard in folder.glob(_SHARDS):
+        try:
+            with safe_open(shard, "pt") as file:
+                entries |= {number: Entry(shard, number) for number in (int(key.split(".")[0]) for key in file.keys())}  # noqa: SIM118
+        except SafetensorError as error:
+            raise TrainingError(f"{shard} is damaged: delete it, and its replies are generated again") from error
+    return entries
 
 
 def _write(shard: Path, replies: dict[int, Reply]) -> None:
@@ -106,12 +123,16 @@ def _write(shard: Path, replies: dict[int, Reply]) -> None:
 
 def _claim(folder: Path, digest: str, mark: torch.Tensor) -> None:
     manifest = folder / _MANIFEST
-    if not manifest.exists():
+    if not any(folder.glob(_SHARDS)):
         folder.mkdir(parents=True, exist_ok=True)
         with written_whole(manifest) as path:
             save_file({digest: mark}, path)
-    elif (stored := load_file(manifest).get(digest)) is None or not same_mark(stored, mark):
+    try:
+        stored = load_file(manifest).get(digest)
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(f"{manifest} is damaged or missing: delete {folder}") from error
+    if stored is None or not same_mark(stored, mark):
         raise TrainingError(
             f"{folder} holds replies for another model, exit layer, prompts or limits: repeat the command that made "
-            "them, or choose another folder"
+            "them, or delete that folder"
         )

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from sglang_nebula.heads.format import CHECKPOINT
 from sglang_nebula.heads.storage import written_whole
 from sglang_nebula.train.corpus import Entry
 from sglang_nebula.train.errors import TrainingError
 from sglang_nebula.train.teacher import Reply
 
-CHECKPOINT = "checkpoint.pt"
 _SAVE_EVERY_S = 20.0
 _WARM_UP = 0.05
 _WEIGHT_DECAY = 0.05

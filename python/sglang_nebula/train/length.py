@@ -36,7 +36,10 @@ class LengthReport(Struct):
 
 def train_length(teacher: Teacher, corpus: Corpus, schedule: Schedule, folder: Path, precision: float) -> LengthReport:
     if not any(entry.read(torch.device("cpu")).has_ended for entry in corpus.training):
-        raise TrainingError("no reply ended within --max-new-tokens, so there is no length to learn: raise it")
+        raise TrainingError(
+            "no reply ended within --max-new-tokens, so there is no length to learn: raise it, and delete the replies "
+            f"in {corpus.training[0].shard.parent}"
+        )
     shape = PredictorShape()
     torch.manual_seed(schedule.seed)
     predictor = LengthPredictor(teacher.base.hidden_size, shape).to(teacher.device)

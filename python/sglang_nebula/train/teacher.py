@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from sglang_nebula.heads.exit_state import unit_rms
 from sglang_nebula.heads.format import Base
@@ -107,5 +108,5 @@ class Teacher:
     def _read(self, kind: Any, **options: Any) -> Any:
         try:
             return kind.from_pretrained(self._path, **self._options, **options)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise TrainingError(f"cannot load {self._path}: {str(error).strip().splitlines()[0]}") from error

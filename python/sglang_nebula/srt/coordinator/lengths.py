@@ -1,19 +1,18 @@
-"""Length-aware admission, on SGLang's queue. It only ever holds back what SGLang might have admitted."""
+"""Length-aware admission, as a last check on each request that SGLang is about to admit."""
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH
+from sglang.srt.managers.schedule_policy import AddReqResult
 
 from sglang_nebula.core.forecast import Forecast, Outlook
-from sglang_nebula.core.gate import Gate
+from sglang_nebula.core.gate import Gate, outlook
 from sglang_nebula.core.messages import TARGET
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.srt.coordinator.fleet import Fleet
-
-_LOOK_AHEAD = 64  # requests of the queue
 
 
 class LengthAware:
@@ -28,22 +27,38 @@ class LengthAware:
         if not isinstance(req.finished_reason, FINISH_ABORT | FINISH_LENGTH):
             self._gate.forecast.observe(len(req.output_ids))
 
-    def places(self, queue: Sequence[Any], held: int) -> int:
-        """How many of `queue` may start now, when running requests hold `held` tokens."""
+    def admits(self, req: Any, chosen: Sequence[Any], held: int) -> bool:
+        """`chosen` are admitted but not started. `held` tokens include their cached prefixes, and that of `req`."""
         core = self._core
         target = next((worker for worker in core.workers.values() if worker.spec.stage is TARGET), None)
         if target is None:
-            return len(queue)
+            return True
         # In the pools, an iteration is a token.
         accuracy = core.accuracy if isinstance(core, PipelineScheduler) else 1.0
-        waiting = map(_outlook, islice(queue, _LOOK_AHEAD))
-        count = self._gate.count_admissible(waiting, core.requests.values(), held, accuracy, target.spec.profile)
-        if count == 0 and queue[0] not in self._delayed:
-            self._delayed.add(queue[0])
-            core.counters.delayed_requests += 1
-        return count
+        ahead = [_outlook(each) for each in chosen]
+        running, batch = chain(map(outlook, core.requests.values()), ahead), len(core.requests) + len(ahead)
+        held += sum(each.length for each in ahead)
+        if self._gate.admits(_outlook(req), running, batch, held, accuracy, target.spec.profile):
+            return True
+        core.counters.delayed_requests += req not in self._delayed
+        self._delayed.add(req)
+        return False
+
+
+def gated(adder_class: Any, admits: Callable[[Any, Sequence[Any]], bool]) -> Any:
+    """One of SGLang's PrefillAdders that also asks `admits`. A refusal, like its own, stands until memory is freed."""
+
+    class Gated(adder_class):
+        def _select_prefill_admission(self, req: Any, **options: Any) -> Any:
+            admission = super()._select_prefill_admission(req, **options)
+            if isinstance(admission, AddReqResult) or admits(req, self.can_run_list):
+                return admission
+            return AddReqResult.NO_TOKEN
+
+    return Gated
 
 
 def _outlook(req: Any) -> Outlook:
+    """Of what it adds to its cached prefix."""
     output = len(req.output_ids)
-    return Outlook(req.seqlen, output, req.sampling_params.max_new_tokens - output)
+    return Outlook(req.seqlen - req.prefix_len, output, req.sampling_params.max_new_tokens - output)

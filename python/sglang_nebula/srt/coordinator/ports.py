@@ -137,11 +137,11 @@ class TwoPortScheduler(BoundedScheduler):
         ):
             yield
 
-    def next_batch(self, most: float) -> Any:
-        """Of the port whose queue is shown. Reaching `most`, or its own limit, must not stop a later batch."""
-        was_full, self._places = self.running_batch.batch_is_full, min(self._places_left(), most)
+    def next_batch(self) -> Any:
+        """Of the port whose queue is shown. Its reaching its own limit must not stop the other."""
+        was_full, self._places = self.running_batch.batch_is_full, self._places_left()
         batch = self.get_new_batch_prefill(self.running_batch).batch_to_run
-        if self.waiting_queue and self._places <= len(batch.reqs if batch else ()):
+        if self._service and self.waiting_queue and self._places <= len(batch.reqs if batch else ()):
             self.running_batch.batch_is_full = was_full
         return batch
 

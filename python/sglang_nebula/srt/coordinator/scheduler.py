@@ -8,6 +8,7 @@ import gc
 import logging
 import math
 import time
+from collections.abc import Sequence
 from http import HTTPStatus
 from itertools import count, filterfalse
 from random import Random
@@ -26,7 +27,7 @@ from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.followers import Followers
 from sglang_nebula.srt.coordinator.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
-from sglang_nebula.srt.coordinator.lengths import LengthAware
+from sglang_nebula.srt.coordinator.lengths import LengthAware, gated
 from sglang_nebula.srt.coordinator.metrics import Metrics
 from sglang_nebula.srt.coordinator.monitor import Monitor
 from sglang_nebula.srt.coordinator.ports import TwoPortScheduler, author_of
@@ -50,6 +51,7 @@ class Coordinator(TwoPortScheduler):
         self._lengths = LengthAware(fleet) if self.core.policy.length_aware else None
         self._epochs = count(1)
         super().__init__(server_args, port_args, fleet.deployment.draft_service, draft_port_args)
+        self._adder_class = gated(super().get_prefill_adder_class(), self._admits_by_length)
         self._seeds = Random(self.random_seed)
         self.running_batch = LiveBatch.init_new(
             [],
@@ -126,6 +128,9 @@ class Coordinator(TwoPortScheduler):
         if req in self._epoch_of:
             self._forget(req)
         super()._add_request_to_queue(req, is_retracted)
+
+    def get_prefill_adder_class(self) -> Any:
+        return self._adder_class
 
     def handle_rpc_request(self, recv_req: Any) -> Any:
         return self._admin.answer(recv_req)
@@ -225,20 +230,16 @@ class Coordinator(TwoPortScheduler):
         followers = self._followers.among(queue) if queue and not self.tree_cache.disable else []
         if followers:
             self.waiting_queue = list(filterfalse(set(followers).__contains__, queue))
-        batch = self.next_batch(self._places_by_length())
+        batch = self.next_batch()
         self.waiting_queue[:0] = followers
         return batch
 
-    def _places_by_length(self) -> float:
-        queue = self.waiting_queue
-        if not (self._lengths and queue) or (self.running_batch.batch_is_full and not self.enable_priority_scheduling):
-            return math.inf
+    def _admits_by_length(self, req: Any, chosen: Sequence[Any]) -> bool:
         # One that outranks a running request may take its place.
-        if self.enable_priority_scheduling and min(map(self._rank, queue)) < max(
-            (request.rank for request in self.core.requests.values()), default=-math.inf
-        ):
-            return math.inf
-        return self._lengths.places(queue, self._held_tokens())
+        ranks = (request.rank for request in self.core.requests.values())
+        if self.enable_priority_scheduling and self._rank(req) < max(ranks, default=-math.inf):
+            return True
+        return not self._lengths or self._lengths.admits(req, chosen, self._held_tokens())
 
     def _rank(self, req: Any) -> int:
         return int(req.priority if self.schedule_low_priority_values_first else -req.priority)

@@ -43,6 +43,7 @@ _REFUSED_VARIABLES = (
     "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING",
     "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS",
 )
+_REFUSED_IN_A_PIPELINE = ("SGLANG_ENABLE_WEIGHT_LOADER_V2",)  # it leaves a last stage's tied head unloaded
 
 
 def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:
@@ -50,7 +51,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     mode = server_args.spec_mode
     if version("sglang") != _SGLANG_VERSION:
         raise LaunchError(f"--spec-mode {mode} needs sglang {_SGLANG_VERSION}, not {version('sglang')}")
-    for name in _REFUSED_VARIABLES:
+    for name in _REFUSED_VARIABLES + _REFUSED_IN_A_PIPELINE * (mode == "spexis"):
         if getattr(envs, name).get():
             raise LaunchError(f"{name} is not supported with --spec-mode {mode}")
     depth = check_flags(server_args)
