@@ -34,10 +34,10 @@ def server(models, trained):
     flags = [
         *("--model-path", models.deep, "--spec-mode", "spexis", "--pp-size", 4, "--spexis-drop-share", 0.1),
         *("--spexis-adapter", folder / "adapter", "--nebula-length-predictor", folder / "length"),
-        *("--max-total-tokens", KV_TOKENS, "--schedule-conservativeness", 0.01, "--chunked-prefill-size", 32),
+        *("--max-total-tokens", KV_TOKENS, "--chunked-prefill-size", 32),
         *("--forward-hooks", json.dumps(sabotage.HOOKS), "--enable-metrics", "--max-running-requests", 12),
     ]
-    with launch(*flags) as server:
+    with launch(*flags, SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1") as server:
         yield server
 
 

@@ -7,8 +7,11 @@ from support.server import concurrently, launch, nebula_flags
 from support.training import train, write_questions
 
 SPEXIS = ("--spec-mode", "spexis", "--pp-size", 2, "--spexis-drop-share", 0)
-TIGHT = ("--max-total-tokens", 256, "--schedule-conservativeness", 0.01)
 QUESTIONS = ["Count from 1 to 20.", "List the days of the week.", "What is a prime number?", "Name three rivers."]
+
+
+def tight(*flags):
+    return launch(*flags, "--max-total-tokens", 256, SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1")
 
 
 def assert_exact(server, model, prompts, new_tokens):
@@ -38,11 +41,11 @@ def test_plain_pipelining_serves_a_model_with_tied_embeddings(models):
 @pytest.mark.long
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_real_model_is_exact_under_aborts_and_retraction(tmp_path, pytestconfig, has_adapter):
-    flags = ["--model-path", smol("135M"), *SPEXIS, *TIGHT, "--nebula-length-aware", "off"]
+    flags = ["--model-path", smol("135M"), *SPEXIS, "--nebula-length-aware", "off"]
     if has_adapter:
         train("adapter", smol("135M"), pytestconfig.rootpath / "benchmark" / "prompts.jsonl", tmp_path, "--epochs", 1)
         flags += ["--spexis-adapter", tmp_path]
-    with launch(*flags) as server:
+    with tight(*flags) as server:
         assert assert_exact(server, smol("135M"), [chat(each) for each in QUESTIONS * 2], 50) > 0
         assert server.status()["pipeline"]["accepted"] > 30 * has_adapter
         server.wait_until_idle()
@@ -54,7 +57,7 @@ def test_a_real_model_is_exact_under_aborts_and_retraction(tmp_path, pytestconfi
 )
 def test_a_bare_exit_is_exact_with_tensor_parallelism_four_stages_or_qwen3(models, name, flags):
     model = getattr(models, name)
-    with launch("--model-path", model, *SPEXIS, *TIGHT, "--nebula-length-aware", "off", *flags) as server:
+    with tight("--model-path", model, *SPEXIS, "--nebula-length-aware", "off", *flags) as server:
         assert assert_exact(server, model, [small_prompt(5, index) for index in range(8)], 60) > 0
         assert server.status()["pipeline"]["accepted"] > 10
         server.wait_until_idle()
@@ -64,7 +67,7 @@ def test_a_bare_exit_is_exact_with_tensor_parallelism_four_stages_or_qwen3(model
 def test_pools_delay_requests_by_a_predictor(models, tmp_path):
     train("length", models.deep, write_questions(tmp_path / "data"), tmp_path / "length")
     flags = *nebula_flags(models.deep, models.deep_tuned, 1, 1), "--nebula-length-predictor", tmp_path / "length"
-    with launch(*flags, *TIGHT) as server:
+    with tight(*flags) as server:
         assert_exact(server, models.deep, [small_prompt(5, index) for index in range(8)], 60)
         assert server.status()["scheduler"]["delayed_requests"] > 0
         server.wait_until_idle()
