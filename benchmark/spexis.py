@@ -1,37 +1,49 @@
-"""Print the simulated tables of docs/results.md on speculation inside a pipeline.
+"""Print the tables of docs/results.md on speculation inside a pipeline.
 
-    python benchmark/spexis.py [equations] [breakdown] [tensor] [admission]
+    python benchmark/spexis.py [equations] [breakdown] [tensor] [admission] [turnaround]
 
-The costs are estimates for Llama-3.3-70B, from its shape and data sheets.
+All but the last are simulated, on costs that are estimated from the models' shapes and from data sheets. The last
+runs a real server, and needs an otherwise idle machine.
 """
 
+import json
+import tempfile
 from dataclasses import replace
+from functools import cache
+from itertools import product
+from pathlib import Path
 from statistics import fmean
+from typing import get_args
 
+import psutil
+import requests
 from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.core.pipeline.steady import effective_batch
 from sglang_nebula.profiles.estimate import DATA_SHEETS, DataSheet, Shape, estimate_profile
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.sim.scenario import Layout, LengthAware, Scenario, Workload
 from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.sweep.servers import launched
 
 LLAMA_70B = Shape("Llama-3.3-70B", 80, 70_600_000_000, 141_200_000_000, 327_680)
 LLAMA_1B = Shape("Llama-3.2-1B", 16, 1_240_000_000, 2_480_000_000, 32_768)  # a profile must have a draft
+QWEN_32B = Shape("Qwen3-32B", 64, 32_800_000_000, 65_600_000_000, 262_144)
 RTX_PRO_6000 = DataSheet("RTX PRO 6000", 96, 1792, 504, 64)
 TWO_CARDS = estimate_profile(LLAMA_1B, LLAMA_70B, RTX_PRO_6000, depth=1, target_devices=2)
 ACCURACY = 0.78
 # More clients than the memory has room for.
-CHAT = Workload(requests=3000, clients=400, prompt_tokens=300, new_tokens=250, length_spread=0.7, acceptance=ACCURACY)
+CHAT = Workload(requests=1500, clients=400, prompt_tokens=300, new_tokens=250, length_spread=0.7, acceptance=ACCURACY)
 SEEDS = range(3)
+RESERVES = {"None": 1, "SGLang's": 4096}
 
 
-def steady_batch(stages, accuracy, share, requests=128, new_tokens=1000):
+def steady_batch(stages, accuracy, share, count=128, new_tokens=1000):
     """The simulated effective batch, and the paper's for the accuracy of the guesses that were kept."""
     layout = Layout(policy="spexis", pp_size=stages, drop_share=share, kv_tokens=1 << 30)
-    workload = Workload(requests=requests, new_tokens=new_tokens, acceptance=accuracy)
+    workload = Workload(requests=count, new_tokens=new_tokens, acceptance=accuracy)
     pipeline = simulate(Scenario(TWO_CARDS, layout, workload))[0].pipeline
     kept_accuracy = pipeline.acceptance if share else accuracy
-    return pipeline.effective_batch, effective_batch(requests, stages, kept_accuracy, share)
+    return pipeline.effective_batch, effective_batch(count, stages, kept_accuracy, share)
 
 
 def print_equations():
@@ -45,6 +57,7 @@ def print_equations():
     print(f"\nThe largest difference is {worst:.1%}.")
 
 
+@cache
 def under_limit(layout, workload=CHAT):
     """Tokens a second and recomputed tokens, as means over the seeds."""
     runs = [simulate(Scenario(TWO_CARDS, layout, replace(workload, seed=seed)))[0] for seed in SEEDS]
@@ -53,41 +66,63 @@ def under_limit(layout, workload=CHAT):
 
 def print_breakdown():
     steps = {
-        "Plain pipeline": {"policy": "pipelined"},
+        "Plain pipeline, tokens/s": {"policy": "pipelined"},
         "+ speculation": {"policy": "spexis", "drop_share": 0.0},
         "+ selective": {"policy": "spexis"},
         "+ length-aware": {"policy": "spexis", "length_aware": "predictor"},
     }
-    base = Layout(length_aware="off", schedule_conservativeness=0.0)
-    limits = (20_000, 40_000, Scenario(TWO_CARDS, base, CHAT).split.kv_tokens(TWO_CARDS))
-    print_header("KV tokens", *steps)
-    for kv_tokens in limits:
-        plain, *rates = (under_limit(replace(base, kv_tokens=kv_tokens, **step))[0] for step in steps.values())
-        print_row(f"{kv_tokens:,}", f"{plain:,.0f}", *(f"{rate / plain - 1:+.1%}" for rate in rates))
+    print_header("KV tokens", "Reserve", *steps)
+    for kv_tokens in (20_000, 40_000, Scenario(TWO_CARDS, Layout(), CHAT).split.kv_tokens(TWO_CARDS)):
+        for name, reserve in RESERVES.items():
+            base = Layout(length_aware="off", kv_tokens=kv_tokens, reserve_tokens=reserve)
+            plain, *rates = (under_limit(replace(base, **step))[0] for step in steps.values())
+            print_row(f"{kv_tokens:,}", name, f"{plain:,.0f}", *(f"{rate / plain - 1:+.1%}" for rate in rates))
 
 
 def print_tensor():
-    print_header("8 GPUs", "TP 8", "PP 2 x TP 4", "Spexis 2 x TP 4", "Spexis / TP")
+    print_header("8 GPUs", "Model", "TP 8", "PP 2 x TP 4", "Spexis 2 x TP 4", "Spexis / TP")
     workload = Workload(requests=64, prompt_tokens=300, new_tokens=1000, acceptance=ACCURACY)
-    for gpu, interconnect in [(DATA_SHEETS["h100"], "nvlink"), (RTX_PRO_6000, "pcie")]:
-        profile = estimate_profile(LLAMA_1B, LLAMA_70B, gpu, depth=1, target_devices=4)
+    for (gpu, link), model in product([(DATA_SHEETS["h100"], "nvlink"), (RTX_PRO_6000, "pcie")], [LLAMA_70B, QWEN_32B]):
+        profile = estimate_profile(LLAMA_1B, model, gpu, depth=1, target_devices=4)
         layouts = [
-            Layout(policy=policy, pp_size=stages, tp_size=8 // stages, interconnect=interconnect)
+            Layout(policy=policy, pp_size=stages, tp_size=8 // stages, interconnect=link)
             for policy, stages in [("pipelined", 1), ("pipelined", 2), ("spexis", 2)]
         ]
         rates = [simulate(Scenario(profile, layout, workload))[0].rounds_per_s for layout in layouts]
-        print_row(f"{gpu.name}, {interconnect}", *(f"{rate:,.0f}" for rate in rates), f"{rates[2] / rates[0]:.2f}x")
+        print_row(f"{gpu.name}, {link}", model.name, *(f"{rate:,.0f}" for rate in rates), f"{rates[2] / rates[0]:.2f}x")
 
 
 def print_admission():
-    print_header("Lengths", "`--schedule-conservativeness`", "Off", "Observed lengths", "Predictor")
-    for name, workload in [("Spread", CHAT), ("As asked for", replace(CHAT, length_spread=0.0))]:
-        for conservativeness in (0.0, 1.0):
-            base = Layout(policy="spexis", kv_tokens=40_000, schedule_conservativeness=conservativeness)
-            runs = [
-                under_limit(replace(base, length_aware=each), workload) for each in ("off", "observed", "predictor")
-            ]
-            print_row(name, f"{conservativeness:g}", *(f"{rate:,.0f}; {tokens:,.0f}" for rate, tokens in runs))
+    print_header("Lengths", "Reserve", "Off", "Observed lengths", "Predictor")
+    for lengths, workload in [("Spread", CHAT), ("As asked for", replace(CHAT, length_spread=0.0))]:
+        for name, reserve in RESERVES.items():
+            base = Layout(policy="spexis", kv_tokens=40_000, reserve_tokens=reserve)
+            runs = [under_limit(replace(base, length_aware=each), workload) for each in get_args(LengthAware)]
+            print_row(lengths, name, *(f"{rate:,.0f}; {tokens:,.0f}" for rate, tokens in runs))
+
+
+def print_turnaround():
+    """The coordinator's CPU time for each step."""
+    tiny = {"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8, "intermediate_size": 64}
+    flags = [
+        *("--model-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--load-format", "dummy", "--log-level", "warning"),
+        *("--spec-mode", "spexis", "--pp-size", "2", "--spexis-drop-share", "0", "--max-total-tokens", "65536"),
+        *("--json-model-override-args", json.dumps(tiny)),
+    ]
+    with tempfile.TemporaryDirectory() as logs, launched(flags, Path(logs, "log")) as url:
+        [coordinator] = [each for each in psutil.Process().children(True) if each.name() == "sglang::scheduler"]
+
+        def counts():
+            pipeline = requests.get(f"{url}/nebula/status", timeout=60).json()["pipeline"]
+            return pipeline["steps"], pipeline["rows"], sum(coordinator.cpu_times()[:2])
+
+        print_header("Rows a step", "Coordinator's CPU time a step, ms")
+        for batch in (1, 16, 64):
+            before, params = counts(), {"temperature": 0, "max_new_tokens": 400, "ignore_eos": True}
+            body = {"input_ids": [[100 + index] * 16 for index in range(batch)], "sampling_params": params}
+            requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
+            steps, rows, seconds = (after - earlier for after, earlier in zip(counts(), before, strict=True))
+            print_row(f"{rows / steps:.0f}", f"{1e3 * seconds / steps:.1f}")
 
 
 if __name__ == "__main__":
@@ -96,5 +131,6 @@ if __name__ == "__main__":
         "breakdown": print_breakdown,
         "tensor": print_tensor,
         "admission": print_admission,
+        "turnaround": print_turnaround,
     }
     print_chosen(tables, __doc__)

@@ -117,15 +117,20 @@ def chosen_share(step_s, chance_of):
 
 def test_more_guesses_are_dropped_the_more_a_row_costs():
     free, some, dear = (
-        chosen_share(lambda rows, fixed=fixed: fixed + rows, lambda confidence: confidence).share
+        chosen_share(lambda rows, guesses, fixed=fixed: fixed + rows, lambda confidence: confidence).share
         for fixed in (1e9, 50, 0)
     )
     assert free < 0.05
     assert 0.1 < some < 0.6 < dear
 
 
+def test_a_rare_hit_is_worth_a_free_guess_but_not_a_slower_step():
+    assert chosen_share(lambda rows, guesses: 1.0, lambda confidence: 0.05).share < 0.1
+    assert chosen_share(lambda rows, guesses: 1 + 0.1 * guesses, lambda confidence: 0.05).share == 1
+
+
 def test_guesses_that_never_pay_are_still_tried_now_and_then_unless_the_share_was_given():
-    selector = chosen_share(lambda rows: 10 + rows, lambda confidence: 0.0)
+    selector = chosen_share(lambda rows, guesses: 10 + rows, lambda confidence: 0.0)
     assert selector.share == 1
     assert 0 < sum(map(selector.wants_guesses, range(100))) < 10
     assert not any(map(Selector(2, 1.0).wants_guesses, range(100)))

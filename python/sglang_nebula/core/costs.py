@@ -56,6 +56,7 @@ class Profile(Struct, frozen=True):
     # On a GPU, a chain shorter than this is either padded to it, or has its context read once for each token.
     verify_width: int = 0
     round_trip_s: float = 0.0  # to the coordinator's machine, for a message or a copy
+    unguessed_step: Curve | None = None  # of a pipeline, when its first stage makes no guesses
 
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)

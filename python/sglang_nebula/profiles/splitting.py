@@ -17,6 +17,8 @@ from sglang_nebula.profiles.scaling import stage_costs
 
 _WIDTH_PER_LAYER, _ELEMENT_BYTES = 100, 2
 _GUESS_LAYERS = 1.5  # a head and an adapter cost as much as this many
+# A stage idles while its next step is scheduled, which SGLang hides only without a pipeline. Measured on ours.
+_STEP_S, _ROW_S = 2.2e-3, 55e-6
 
 
 class Interconnect(NamedTuple):
@@ -47,19 +49,21 @@ class Split(NamedTuple):
         fixed_s = min(layers * LAYER_US * 1e-6, whole.step(1) / 2)
         ranks, latency_s = self.tp_size, link.latency_us * 1e-6
 
-        def split(curve: Curve, share: float) -> Curve:
+        def split(curve: Curve, share: float, is_step: bool = True) -> Curve:
             seconds = []
             for tokens, whole_s in zip(curve.sizes, curve.seconds, strict=True):
                 all_reduce_s = latency_s * math.log2(ranks) + 2 * (ranks - 1) / ranks * tokens * token_s
                 layers_s = max(whole_s - fixed_s, 0) * pair.target.devices / ranks + fixed_s + 2 * layers * all_reduce_s
                 # Hidden states and residuals, a slice from each rank.
                 hop_s = latency_s + 2 * tokens * token_s / ranks if self.stages > 1 else 0.0
-                seconds.append(share * layers_s + hop_s)
+                idle_s = _STEP_S + tokens * _ROW_S if is_step and self.stages > 1 else 0.0
+                seconds.append(share * layers_s + hop_s + idle_s)
             return Curve(curve.sizes, tuple(seconds))
 
         return replace(
             whole,
             step=split(whole.step, 1 / self.stages + guesses * _GUESS_LAYERS / layers),
-            prefill=split(whole.prefill, 1 / self.stages),
+            unguessed_step=split(whole.step, 1 / self.stages),
+            prefill=split(whole.prefill, 1 / self.stages, is_step=False),
             seconds_per_context_token=whole.seconds_per_context_token * pair.target.devices / ranks / self.stages,
         )

@@ -75,6 +75,9 @@ class PassTimer:
         costs = Profile(step, prefill, context_s / steps, token_bytes, *links, SHORT_CONTEXT)
         return Measurement(costs, rounds, plain)
 
+    def measure_without_proposals(self) -> Curve:
+        return self._curve(self._batch_sizes(), partial(self._round, depth=0))
+
     def _plain_sizes(self) -> list[int]:
         """Passes of fewer tokens than one verification."""
         return [] if self.stage is Stage.DRAFT else _doublings(1, self.policy.depth)

@@ -212,7 +212,8 @@ class PipelineScheduler:
         if rounds := flight.load.rounds:
             context, costs = flight.load.context_tokens / rounds, worker.spec.profile
             further_s = max(context - costs.base_context, 0) * costs.seconds_per_context_token
-            self.selector.review(len(self._chains), lambda size: costs.step(size) + further_s * size)
+            curves = costs.unguessed_step or costs.step, costs.step
+            self.selector.review(len(self._chains), lambda size, guesses: curves[guesses](size) + further_s * size)
         return verdicts
 
     def _judge(self, row: Row, outcome: Outcome) -> Verdict:

@@ -67,11 +67,15 @@ class Selector:
         self._hits[index] += was_right
         self._unreviewed += 1
 
-    def review(self, requests: int, step_s: Callable[[float], float]) -> None:
+    def review(self, requests: int, step_s: Callable[[float, bool], float]) -> None:
+        """`step_s` is by its rows, and by whether it makes guesses."""
+
+        def rate(choice: Choice) -> float:
+            return tokens_per_s(choice, requests, self._stages, lambda rows: step_s(rows, choice.share < 1))
+
         if self._is_fixed or self._unreviewed < _REVIEW_EVERY or not requests:
             return
-        options = choices(self._trials, self._hits, self._stages)
-        self.share = max(options, key=lambda each: tokens_per_s(each, requests, self._stages, step_s)).share
+        self.share = max(choices(self._trials, self._hits, self._stages), key=rate).share
         self._trials = [count * _FADE for count in self._trials]
         self._hits = [count * _FADE for count in self._hits]
         self._unreviewed = 0

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from sglang.srt.distributed.parallel_state import get_world_group
 
 from sglang_nebula.cluster.sites import Seat
@@ -68,6 +69,7 @@ def run_stage(argument: tuple[Assignment, Seat], meeting_place: int) -> None:
     costs: Profile | None = assignment.costs
     if costs is None:
         costs = timer.measure_passes(plan.ranks * plan.token_bytes, math.inf, math.inf).costs
+        costs = replace(costs, unguessed_step=timer.measure_without_proposals())
     else:
         timer.warm_up()
     if seat.rank == 0:
