@@ -89,7 +89,9 @@ def print_tensor():
             for policy, stages in [("pipelined", 1), ("pipelined", 2), ("spexis", 2)]
         ]
         rates = [simulate(Scenario(profile, layout, workload))[0].rounds_per_s for layout in layouts]
-        print_row(f"{gpu.name}, {link}", model.name, *(f"{rate:,.0f}" for rate in rates), f"{rates[2] / rates[0]:.2f}x")
+        print_row(
+            f"{gpu.name}, {link}", model.model, *(f"{rate:,.0f}" for rate in rates), f"{rates[2] / rates[0]:.2f}x"
+        )
 
 
 def print_admission():
