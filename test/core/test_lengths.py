@@ -38,6 +38,15 @@ def test_a_predicted_end_counts_for_its_precision():
     assert memory[6:8] == pytest.approx([107, 0.25 * 108])
 
 
+def test_caution_allows_for_ends_that_may_not_come_but_not_for_certain_ones():
+    def margin(request):
+        forecast = Forecast(1, (0.5,) * 5)
+        return forecast.memory([request] * 16, 1.0, caution=1)[20] - forecast.memory([request] * 16, 1.0)[20]
+
+    assert margin(Outlook(100, 0, 1000, ends_within=8)) == pytest.approx(100 * (16 * 0.5 * 0.5) ** 0.5)
+    assert margin(Outlook(100, 0, 12, ends_within=8)) == pytest.approx(0)
+
+
 def test_without_a_predictor_replies_are_expected_to_end_as_past_ones_did():
     forecast = Forecast(1)
     for _ in range(400):

@@ -63,24 +63,35 @@ class Forecast:
         if len(self._recent) > _LENGTHS_KEPT:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
 
-    def memory(self, requests: Iterable[Outlook], accuracy: float, held: int | None = None) -> list[float]:
-        """Tokens of KV at iterations 1 to WINDOW. `held` is what they have now, if not the sum of their lengths."""
-        ending, freeing = [0.0] * (WINDOW + 1), [0.0] * (WINDOW + 1)
+    def memory(
+        self, requests: Iterable[Outlook], accuracy: float, held: int | None = None, caution: float = 0.0
+    ) -> list[float]:
+        """Tokens of KV at iterations 1 to WINDOW. `held` is what they have now, if not the sum of their lengths.
+
+        The paper takes the mean, which half of all futures exceed. This adds `caution` standard deviations of what
+        the requests that end will release.
+        """
+        ending, freeing, varying = ([0.0] * (WINDOW + 1) for _ in range(3))
         count = total = 0
         for request in requests:
             count, total = count + 1, total + request.length
+            before = 0.0
             for tokens, chance in self._endings(request):
                 ending[tokens] += chance
                 freeing[tokens] += chance * request.length
+                varying[tokens] += chance * (1 - 2 * before - chance) * request.length**2
+                before += chance
         scale = held / total if held is not None and total else 1.0
-        ended, freed = list(accumulate(ending)), list(accumulate(freeing))
+        ended, freed, varied = (list(accumulate(each)) for each in (ending, freeing, varying))
         estimates = []
         for outcomes in generated(self.stages, min(max(round(accuracy, 2), 0.01), 0.99)):
-            added = finished = released = 0.0
+            added = finished = released = variance = 0.0
             for tokens, chance in outcomes:
                 added += chance * tokens
                 finished += chance * ended[tokens]
                 released += chance * freed[tokens]
+                variance += chance * varied[tokens]
+            released = max(released - caution * math.sqrt(max(variance, 0.0)), 0.0)
             estimates.append(scale * (total - released) + (count - finished) * added)
         return estimates
 

@@ -7,6 +7,8 @@ from sglang_nebula.core.forecast import WINDOW, Forecast, Outlook
 from sglang_nebula.core.pipeline.steady import beats_per_token, step_size
 from sglang_nebula.core.request import Request
 
+_CAUTION = 1.0  # standard deviations
+
 
 def gain(period: float, batch: int, prefill_ratio: float, delay: int, waits: Sequence[int]) -> float:
     """Spexis's G: throughput with the request delayed, over throughput with it admitted.
@@ -38,7 +40,8 @@ class Gate:
             return True
         # A refusal stands until a request comes or goes, or all have grown by a token.
         if (state := (newcomer, batch, held // batch)) != self._refused:
-            own, memory = self.forecast.memory([newcomer], accuracy), self.forecast.memory(running, accuracy, held)
+            own = self.forecast.memory([newcomer], accuracy)
+            memory = self.forecast.memory(running, accuracy, held, _CAUTION)
             self._refused = state if self._gain(newcomer, own, memory, batch, accuracy, costs) > 1 else None
         return self._refused is None
 
