@@ -21,7 +21,8 @@ from support.server import concurrently, launch, nebula_flags, request, serve_lo
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
 # With larger batches, one target would keep up with the drafter and leave nothing to the others.
-SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256, "--nebula-target-batch", 3)
+SMALL_BATCHES = ("--nebula-target-batch", 3)
+SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
 # A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
 REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}
@@ -59,6 +60,10 @@ def cases(ids):
         "penalties": [
             request(PROMPT, 40, LOGPROBS, **REPETITIVE, **penalty)
             for penalty in ({}, {"frequency_penalty": 0.4}, {"presence_penalty": 2.0}, {"repetition_penalty": 1.3})
+        ],
+        # The bias and the penalty decide each token, so even a poor draft is right, if it counts those before it.
+        "penalties within accepted runs": [
+            request(PROMPT, 120, logit_bias={"500": 100, "600": 99, "700": 98}, frequency_penalty=1.5)
         ],
         "prompt logprobs": [
             request(filler(600), 3, LOGPROBS | {"logprob_start_len": start}) for start in (0, 255, 256, 300, 599, 600)
@@ -141,7 +146,7 @@ def pipelined(models, plain):
 
 @pytest.fixture(scope="module")
 def server(models, plain, pipelined):
-    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES) as server:
+    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES, *SMALL_BATCHES) as server:
         yield server
 
 
