@@ -197,7 +197,13 @@ def test_the_cases_reach_what_they_are_meant_to(plain):
 
 def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [filler(5 + 37 * index, seed=index) for index in range(20)]
-    for prompt, reply in zip(prompts, serve_load(server, prompts, 64, stagger_s=0.02), strict=True):
+    # Targets on the drafter's core rightly stand idle while another keeps up. With plain requests too, none can.
+    plain_prompts = [filler(9, seed=100 + index) for index in range(12)]
+    with ThreadPoolExecutor(1) as threads:
+        options = {"ignore_eos": True, "custom_params": {"nebula_speculate": False}}
+        plain_replies = threads.submit(server.generate, plain_prompts, 64, **options)
+        replies = serve_load(server, prompts, 64, stagger_s=0.02)
+    for prompt, reply in zip(prompts + plain_prompts, replies + plain_replies.result(), strict=True):
         assert_target_chose(models.llama, prompt, reply["output_ids"])
 
 
