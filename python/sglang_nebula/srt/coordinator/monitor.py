@@ -39,7 +39,7 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
         return (
             f"Spexis: {steps / seconds:.1f} steps/s, {rise('pipeline', 'rows') / max(steps, 1):.1f} rows and "
             f"{rise('scheduler', 'rounds') / max(steps, 1):.1f} tokens a step, "
-            f"acceptance {accepted / max(started, 1):.0%}, drop share {after['pipeline']['drop_share']:.2f}"
+            f"acceptance {_percent(accepted, started)}, drop share {after['pipeline']['drop_share']:.2f}"
         )
     earlier = {each["id"]: each for each in before["workers"]}
     parts = []
@@ -58,10 +58,14 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
     hits, misses = rise("kv", "residency_hits"), rise("kv", "residency_misses")
     parts.append(
         f"{rounds / seconds:.1f} rounds/s, depth {proposed / max(rounds, 1):.1f}, "
-        f"acceptance {rise('scheduler', 'accepted') / max(proposed, 1):.0%}"
+        f"acceptance {_percent(rise('scheduler', 'accepted'), proposed)}"
     )
     parts.append(
-        f"KV resident {hits / max(hits + misses, 1):.0%}, restored {rise('kv', 'restored_bytes') / seconds / 1e6:.1f} "
+        f"KV resident {_percent(hits, hits + misses)}, restored {rise('kv', 'restored_bytes') / seconds / 1e6:.1f} "
         f"MB/s, parked {after['scheduler']['parked_requests']}"
     )
     return "Nebula: " + "; ".join(parts)
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "n/a"
