@@ -54,6 +54,15 @@ def test_a_repeated_or_misplaced_report_commits_nothing(prefilling):
     assert frontend.core.counters.stale_reports == 4
 
 
+def test_leaving_a_worker_that_is_gone_counts_as_a_migration(prefilling):
+    core = prefilling[0].core
+    core.receive("heir", ready(Stage.TARGET), 0.0)
+    assert core.counters.migrations == 0, "a first step comes from nowhere"
+    core.fence("t", 0.0)
+    assert ("heir", Prepare) in kinds(core.plan(0.0))
+    assert core.counters.migrations == 1
+
+
 def test_a_curve_interpolates_and_extends():
     curve = Curve((2, 4), (1.0, 3.0))
     assert [curve(size) for size in (0, 1, 2, 3, 4, 8)] == [0, 1, 1, 2, 3, 6]

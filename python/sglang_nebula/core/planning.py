@@ -120,9 +120,9 @@ class StagePlanner:
             resident = worker.pin(request, step.num_slots)
             resident.valid = step.restore_from
             members.append(Member(request.epoch, resident.num_slots, sampling))
-            if lane.home is not worker and lane.home is not None:
+            if lane.home is not worker and lane.last_batch is not None:
                 self._counters.migrations += 1
-                if lane.home in request.residents:
+                if lane.home and lane.home in request.residents:
                     lane.home.outdate(request)
             if step.start > step.restore_from:
                 self._counters.residency_misses += 1
