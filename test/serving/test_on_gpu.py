@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
+from support.loads import migrating, serve_load
 from support.models import chat, smol, teacher_forced, tokenizer
-from support.server import launch, nebula_flags, serve_load, user_environment
+from support.server import launch, nebula_flags, user_environment
 from support.training import train
 
 # The server computes in 16 bits, and the reference in 32.
@@ -30,7 +31,8 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     with launch(*flags) as server:
         assert server.log().count("Capture target verify CUDA graph end") == 2
         assert server.log().count("Capture target decode CUDA graph end") == 4  # in drafters and targets alike
-        replies = serve_load(server, prompts, 128, stagger_s=0.02)
+        with migrating(server):
+            replies = serve_load(server, prompts, 128, stagger_s=0.02)
     assert sum(reply["meta_info"]["spec_accept_rate"] for reply in replies) / len(replies) > 0.9
     assert_nearly_greedy(prompts, replies)
 

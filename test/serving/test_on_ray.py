@@ -8,8 +8,9 @@ import pytest
 
 from support import ray_nodes
 from support.leftovers import Holdings
+from support.loads import migrating, serve_across_a_handover, serve_load
 from support.models import assert_target_chose, small_prompt
-from support.server import concurrently, launch, nebula_flags, serve_load, wait_for
+from support.server import concurrently, launch, nebula_flags, wait_for
 
 pytestmark = pytest.mark.long
 PROMPTS = [small_prompt(10 + 6 * index, index) for index in range(8)]
@@ -45,7 +46,8 @@ def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
     ):
         far = [each for each in server.status()["workers"] if each["kv_through_nixl"]]
         assert [(each["role"], len(each["rank_pids"])) for each in far] == [("draft", 1), ("target", 2)]
-        assert_exact_under_load(models, server)
+        with migrating(server):
+            assert_exact_under_load(models, server)
         events = server.get("/nebula/trace?seconds=600").json()["traceEvents"]
         names = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
         assert {names[each["pid"]] for each in events if each["name"] == "restore"} >= {each["id"] for each in far}
@@ -69,6 +71,8 @@ def test_a_ray_that_the_server_starts_is_private_and_ends_with_it(models):
         assert server.post("/nebula/workers", {"role": "target"}).json() == {"id": "target-1"}
         wait_for(lambda: [each["state"] for each in server.status()["workers"]] == ["ready"] * 3, 200)
         assert_exact_under_load(models, server)
+        for prompt, tokens in zip(PROMPTS[:2], serve_across_a_handover(server, PROMPTS[:2], 120), strict=True):
+            assert_target_chose(models.small, prompt, tokens)
 
         holdings = Holdings(server)
         connections = [each for process in holdings.processes for each in process.net_connections()]

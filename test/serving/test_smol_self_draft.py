@@ -8,8 +8,9 @@ import openai
 import pytest
 from sglang.test.kits import basic_scheduler_stress_kit, json_constrained_kit
 
+from support.loads import migrating, serve_load
 from support.models import assert_target_chose, chat, smol, tokenizer
-from support.server import launch, nebula_flags, serve_load
+from support.server import launch, nebula_flags
 
 STORY = "The lighthouse keeper climbed the stairs each evening and wrote the weather in a worn blue book. "
 
@@ -34,7 +35,8 @@ def acceptance(*replies):
 
 def test_a_self_draft_is_accepted_across_migrations(server):
     prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 11)]
-    replies = serve_load(server, prompts, 40, stagger_s=0.3)
+    with migrating(server):
+        replies = serve_load(server, prompts, 40, stagger_s=0.3)
     assert acceptance(*replies) > 0.98
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_target_chose(smol("135M"), prompt, reply["output_ids"])

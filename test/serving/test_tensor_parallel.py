@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from support.leftovers import Holdings
+from support.loads import serve_across_a_handover, serve_load
 from support.models import assert_target_chose, chat, small_prompt, smol, teacher_forced
-from support.server import concurrently, launch, nebula_flags, serve_load, wait_for
+from support.server import concurrently, launch, nebula_flags, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +25,19 @@ def server(models):
         yield server
 
 
-def test_requests_migrate_between_split_targets_and_get_the_targets_tokens(models, server):
+def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [small_prompt(10 + 6 * index, index) for index in range(8)]
+    before = server.status()["kv"]["restored_bytes"]
     for prompt, reply in zip(prompts, serve_load(server, prompts, 30, stagger_s=0.02), strict=True):
         assert_target_chose(models.small, prompt, reply["output_ids"])
+    assert server.status()["kv"]["restored_bytes"] > before
+
+
+def test_requests_migrate_between_split_targets_and_get_the_targets_tokens(models, server):
+    """These fit the drafter's pool, so the KV that is restored is a target's."""
+    prompts = [small_prompt(10 + 6 * index, index) for index in range(2)]
+    for prompt, tokens in zip(prompts, serve_across_a_handover(server, prompts, 90), strict=True):
+        assert_target_chose(models.small, prompt, tokens)
 
 
 def test_seeds_logprobs_and_grammars_agree_across_ranks(models, server):

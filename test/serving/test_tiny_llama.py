@@ -15,8 +15,9 @@ from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
 from sglang_nebula.sweep.errors import SweepError
 from sglang_nebula.sweep.points import Level, Traffic
+from support.loads import migrating, serve_load
 from support.models import assert_target_chose, teacher_forced, tokenizer
-from support.server import concurrently, launch, nebula_flags, request, serve_load, user_environment, wait_for
+from support.server import concurrently, launch, nebula_flags, request, user_environment, wait_for
 
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
@@ -199,7 +200,7 @@ def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [filler(5 + 37 * index, seed=index) for index in range(20)]
     # Targets on the drafter's core rightly stand idle while another keeps up. With plain requests too, none can.
     plain_prompts = [filler(9, seed=100 + index) for index in range(12)]
-    with ThreadPoolExecutor(1) as threads:
+    with migrating(server), ThreadPoolExecutor(1) as threads:
         options = {"ignore_eos": True, "custom_params": {"nebula_speculate": False}}
         plain_replies = threads.submit(server.generate, plain_prompts, 64, **options)
         replies = serve_load(server, prompts, 64, stagger_s=0.02)

@@ -17,8 +17,9 @@ import yaml
 
 from sglang_nebula.srt.launcher import api
 from support.leftovers import Holdings
+from support.loads import serve_load
 from support.models import SMALL_VOCAB, assert_target_chose, small_prompt
-from support.server import concurrently, launch, request, serve_load, wait_for
+from support.server import concurrently, launch, request, wait_for
 
 DRAFT_CONTEXT, ARENA, POOL, RUNNING = 128, 448, 384, 8
 NEVER_STOP = {"logit_bias": {"2": -100}}

@@ -79,6 +79,9 @@ class Server:
     def post(self, path, body=None, **options):
         return requests.post(self.url + path, json=body, timeout=TIMEOUT_S, **{"headers": self._headers} | options)
 
+    def delete(self, path):
+        return requests.delete(self.url + path, headers=self._headers, timeout=TIMEOUT_S)
+
     def status(self):
         return self.get("/nebula/status").json()
 
@@ -123,24 +126,3 @@ def concurrently(function, items, stagger_s=0.0):
     items = list(items)
     with ThreadPoolExecutor(len(items)) as threads:
         return list(threads.map(call, range(len(items)), items))
-
-
-def serve_load(server, prompts, new_tokens, stagger_s):
-    """Serve greedy requests of unequal lengths at once, and check that the pools worked as pools."""
-    before = server.status()
-    replies = concurrently(
-        lambda index: server.generate(prompts[index], new_tokens - 3 * (index % 4), ignore_eos=True),
-        range(len(prompts)),
-        stagger_s,
-    )
-    after = server.status()
-    rounds = sum(reply["meta_info"]["spec_verify_ct"] for reply in replies)
-    assert sum(len(reply["output_ids"]) - 1 for reply in replies) / rounds > 2
-    assert all(reply["meta_info"]["spec_accept_length"] >= 1 for reply in replies)
-    assert all(new["batches"] > old["batches"] for old, new in zip(before["workers"], after["workers"], strict=True))
-    assert after["scheduler"]["regrouped_batches"] > before["scheduler"]["regrouped_batches"]
-    if len(after["workers"]) > 2:
-        assert after["kv"]["migrations"] > before["kv"]["migrations"]
-        assert after["kv"]["restored_bytes"] > before["kv"]["restored_bytes"]
-    server.wait_until_idle()
-    return replies
