@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import ray
 
 from sglang_nebula.cluster.on_ray.survey import survey
 from sglang_nebula.core.messages import DRAFT, TARGET
@@ -201,4 +202,17 @@ def test_a_new_worker_waits_for_the_resources_that_a_drained_one_frees(cluster):
     cluster.serve(lambda: fleet.supervisor.drain(drained, time.monotonic()))
     cluster.wait_until_whole()
     assert cluster.far_target().id == added
+    cluster.serve()
+
+
+def test_a_new_worker_that_ray_sends_to_a_dead_node_is_placed_again(cluster):
+    """Ray takes several seconds to miss a node, and this one has the only free seat."""
+    fleet, drained = cluster.fleet, cluster.far_target().id
+    with ray_nodes.far_node(cluster.address, seat=1):
+        survey(cluster.address, [])  # so that Ray has reached it
+    added = fleet.add(TARGET, None)
+    cluster.run_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
+    fleet.supervisor.drain(drained, time.monotonic())
+    cluster.run_until(lambda: fleet.supervisor.posts[added].state is not State.STARTING)
+    assert fleet.supervisor.posts[added].state is State.READY
     cluster.serve()

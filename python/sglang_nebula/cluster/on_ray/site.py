@@ -26,6 +26,7 @@ from sglang_nebula.kv.gate import Permit
 logger = logging.getLogger(__name__)
 
 _PLACEMENT_NOTICE_S = 20.0
+_PLACEMENT_RETRIES = 3
 _POLL_S = 0.1
 _RAY_KILL_S = 5.0
 # What SGLang's launcher sets for its own workers, and what users tune. The rest is each node's own affair.
@@ -96,6 +97,9 @@ class _RayCrew:
         self.seat: Seat | None = None
         self._hub, self._call, self._devices, self._arenas = hub, call, devices, arenas
         self._address = hub.invite(worker_id, len(arenas), over_network=True)
+        host, port = self._address.endpoint.removeprefix("tcp://").split(":")
+        self._host, self._port = host, int(port)
+        self._actor: Any = None
         self._gate: Process | None = None
         self._killed: Future[str] = Future()  # with the reason
         self._fate: Future[str] = Future()
@@ -122,14 +126,12 @@ class _RayCrew:
         return fate
 
     def _live(self, actors: Any, placed_first: Sequence["_RayCrew"]) -> None:
-        actor = None
         with contextlib.ExitStack() as fences:
             try:
                 while any(each.is_being_placed() for each in placed_first):
                     self._nap()
-                actor = actors.remote()
-                self._start(actor, fences)
-                fate = self._result(actor.wait.remote())
+                self._start(self._place(actors), fences)
+                fate = self._result(self._actor.wait.remote())
             except CancelledError:
                 fate = self._killed.result()
             except ray.exceptions.RayActorError as error:
@@ -139,32 +141,46 @@ class _RayCrew:
                 fate = f"could not be started: {getattr(error, 'cause', error)}"
             self._gate = None  # its death is no longer news
         self._fate.set_result(fate)
-        if actor and ray.is_initialized():
-            ray.kill(actor)
+        if self._actor and ray.is_initialized():
+            ray.kill(self._actor)
 
-    def _start(self, actor: Any, fences: contextlib.ExitStack) -> None:
-        """Closing `fences` cuts the worker off from the arenas, with no help from Ray or from another machine."""
-        address = self._address
-        host, port = address.endpoint.removeprefix("tcp://").split(":")
-        arriving = actor.arrive.remote(host, int(port), list(map(ArenaHandle.of, self._arenas)))
+    def _place(self, actors: Any) -> Arrival:
+        """Ray sends actors to a dead node until it has missed that node, which takes it several seconds."""
+        for _ in range(_PLACEMENT_RETRIES):
+            try:
+                return self._arrive(actors)
+            except ray.exceptions.RayActorError as error:
+                logger.warning("Worker %s is placed again, as Ray says: %s", self._address.worker_id, error)
+                ray.kill(self._actor)
+        return self._arrive(actors)
+
+    def _arrive(self, actors: Any) -> Arrival:
+        self._actor = actors.remote()
+        arriving = self._actor.arrive.remote(self._host, self._port, list(map(ArenaHandle.of, self._arenas)))
         try:
             arrival: Arrival = self._result(arriving, _PLACEMENT_NOTICE_S)
         except TimeoutError:
-            logger.warning("Worker %s is waiting for a Ray node with the resources that it needs", address.worker_id)
+            name = self._address.worker_id
+            logger.warning("Worker %s is waiting for a Ray node with the resources that it needs", name)
             arrival = self._result(arriving)
+        return arrival
+
+    def _start(self, arrival: Arrival, fences: contextlib.ExitStack) -> None:
+        """Closing `fences` cuts the worker off from the arenas, with no help from Ray or from another machine."""
+        address = self._address
         self._hub.admit(address.worker_id, arrival.public_key)
-        permits = [None] * address.ranks if arrival.maps_arenas else self._open_gate(host, fences)
+        permits = [None] * address.ranks if arrival.maps_arenas else self._open_gate(fences)
         names = [f"cuda:{gpu}" for gpu in arrival.gpus] or self._devices
         devices = tuple(f"{arrival.node_id[:8]}/{name}" for name in names)
         seats = [Seat(address, rank, devices, arrival.node, permit) for rank, permit in enumerate(permits)]
         self.seat = seats[0]
-        self.pids = self._result(actor.start.remote(self._call, seats))
+        self.pids = self._result(self._actor.start.remote(self._call, seats))
         for pid in self.pids if arrival.maps_arenas else ():
             with contextlib.suppress(psutil.NoSuchProcess):
                 fences.callback(_end_process, psutil.Process(pid))
 
-    def _open_gate(self, host: str, fences: contextlib.ExitStack) -> list[Permit]:
-        environment, name = os.environ | ucx_settings(host), self._address.worker_id
+    def _open_gate(self, fences: contextlib.ExitStack) -> list[Permit]:
+        environment, name = os.environ | ucx_settings(self._host), self._address.worker_id
         with spawn_for_reply("sglang_nebula.kv.gate:run_gate", name, environment, self._arenas) as (gate, reply):
             self._gate = gate
             fences.callback(stop, gate)
