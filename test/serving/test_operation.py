@@ -162,15 +162,6 @@ def test_a_request_that_crashes_drafters_is_answered_by_a_target_alone(models, s
 
 
 def test_with_no_target_health_fails_and_requests_wait_for_a_bounded_time(models, server):
-    def loading_targets():
-        """One that has often died may wait for its restart longer than the outage lasts."""
-        targets = [each for each in workers(server).values() if each["role"] == "target"]
-        return [each["pid"] for each in targets if each["state"] == "starting" and each["pid"]]
-
-    def keep_targets_from_loading():
-        for pid in loading_targets():
-            os.kill(pid, signal.SIGSTOP)
-
     running = server.stream(small_prompt(5), 2000, ignore_eos=True)
     next(running)
     send_signal(server, signal.SIGKILL, "target-0", "target-1")
@@ -179,14 +170,13 @@ def test_with_no_target_health_fails_and_requests_wait_for_a_bounded_time(models
     with ThreadPoolExecutor() as threads:
         bodies = [request(small_prompt(5)), request(small_prompt(5), regex="[a-f]{3}")]
         waiting = [threads.submit(server.post, "/generate", body) for body in bodies]
-        wait_for(lambda: keep_targets_from_loading() or all(each.done() for each in waiting))
+        wait_for(lambda: server.signal_loading("target", signal.SIGSTOP) or all(each.done() for each in waiting))
     assert OUTAGE_S - 1 < time.monotonic() - began < OUTAGE_S + 5
     assert [(each.result().status_code, "No target" in each.result().text) for each in waiting] == [(503, True)] * 2
     assert list(running)[-1]["meta_info"]["finish_reason"]["status_code"] == 503
     assert [server.get(path).status_code for path in ("/health", "/health_generate", "/ready")] == [503] * 3
 
-    for pid in loading_targets():
-        os.kill(pid, signal.SIGKILL)
+    server.signal_loading("target", signal.SIGKILL)
     wait_for(lambda: server.get("/health").status_code == 200, 90)
     assert_target_chose(models.small, small_prompt(5), server.generate(small_prompt(5))["output_ids"])
     server.wait_until_idle()

@@ -189,11 +189,6 @@ def test_targets_go_on_without_late_drafts_and_ask_again_later(models, server):
 
 
 def test_own_requests_outlive_a_drafter_and_get_a_503_when_none_comes_back(models, server, draft):
-    def keep_drafters_from_loading():
-        for each in drafters(server):
-            if each["state"] == "starting" and each["pid"]:
-                os.kill(each["pid"], signal.SIGSTOP)
-
     streams = [draft.stream(small_prompt(4, index), 120, ignore_eos=True) for index in range(4)]
     pids = [each["pid"] for each in drafters(server)]
     concurrently(next, streams)
@@ -206,7 +201,7 @@ def test_own_requests_outlive_a_drafter_and_get_a_503_when_none_comes_back(model
         os.kill(each["pid"], signal.SIGKILL)
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(draft.post, "/generate", request(small_prompt(4)))
-        wait_for(lambda: keep_drafters_from_loading() or waiting.done())
+        wait_for(lambda: server.signal_loading("draft", signal.SIGSTOP) or waiting.done())
     assert (waiting.result().status_code, "No draft worker" in waiting.result().text) == (503, True)
     assert (draft.get("/health").status_code, server.get("/health").status_code) == (503, 200)
     generate(server, models.qwen3, 1)

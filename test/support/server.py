@@ -97,6 +97,12 @@ class Server:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
+    def signal_loading(self, role, number):
+        """A worker that has often died may still be waiting for its restart, and has no process."""
+        for each in self.status()["workers"]:
+            if (each["role"], each["state"]) == (role, "starting") and each["pid"]:
+                os.kill(each["pid"], number)
+
     def wait_until_idle(self):
         """Nothing runs on, and all memory has come back."""
 

@@ -122,7 +122,7 @@ class StagePlanner:
             members.append(Member(request.epoch, resident.num_slots, sampling))
             if lane.home is not worker and lane.last_batch is not None:
                 self._counters.migrations += 1
-                if lane.home and lane.home in request.residents:
+                if lane.home in request.residents:
                     lane.home.outdate(request)
             if step.start > step.restore_from:
                 self._counters.residency_misses += 1
