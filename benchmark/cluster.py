@@ -19,9 +19,9 @@ from paper import POOLED, PROFILE
 from tables import print_chosen, print_header, print_row
 
 from serving import nebula
-from sglang_nebula.sim.emulate import emulate
-from sglang_nebula.sim.scenario import Scenario, Workload
-from sglang_nebula.sweep.servers import launched
+from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sweep.servers import launched
 
 # The paper's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))

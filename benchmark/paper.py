@@ -13,9 +13,9 @@ from dataclasses import replace
 from tables import print_header, print_row
 
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.sim.planner import Search
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.tools.sim.planner import Search
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 PROFILE = load_profile("rtx4090-qwen3")
 POOLED = Layout(draft_workers=2, target_workers=2, draft_batch=128, target_batch=32)

@@ -17,9 +17,9 @@ from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.core.messages import Prepare
 from sglang_nebula.core.scheduler import Scheduler
-from sglang_nebula.sim.emulate import emulate
-from sglang_nebula.sim.scenario import Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 
 def beside(ours, theirs):

@@ -25,9 +25,9 @@ from huggingface_hub import snapshot_download
 from tables import print_header, print_row
 from transformers import AutoTokenizer
 
-from sglang_nebula.prompts import read_exchanges
-from sglang_nebula.sweep.points import Level, Traffic
-from sglang_nebula.sweep.servers import LAUNCH_SERVER, launched
+from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.sweep.points import Level, Traffic
+from sglang_nebula.tools.sweep.servers import LAUNCH_SERVER, launched
 
 TRAFFIC = Traffic(exchanges=read_exchanges(Path(__file__).with_name("prompts.jsonl")), new_tokens=48)
 LEVELS = [Level(6, clients=1), Level(16, clients=8), Level(32, clients=32)]

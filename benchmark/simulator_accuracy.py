@@ -19,10 +19,10 @@ from tables import print_header, print_row
 from transformers import AutoTokenizer
 
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.prompts import read_exchanges
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
-from sglang_nebula.sweep.servers import launched
+from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sweep.servers import launched
 
 NEW_TOKENS, PREFILL_CHUNK, BATCH = 48, 512, 16
 CLIENTS_AND_REQUESTS = [(1, 3), (4, 8), (16, 32)]

@@ -10,8 +10,8 @@ from dataclasses import replace
 from paper import PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.sim.emulate import emulate
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 
 LAYOUT = Layout(draft_speeds=(PROFILE.draft.round_ms[0][1] / (0.8 * PROFILE.target.round_ms[0][1]),))
 

@@ -21,9 +21,9 @@ from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.core.pipeline.steady import effective_batch
 from sglang_nebula.profiles.estimate import DATA_SHEETS, DataSheet, Shape, estimate_profile
-from sglang_nebula.sim.scenario import Layout, LengthAware, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
-from sglang_nebula.sweep.servers import launched
+from sglang_nebula.tools.sim.scenario import Layout, LengthAware, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sweep.servers import launched
 
 LLAMA_70B = Shape("Llama-3.3-70B", 80, 70_600_000_000, 141_200_000_000, 327_680)
 LLAMA_1B = Shape("Llama-3.2-1B", 16, 1_240_000_000, 2_480_000_000, 32_768)  # a profile must have a draft

@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_nebula.cluster.budget import GIB, BudgetError, Footprint, Placement, split_memory
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.protocol.stage import Stage
 
 DRAFT, TARGET = Stage.DRAFT, Stage.TARGET
 MIB = 1 << 20

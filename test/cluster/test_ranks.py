@@ -2,7 +2,8 @@ import subprocess
 
 from sglang_nebula.cluster.ranks import Gang
 from sglang_nebula.cluster.sockets import Hub, Link
-from sglang_nebula.core.messages import Done, Heartbeat, Outcome, Release, Stage, Transfer, Written
+from sglang_nebula.core.messages import Done, Heartbeat, Outcome, Release, Transfer, Written
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import ready
 from support.server import wait_for
 

@@ -15,12 +15,12 @@ import pytest
 import ray
 
 from sglang_nebula.cluster.on_ray.survey import survey
-from sglang_nebula.core.messages import DRAFT, TARGET
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.supervisor import Limits, ResizeError, State
+from sglang_nebula.launch.deployment import Deployment, DraftService, RayPlan, StagePlan, WorkerPlan
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.srt.coordinator import fleet as fleet_module
 from sglang_nebula.srt.coordinator.status import describe
-from sglang_nebula.srt.deployment import Deployment, DraftService, RayPlan, StagePlan, WorkerPlan
 from support import ray_nodes
 from support.frontend import Frontend
 from support.toy import logits_after

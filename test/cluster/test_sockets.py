@@ -13,18 +13,17 @@ from sglang_nebula.core.messages import (
     Done,
     Heartbeat,
     Input,
-    Logprobs,
     Member,
     Outcome,
     Prepare,
     Release,
     Report,
-    Sampling,
     Span,
-    Stage,
     Started,
     Work,
 )
+from sglang_nebula.protocol.sampling import Logprobs, Sampling
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import ready
 
 

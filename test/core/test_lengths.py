@@ -6,9 +6,9 @@ from statistics import fmean
 import pytest
 from msgspec.structs import replace
 
-from sglang_nebula.core.costs import Curve
-from sglang_nebula.core.forecast import Forecast, Outlook, generated
 from sglang_nebula.core.gate import Gate, gain
+from sglang_nebula.policy.costs import Curve
+from sglang_nebula.policy.forecast import Forecast, Outlook, generated
 from support.pipeline import FLAT
 
 PRECISE = (1.0,) * 5

@@ -2,9 +2,10 @@
 
 import pytest
 
-from sglang_nebula.core.costs import CostModel, Curve, Load, Profile
-from sglang_nebula.core.messages import Done, Drop, Input, Outcome, Prepare, Stage, Started, Transfer, Written
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.messages import Done, Drop, Input, Outcome, Prepare, Started, Transfer, Written
+from sglang_nebula.policy.costs import CostModel, Curve, Load, Profile
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import Frontend, ready
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.pages import CLAIMED, EMPTY, VALID, WRITING, PageLedger
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
 from sglang_nebula.core.request import Batch, Request
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import ready
 
 NOW = 1.0

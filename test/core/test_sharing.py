@@ -5,8 +5,8 @@ from itertools import groupby
 
 import pytest
 
-from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import Frontend, layout, ready
 from support.virtual import VirtualCluster, plain_decode
 

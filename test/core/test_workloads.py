@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from support.frontend import Frontend, layout, ready
 from support.virtual import VirtualCluster
 

@@ -57,9 +57,9 @@ def assert_nearly_greedy(prompts, replies):
 
 DRAFT_WITHOUT_WAITING = """
 import sys, torch
-from sglang_nebula.core.messages import Sampling
-from sglang_nebula.srt.runner.loading import load_runner
-from sglang_nebula.srt.runner.model import SrtModel
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.compat.loading import load_runner
+from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.worker.drafter import ModelDrafter
 from support.toy import job
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from sglang_nebula.sweep.servers import free_port
+from sglang_nebula.tools.sweep.servers import free_port
 from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
 from support.server import Server, concurrently, launch, nebula_flags, request, wait_for

@@ -13,8 +13,8 @@ import pytest
 import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
-from sglang_nebula.sweep.errors import SweepError
-from sglang_nebula.sweep.points import Level, Traffic
+from sglang_nebula.tools.sweep.errors import SweepError
+from sglang_nebula.tools.sweep.points import Level, Traffic
 from support.loads import migrating, serve_load
 from support.models import assert_target_chose, teacher_forced, tokenizer
 from support.server import concurrently, launch, nebula_flags, request, user_environment, wait_for

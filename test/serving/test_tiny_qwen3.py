@@ -15,7 +15,7 @@ import pytest
 import requests
 import yaml
 
-from sglang_nebula.srt.launcher import api
+from sglang_nebula.launch import api
 from support.leftovers import Holdings
 from support.loads import serve_load
 from support.models import SMALL_VOCAB, assert_target_chose, small_prompt

@@ -6,8 +6,8 @@ import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from sglang_nebula.cli.main import main
 from sglang_nebula.profiles.format import load_profile, save_profile
+from sglang_nebula.tools.cli.main import main
 
 SMALL = ["--requests", "16", "--new-tokens", "24"]
 

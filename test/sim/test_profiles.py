@@ -7,13 +7,13 @@ import msgspec
 import pytest
 from sglang.srt.plugins import load_plugins
 
-from sglang_nebula.cli.main import main
-from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.policy import round_load
+from sglang_nebula.compat.flags import NebulaServerArgs
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.policy.settings import round_load
 from sglang_nebula.profiles.format import ProfileError, load_profile, save_profile
 from sglang_nebula.profiles.scaling import stage_costs
-from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.flags import NebulaServerArgs
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.tools.cli.main import main
 from support.server import user_environment
 
 # As version 1 was written. Never edit this file: it stands for the profiles that users have stored.

@@ -7,11 +7,11 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from sglang_nebula.cli.main import main
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.sim.emulate import emulate
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 PROFILE = load_profile("rtx4090-qwen3")
 PAPER = Layout(draft_workers=2, target_workers=2, draft_batch=128, target_batch=32)

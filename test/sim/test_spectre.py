@@ -7,9 +7,9 @@ from msgspec import structs
 
 from sglang_nebula.core.depth import tokens_per_round
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.sim.emulate import emulate
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
+from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 PROFILE, VERIFY_S = load_profile("rtx4090-qwen3"), 0.0228
 

@@ -8,12 +8,12 @@ import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from sglang_nebula.cli.main import main
 from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
 from sglang_nebula.profiles.format import save_profile
-from sglang_nebula.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.sim.simulate import simulate
-from sglang_nebula.sim.splits import compare_splits
+from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.splits import compare_splits
 
 TARGET = Shape("70B", 80, 70_600_000_000, 141_200_000_000, 327_680)
 DRAFT = Shape("1B", 16, 1_240_000_000, 2_480_000_000, 32_768)

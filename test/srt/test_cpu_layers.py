@@ -6,7 +6,7 @@ import pytest
 import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 
-from sglang_nebula.srt.cpu.linear import PackedWeight, pack_weights
+from sglang_nebula.compat.cpu.linear import PackedWeight, pack_weights
 
 
 def weight_from(dtype, scale):

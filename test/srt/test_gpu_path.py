@@ -16,15 +16,15 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
 from sglang_nebula.cluster.sites import new_meeting_place
-from sglang_nebula.core.messages import Sampling
+from sglang_nebula.compat.algorithm import NAME, algorithm_flags
+from sglang_nebula.compat.heads import tap_exit
+from sglang_nebula.compat.loading import load_runner
+from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.heads.format import Base, HeadError, PredictorConfig, PredictorShape
 from sglang_nebula.heads.length import LengthPredictor
 from sglang_nebula.heads.storage import mark_tokens, save_head
-from sglang_nebula.srt.algorithm import NAME, algorithm_flags
-from sglang_nebula.srt.launcher.supported import MAX_DEPTH
-from sglang_nebula.srt.runner.heads import tap_exit
-from sglang_nebula.srt.runner.loading import load_runner
-from sglang_nebula.srt.runner.model import SrtModel
+from sglang_nebula.launch.supported import MAX_DEPTH
+from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.worker.model import Segment, decode_segments
 from sglang_nebula.worker.sequences import Sequence
 from support import gpu_stand_ins

@@ -7,9 +7,9 @@ import pytest
 from sglang_nebula.cluster import network
 from sglang_nebula.cluster.budget import GIB, BudgetError, Footprint, split_memory
 from sglang_nebula.cluster.on_ray.survey import Machine
-from sglang_nebula.core.messages import DRAFT, TARGET
-from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.launcher import ray_cluster
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.launch import ray_cluster
+from sglang_nebula.protocol.stage import DRAFT, TARGET
 
 LARGE = Machine("192.0.2.1", True, {"GPU": 4, "large": 1}, 80 * GIB)
 SMALL = Machine("192.0.2.2", False, {"GPU": 3, "small": 1}, 24 * GIB)

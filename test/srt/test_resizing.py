@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_nebula.cluster.budget import GIB, Placement
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.supervisor import ResizeError
+from sglang_nebula.launch.devices import plan_workers
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.srt.coordinator import resizing
-from sglang_nebula.srt.launcher.devices import plan_workers
 
 
 def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10, ranks=1):

@@ -15,16 +15,16 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cluster.budget import Placement
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.compat import hooks
+from sglang_nebula.compat.cpu import detect
+from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
+from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.format import AdapterConfig, AdapterShape, Base
-from sglang_nebula.srt import hooks
+from sglang_nebula.launch import devices, pipeline, planning, supported
+from sglang_nebula.launch.devices import place_workers, plan_workers
+from sglang_nebula.launch.models import footprint, load_config
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.srt.coordinator import main as coordinator_main
-from sglang_nebula.srt.cpu import detect
-from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
-from sglang_nebula.srt.launcher import devices, pipeline, planning, supported
-from sglang_nebula.srt.launcher.devices import place_workers, plan_workers
-from sglang_nebula.srt.launcher.models import footprint, load_config
 from support.models import SMALL_VOCAB, smol
 from support.server import LAUNCH_SERVER, user_environment
 

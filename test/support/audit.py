@@ -8,8 +8,9 @@ from collections import Counter
 
 import msgspec
 
-from sglang_nebula.core.messages import SKIP_PAGE, Command, Done, Input, Report, Restore, Stage, Written
+from sglang_nebula.core.messages import SKIP_PAGE, Command, Done, Input, Report, Restore, Written
 from sglang_nebula.core.pages import VALID, PageLedger
+from sglang_nebula.protocol.stage import Stage
 
 _DECODERS = {kind: msgspec.msgpack.Decoder(kind) for kind in (Command, Report)}
 

@@ -10,9 +10,10 @@ from collections import Counter, defaultdict
 from functools import partial
 from types import SimpleNamespace
 
-from sglang_nebula.core.messages import Command, Done, Heartbeat, Report, Stage, Started, Written
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.messages import Command, Done, Heartbeat, Report, Started, Written
 from sglang_nebula.core.supervisor import Fail, Kill, Limits, ResizeError, Start, State, Supervisor
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from support.audit import Auditor, over_the_wire
 from support.frontend import Frontend, ready
 from support.virtual import VirtualCluster, VirtualWorker, plain_decode

@@ -3,11 +3,13 @@
 from itertools import count, takewhile
 from operator import eq
 
-from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import Heartbeat, Ready, Sampling, Stage
+from sglang_nebula.core.messages import Heartbeat, Ready
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
+from sglang_nebula.policy.costs import Curve, Profile
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.stage import Stage
 
 
 def ready(

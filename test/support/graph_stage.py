@@ -8,8 +8,8 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
-from sglang_nebula.core.messages import Sampling
-from sglang_nebula.srt.runner.loading import load_runner
+from sglang_nebula.compat.loading import load_runner
+from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.srt.runner.shard import SrtShard
 from sglang_nebula.worker.model import Segment, decode_segments
 from sglang_nebula.worker.sequences import Sequence

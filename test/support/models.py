@@ -12,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from sglang_nebula.core.messages import Sampling
+from sglang_nebula.protocol.sampling import Sampling
 from support import reference
 
 VOCAB = 49152

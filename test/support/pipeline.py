@@ -4,11 +4,13 @@ from collections import deque
 from itertools import count
 from random import Random
 
-from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import TARGET, Guessed, Judged, Outcome, Ready, Sampling
+from sglang_nebula.core.messages import Guessed, Judged, Outcome, Ready
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.costs import Curve, Profile
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.stage import TARGET
 
 PAGES, POISON = 400, -1
 FLAT = Profile(Curve((1, 1000), (0.01, 0.011)), Curve((1, 1000), (0.01, 0.1)), 0.0, 1, 1.0, 1.0)

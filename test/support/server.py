@@ -13,7 +13,7 @@ from pathlib import Path
 
 import requests
 
-from sglang_nebula.sweep.servers import free_port
+from sglang_nebula.tools.sweep.servers import free_port
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 TIMEOUT_S = 400

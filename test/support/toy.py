@@ -3,7 +3,8 @@
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
-from sglang_nebula.core.messages import Sampling, Span, Work
+from sglang_nebula.core.messages import Span, Work
+from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.worker.sequences import Job, Sequence
 
 STATES = 997

@@ -1,11 +1,11 @@
 """In place of a server's worker process: the same loop and KV paths, around the toy model. Ranks are replicas."""
 
 from sglang_nebula.cluster.sockets import Link
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.kv.arena import HostArena
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.remote import RemoteArena
 from sglang_nebula.kv.streams import InlineStream
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.loop import Worker
 from sglang_nebula.worker.verifier import Verifier

@@ -6,7 +6,7 @@ import json
 import random
 import string
 
-from sglang_nebula.cli.main import main
+from sglang_nebula.tools.cli.main import main
 
 
 def questions(count):

@@ -16,11 +16,11 @@ from sglang_nebula.core.messages import (
     Prepare,
     Release,
     Restore,
-    Stage,
     Started,
     Transfer,
     Written,
 )
+from sglang_nebula.protocol.stage import Stage
 
 
 def next_token(tokens, skipped=0):

@@ -8,10 +8,10 @@ import urllib.request
 import psutil
 import pytest
 
-from sglang_nebula.cli.main import main
-from sglang_nebula.prompts import Exchange, read_exchanges
-from sglang_nebula.sweep.errors import SweepError
-from sglang_nebula.sweep.servers import launched
+from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.prompts import Exchange, read_exchanges
+from sglang_nebula.tools.sweep.errors import SweepError
+from sglang_nebula.tools.sweep.servers import launched
 from support.server import wait_for
 
 SPEC_BENCH = '{"question_id": 1, "turns": ["Caf\u00e9?", "And?"]}\n\n{"turns": ["a\u2028b"], "reference": ["c"]}\n'

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sglang_nebula.core.messages import Sampling, Work
+from sglang_nebula.core.messages import Work
 from sglang_nebula.heads.format import CONFIG, WEIGHTS, HeadError
 from sglang_nebula.heads.storage import check_mark, load_adapter, load_predictor
-from sglang_nebula.train.adapter import adapt
-from sglang_nebula.train.teacher import Reply
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.tools.train.adapter import adapt
+from sglang_nebula.tools.train.teacher import Reply
 from sglang_nebula.worker.guesser import Guesser
 from sglang_nebula.worker.hints import LengthHints
 from sglang_nebula.worker.sequences import Job, Sequence

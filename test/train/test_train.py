@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_nebula.heads.format import WEIGHTS
-from sglang_nebula.prompts import read_exchanges
-from sglang_nebula.train import fitting
-from sglang_nebula.train.length import choose_cutoff, labels
-from sglang_nebula.train.teacher import Reply, Teacher
+from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.train import fitting
+from sglang_nebula.tools.train.length import choose_cutoff, labels
+from sglang_nebula.tools.train.teacher import Reply, Teacher
 from support.models import assert_target_chose
 from support.training import questions, train, write_questions
 

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sglang_nebula.cluster.sockets import Hub, Link
-from sglang_nebula.core.messages import Stage
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.kv.arena import HostArena, create_arena
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.streams import InlineStream
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.loop import Worker
 from sglang_nebula.worker.verifier import Verifier

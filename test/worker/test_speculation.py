@@ -9,8 +9,8 @@ import torch
 from scipy import stats
 from torch.overrides import TorchFunctionMode
 
-from sglang_nebula.core.costs import Curve, Profile, choose_batch_limit
-from sglang_nebula.core.messages import LogprobQuery, Sampling
+from sglang_nebula.policy.costs import Curve, Profile, choose_batch_limit
+from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 from sglang_nebula.worker import sampling as sampling_module
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.verifier import Verifier

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.protocol.stage import Stage
 
 GIB = 1 << 30
 MIN_TOKENS = 64

@@ -10,7 +10,7 @@ from sglang_nebula.cluster.ranks import Gang
 from sglang_nebula.cluster.sockets import Address, Hub
 from sglang_nebula.cluster.template import Template
 from sglang_nebula.cluster.turns import Turns
-from sglang_nebula.kv.gate import Permit
+from sglang_nebula.kv.proxy import Permit
 
 
 class Call(NamedTuple):

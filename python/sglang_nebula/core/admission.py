@@ -8,9 +8,9 @@ need no target, and are only counted.
 from bisect import bisect_left
 from operator import attrgetter
 
-from sglang_nebula.core.messages import DRAFT
-from sglang_nebula.core.policy import Policy, headroom
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.settings import Policy, headroom
+from sglang_nebula.protocol.stage import DRAFT
 
 _ORDER = attrgetter("rank", "epoch")
 # A parked request comes back only with this much to spare, or it would be parked again within a few rounds.

@@ -1,12 +1,12 @@
 """Adaptive depth: how many tokens each request proposes, for the most committed tokens a second."""
 
-from sglang_nebula.core.costs import Load
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.evidence import Evidence
-from sglang_nebula.core.messages import DRAFT
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.throughput import Throughput
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.policy.evidence import Evidence
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT
 
 # A request's acceptance starts from all requests', and that starts from a typical draft's. Weights are in trials.
 _PRIOR, _PRIOR_WEIGHT, _OVERALL_MEMORY = 0.7, 2, 128

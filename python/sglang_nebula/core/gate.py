@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from sglang_nebula.core.costs import Profile
-from sglang_nebula.core.forecast import WINDOW, Forecast, Outlook
 from sglang_nebula.core.pipeline.steady import beats_per_token, step_size
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.forecast import WINDOW, Forecast, Outlook
 
 _CAUTION = 1.0  # standard deviations
 

@@ -7,15 +7,15 @@ from functools import partial
 from sglang_nebula.core.admission import WorkingSet
 from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.depth import DepthControl
-from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.overlap import OverlapControl
-from sglang_nebula.core.policy import Policy, round_load
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.core.selection import Selection
 from sglang_nebula.core.sharing import Deadlines
 from sglang_nebula.core.throughput import Throughput
+from sglang_nebula.policy.settings import Policy, round_load
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 # Rates are worked out again after this long, or when the number of running requests changes by this share.
 _REVIEW_S, _REVIEW_CHANGE = 0.1, 0.1

@@ -5,11 +5,12 @@ settled once both it and the verdict are in, or sooner if the verdict alone rule
 """
 
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.messages import TARGET, Outcome
+from sglang_nebula.core.messages import Outcome
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.overlap import OverlapControl
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Lookahead, Request
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import TARGET
 
 
 class Lookaheads:

@@ -6,50 +6,15 @@ WRITTEN, even if all of its members were dropped. A pipeline's goes through STEP
 """
 
 from collections.abc import Sequence
-from enum import StrEnum
 
 from msgspec import Struct
 
-from sglang_nebula.core.costs import Profile
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.protocol.sampling import Logprobs, Sampling
+from sglang_nebula.protocol.stage import Stage
 
 # In a list of host pages: this position is not the worker's to write.
 SKIP_PAGE = 0
-
-
-class Stage(StrEnum):
-    DRAFT = "draft"
-    TARGET = "target"
-
-
-# For the scheduler's inner loops: in Python 3.11, reading a member from its enum costs as much as a call.
-DRAFT, TARGET = Stage.DRAFT, Stage.TARGET
-
-
-class LogprobQuery(Struct, frozen=True, array_like=True):
-    top: int = 0
-    token_ids: tuple[int, ...] = ()
-    prompt_from: int | None = None  # score the prompt's tokens after this position
-    tempered: bool = True  # whether output logprobs are taken after the temperature
-
-
-class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How a request chooses tokens. The defaults are plain greedy decoding."""
-
-    prompt_length: int = 0  # penalties and the minimum length count only the tokens after it
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    min_new_tokens: int = 0
-    stop_tokens: tuple[int, ...] = ()  # forbidden until `min_new_tokens` are out
-    logprobs: LogprobQuery | None = None
-    is_own: bool = False  # a drafter's tokens are its answer, not proposals
-    skipped: int = 0  # tokens of the prompt that this worker is not told, which still count for positions
 
 
 # Coordinator to worker.
@@ -154,15 +119,6 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
 class Started(Struct, array_like=True, tag=True):
     batch: int
     kv_wait_s: float = 0.0  # how long it waited for a restore alone: the paper's Eq. G.1
-
-
-class Logprobs(Struct, array_like=True):
-    """Of one position."""
-
-    value: float
-    top_values: list[float]
-    top_ids: list[int]
-    queried_values: list[float]
 
 
 class Outcome(Struct, array_like=True, gc=False):

@@ -3,10 +3,10 @@
 docs/drafting.md derives the rates.
 """
 
-from sglang_nebula.core.evidence import Evidence
-from sglang_nebula.core.messages import DRAFT
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.throughput import Throughput
+from sglang_nebula.policy.evidence import Evidence
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT
 
 _PRIOR, _PRIOR_WEIGHT, _MEMORY = 0.7, 2, 256
 _MARGIN = 1.02  # by which working ahead must win

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Final
 
-from sglang_nebula.core.messages import SKIP_PAGE, Stage
+from sglang_nebula.core.messages import SKIP_PAGE
+from sglang_nebula.protocol.stage import Stage
 
 EMPTY: Final = 0
 ABANDONED: Final = 1  # a fenced worker may still write it, so no one waits for it and no one else may write it

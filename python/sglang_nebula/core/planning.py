@@ -6,16 +6,17 @@ from itertools import count
 
 from sglang_nebula.core.admission import WorkingSet
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.messages import TARGET, Member, Prepare, Stage
+from sglang_nebula.core.messages import Member, Prepare
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.pages import PageLedger
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.pool import Pool
 from sglang_nebula.core.reconstruction import Reconstruction
 from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Lookahead, Request, Step, Ticket
 from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.core.sharing import serves_own
-from sglang_nebula.core.throttle import Throttle
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.protocol.stage import TARGET, Stage
 
 
 class StagePlanner:

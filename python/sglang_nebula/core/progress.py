@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from sglang_nebula.core.messages import DRAFT, TARGET, Span, Work
+from sglang_nebula.core.messages import Span, Work
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.pages import ABANDONED, CLAIMED, EMPTY, VALID, WRITING, PageLedger
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Ticket
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT, TARGET
 
 
 class Progress:

@@ -8,10 +8,10 @@ from collections.abc import Container, Iterator
 from itertools import chain
 
 from sglang_nebula.core.pages import CLAIMED, WRITING, PageLedger
-from sglang_nebula.core.policy import Policy, round_load
 from sglang_nebula.core.pool import Candidate, Pool
 from sglang_nebula.core.request import SUSPECT_STRIKES, Request, Step
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.policy.settings import Policy, round_load
 
 # Candidates looked at for each place in the batch, so that a worker can find those resident on it.
 _WINDOW = 4

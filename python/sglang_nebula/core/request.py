@@ -10,11 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sglang_nebula.core.compression import Spliced, tail_length
-from sglang_nebula.core.costs import Load
-from sglang_nebula.core.evidence import Evidence
-from sglang_nebula.core.messages import DRAFT, TARGET, Outcome, Sampling, Span, Stage
+from sglang_nebula.core.messages import Outcome, Span
 from sglang_nebula.core.pages import Pins
-from sglang_nebula.core.policy import Policy, round_load
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.policy.evidence import Evidence
+from sglang_nebula.policy.settings import Policy, round_load
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 if TYPE_CHECKING:
     from sglang_nebula.core.residency import Resident, WorkerView

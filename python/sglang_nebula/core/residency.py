@@ -6,9 +6,9 @@ from itertools import chain
 
 from msgspec import Struct
 
-from sglang_nebula.core.costs import CostModel
 from sglang_nebula.core.messages import Ready
 from sglang_nebula.core.request import Batch, Request
+from sglang_nebula.policy.costs import CostModel
 
 
 class Resident(Struct, eq=False, gc=False):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from sglang_nebula.core.admission import WorkingSet
-from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 from sglang_nebula.core.planning import StagePlanner
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 
 class Router:

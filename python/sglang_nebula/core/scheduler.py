@@ -13,15 +13,16 @@ from sglang_nebula.core.counters import Counters
 from sglang_nebula.core.failover import blame, recall
 from sglang_nebula.core.governor import Governor
 from sglang_nebula.core.lookahead import Lookaheads
-from sglang_nebula.core.messages import DRAFT, TARGET, Done, Outcome, Ready, Report, Stage, Started, Written
+from sglang_nebula.core.messages import Done, Outcome, Ready, Report, Started, Written
 from sglang_nebula.core.outbox import Commands, Outbox
 from sglang_nebula.core.pages import EMPTY, VALID, PageLedger
 from sglang_nebula.core.planning import StagePlanner
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.request import Batch, Request, Ticket
 from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.core.routing import Router
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 _OF_A_BATCH = (Started, Done, Written)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
 
-from sglang_nebula.core.evidence import Evidence
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.evidence import Evidence
 
 # A confidence is turned into a chance of acceptance by what became of others in its bin.
 _BINS, _PRIOR_WEIGHT, _MEMORY = 10, 4, 256

@@ -3,13 +3,13 @@
 import math
 from collections import OrderedDict
 
-from sglang_nebula.core.costs import Load
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.reconstruction import Reconstruction
 from sglang_nebula.core.request import Request, Step
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 # The breaker opens when drafts are late this many times in a row, and stays open for this many deadlines.
 _TRIP_AFTER, _PAUSE = 3, 10

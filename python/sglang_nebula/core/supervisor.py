@@ -13,10 +13,11 @@ from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
 
-from sglang_nebula.core.messages import Heartbeat, Ready, Report, Stage
+from sglang_nebula.core.messages import Heartbeat, Ready, Report
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler, Verdict
+from sglang_nebula.protocol.stage import Stage
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import DRAFT, TARGET, Stage
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4

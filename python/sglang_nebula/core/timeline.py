@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sglang_nebula.core.messages import Done, Guessed, Report, Stage, Started, Written
+from sglang_nebula.core.messages import Done, Guessed, Report, Started, Written
 from sglang_nebula.core.pipeline.chain import PipelineView
 from sglang_nebula.core.residency import WorkerView
+from sglang_nebula.protocol.stage import Stage
 
 TRACKS = {"round": "compute", "prefill": "compute", "restore": "restore", "write-back": "write-back"}
 

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from sglang_nebula.core.forecast import HORIZONS
 from sglang_nebula.heads.exit_state import Standardize
 from sglang_nebula.heads.format import PredictorShape
+from sglang_nebula.policy.forecast import HORIZONS
 
 _DROPOUT = 0.2
 

@@ -6,7 +6,7 @@ import torch
 
 from sglang_nebula.kv.agent import Agent, Region
 from sglang_nebula.kv.arena import Window, check_size, find_runs
-from sglang_nebula.kv.gate import Permit
+from sglang_nebula.kv.proxy import Permit
 
 
 class RemoteArena:

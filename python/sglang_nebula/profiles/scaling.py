@@ -2,9 +2,9 @@
 
 from itertools import accumulate
 
-from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import Stage
+from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.profiles.format import ModelProfile, PairProfile, Timings
+from sglang_nebula.protocol.stage import Stage
 
 
 def model_of(pair: PairProfile, stage: Stage) -> ModelProfile:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import TARGET
+from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.profiles.estimate import LAYER_US
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import stage_costs
+from sglang_nebula.protocol.stage import TARGET
 
 _WIDTH_PER_LAYER, _ELEMENT_BYTES = 100, 2
 _GUESS_LAYERS = 1.5  # a head and an adapter cost as much as this many

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from sglang_nebula.core.costs import Curve, Profile
-from sglang_nebula.core.messages import Sampling, Span, Stage, Work
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.core.messages import Span, Work
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.streams import Stream
+from sglang_nebula.policy.costs import Curve, Profile
+from sglang_nebula.policy.settings import Policy
 from sglang_nebula.profiles.scaling import step_curve
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.loop import Compute
 from sglang_nebula.worker.sequences import Job, Sequence
 

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 
 from sglang_nebula.cluster.sites import Seat
 from sglang_nebula.cluster.sockets import Link
-from sglang_nebula.core.costs import Curve, Profile
 from sglang_nebula.core.messages import Outcome, Ready
 from sglang_nebula.kv.dma import Moved
 from sglang_nebula.kv.streams import InlineStream
+from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.worker.loop import Worker
 from sglang_nebula.worker.sequences import Job, Sequence
 

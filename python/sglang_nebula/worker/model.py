@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from sglang_nebula.core.messages import Logprobs
 from sglang_nebula.kv.streams import upload
+from sglang_nebula.protocol.sampling import Logprobs
 from sglang_nebula.worker.sequences import Sequence
 
 

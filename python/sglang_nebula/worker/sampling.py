@@ -11,8 +11,8 @@ Nothing here waits for the device.
 import torch
 
 from sgl_kernel_nebula.sampling import Noise, noise_key, sample_and_accept
-from sglang_nebula.core.messages import Sampling
 from sglang_nebula.kv.streams import upload
+from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.worker.sequences import Job
 
 

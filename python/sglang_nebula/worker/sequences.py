@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from sgl_kernel_nebula.kv_copy import page_slots
-from sglang_nebula.core.messages import Member, Sampling, Work
+from sglang_nebula.core.messages import Member, Work
+from sglang_nebula.protocol.sampling import Sampling
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

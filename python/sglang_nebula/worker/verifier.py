@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from sgl_kernel_nebula.sampling import NO_PROPOSAL
-from sglang_nebula.core.costs import Load, Profile
-from sglang_nebula.core.messages import LogprobQuery, Logprobs, Outcome
+from sglang_nebula.core.messages import Outcome
 from sglang_nebula.kv.streams import upload
+from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.protocol.sampling import LogprobQuery, Logprobs
 from sglang_nebula.worker.hints import LengthHints
 from sglang_nebula.worker.model import Model, Segment, decode_segments
 from sglang_nebula.worker.sampling import Sampler

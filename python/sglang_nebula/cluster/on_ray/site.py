@@ -21,7 +21,7 @@ from sglang_nebula.cluster.on_ray.node import start_node
 from sglang_nebula.cluster.processes import Process, describe_exit, spawn_for_reply, stop
 from sglang_nebula.cluster.sites import Call, Crew, Seat
 from sglang_nebula.cluster.sockets import Hub
-from sglang_nebula.kv.gate import Permit
+from sglang_nebula.kv.proxy import Permit
 
 logger = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ class _RayCrew:
 
     def _open_gate(self, fences: contextlib.ExitStack) -> list[Permit]:
         environment, name = os.environ | ucx_settings(self._host), self._address.worker_id
-        with spawn_for_reply("sglang_nebula.kv.gate:run_gate", name, environment, self._arenas) as (gate, reply):
+        with spawn_for_reply("sglang_nebula.kv.proxy:run_gate", name, environment, self._arenas) as (gate, reply):
             self._gate = gate
             fences.callback(stop, gate)
             while not select.select([reply], [], [], 0)[0]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from sglang_nebula.core.costs import Load
-from sglang_nebula.core.messages import TARGET, Judged, Ready, Span, Work
+from sglang_nebula.core.messages import Judged, Ready, Span, Work
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.request import Request
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.protocol.stage import TARGET
 
 
 class Row(Struct, eq=False):

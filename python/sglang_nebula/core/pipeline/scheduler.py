@@ -8,18 +8,19 @@ stages, and a request's pages are its slots on each of them.
 from itertools import count, islice
 from operator import attrgetter
 
-from sglang_nebula.core.costs import Load
 from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.evidence import Evidence
-from sglang_nebula.core.messages import TARGET, Guessed, Judged, Outcome, Ready, Report, Stage, Step
+from sglang_nebula.core.messages import Guessed, Judged, Outcome, Ready, Report, Step
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.pipeline.chain import Chain, Flight, PipelineView, Row
 from sglang_nebula.core.pipeline.selector import Selector
-from sglang_nebula.core.policy import Policy
 from sglang_nebula.core.request import SUSPECT_STRIKES, Request
 from sglang_nebula.core.scheduler import Verdict
-from sglang_nebula.core.throttle import Throttle
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.policy.evidence import Evidence
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.protocol.stage import TARGET, Stage
 
 _MEMORY = 2048  # tokens, of `accuracy`
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from sglang.srt.managers.io_struct import RpcReqOutput
 
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.supervisor import ResizeError
 from sglang_nebula.core.timeline import activities, trace_events
+from sglang_nebula.errors import UnsupportedError
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.srt.coordinator.fleet import Fleet
-from sglang_nebula.srt.errors import UnsupportedError
 
 PREFIX = "nebula_"
 Reply = tuple[HTTPStatus, object]

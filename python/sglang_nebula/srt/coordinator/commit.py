@@ -8,9 +8,9 @@ from typing import Any
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
-from sglang_nebula.core.messages import Logprobs
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Verdict
+from sglang_nebula.protocol.sampling import Logprobs
 
 
 @dataclass(eq=False)

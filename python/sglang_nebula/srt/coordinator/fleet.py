@@ -12,8 +12,7 @@ from itertools import chain
 
 from sglang_nebula.cluster.sites import Call, Crew, LocalSite
 from sglang_nebula.cluster.sockets import Hub
-from sglang_nebula.core.costs import Profile
-from sglang_nebula.core.messages import Heartbeat, Ready, Stage
+from sglang_nebula.core.messages import Heartbeat, Ready
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
@@ -21,8 +20,10 @@ from sglang_nebula.core.scheduler import Scheduler, Verdict
 from sglang_nebula.core.supervisor import Fail, Kill, ResizeError, Start, State, Supervisor
 from sglang_nebula.core.timeline import Timeline
 from sglang_nebula.kv.arena import create_arena
+from sglang_nebula.launch.deployment import Assignment, Deployment
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.srt.coordinator.resizing import plan_new_worker
-from sglang_nebula.srt.deployment import Assignment, Deployment
 from sglang_nebula.worker import lookup
 
 logger = logging.getLogger(__name__)

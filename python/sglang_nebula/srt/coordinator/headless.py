@@ -12,9 +12,9 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.layer_setup import ModelLayerInfo
 
 from sglang_nebula.cluster.budget import GIB
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.pages import PageLedger
-from sglang_nebula.srt.deployment import Deployment
+from sglang_nebula.launch.deployment import Deployment
+from sglang_nebula.protocol.stage import Stage
 
 
 class ArenaDescription(KVCache):

@@ -8,10 +8,10 @@ from weakref import WeakSet
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH
 from sglang.srt.managers.schedule_policy import AddReqResult
 
-from sglang_nebula.core.forecast import Forecast, Outlook
 from sglang_nebula.core.gate import Gate, outlook
-from sglang_nebula.core.messages import TARGET
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
+from sglang_nebula.policy.forecast import Forecast, Outlook
+from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.srt.coordinator.fleet import Fleet
 
 

@@ -8,10 +8,10 @@ import torch
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.managers import scheduler
 
-from sglang_nebula.srt import rendezvous
+from sglang_nebula.compat import rendezvous
+from sglang_nebula.compat.hooks import install_hooks
 from sglang_nebula.srt.coordinator.fleet import Fleet
 from sglang_nebula.srt.coordinator.scheduler import Coordinator
-from sglang_nebula.srt.hooks import install_hooks
 
 
 def _skip(*args: Any) -> None:

@@ -22,9 +22,9 @@ from sglang.srt.managers.tokenizer_manager import stamp_http_worker_ipc
 from sglang.srt.managers.utils import is_health_check_generate_req
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
-from sglang_nebula.core.messages import DRAFT, TARGET, Stage
+from sglang_nebula.launch.deployment import DraftService
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 from sglang_nebula.srt.coordinator.queues import BoundedScheduler
-from sglang_nebula.srt.deployment import DraftService
 
 # A client can set a request's route and its cache key, so this must not be guessed.
 _ROUTE = secrets.token_hex(16)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from sglang.srt.utils.common import get_free_cpu_memory
 
 from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES, SHARED_GPU_BYTES
-from sglang_nebula.core.messages import Stage
 from sglang_nebula.core.supervisor import ResizeError
-from sglang_nebula.srt.deployment import Deployment, WorkerPlan, on_gpus
+from sglang_nebula.launch.deployment import Deployment, WorkerPlan, on_gpus
+from sglang_nebula.protocol.stage import Stage
 
 
 def plan_new_worker(

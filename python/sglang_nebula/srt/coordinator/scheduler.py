@@ -18,9 +18,10 @@ import zmq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
-from sglang_nebula.core.messages import DRAFT, TARGET, Input, Stage, Step
+from sglang_nebula.core.messages import Input, Step
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.scheduler import Verdict
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 from sglang_nebula.srt.coordinator.admin import Admin
 from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
 from sglang_nebula.srt.coordinator.fleet import Fleet

@@ -6,8 +6,9 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
-from sglang_nebula.core.messages import LogprobQuery, Sampling, Stage
 from sglang_nebula.core.request import Request
+from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
+from sglang_nebula.protocol.stage import Stage
 
 # A key of `custom_params`. False opts a request out of speculation.
 SPECULATE_PARAM = "nebula_speculate"

@@ -16,16 +16,17 @@ from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.cluster.sites import Seat
 from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.cluster.turns import take_turn
-from sglang_nebula.core.costs import Profile
-from sglang_nebula.core.messages import Ready, Stage
+from sglang_nebula.compat.heads import tap_exit
+from sglang_nebula.compat.loading import add_user_hooks, load_plan, use_threads
+from sglang_nebula.compat.model import SrtModel
+from sglang_nebula.core.messages import Ready
 from sglang_nebula.kv.arena import Arena, HostArena
 from sglang_nebula.kv.dma import DmaWorker
-from sglang_nebula.kv.gate import Permit
+from sglang_nebula.kv.proxy import Permit
 from sglang_nebula.kv.streams import current_stream
-from sglang_nebula.srt.deployment import Assignment, Deployment
-from sglang_nebula.srt.runner.heads import tap_exit
-from sglang_nebula.srt.runner.loading import add_user_hooks, load_plan, use_threads
-from sglang_nebula.srt.runner.model import SrtModel
+from sglang_nebula.launch.deployment import Assignment, Deployment
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.calibration import THOROUGH, Calibration
 from sglang_nebula.worker.drafter import ModelDrafter
 from sglang_nebula.worker.hints import LengthHints

@@ -10,16 +10,16 @@ from sglang.srt.distributed.parallel_state import get_world_group
 
 from sglang_nebula.cluster.sites import Seat
 from sglang_nebula.cluster.sockets import Link
-from sglang_nebula.core.costs import Profile
-from sglang_nebula.core.messages import DRAFT, TARGET, Guessed, Judged, Ready
-from sglang_nebula.core.policy import Policy
+from sglang_nebula.compat import heads, shards
+from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.compat.loading import add_user_hooks, load_plan, use_threads
+from sglang_nebula.core.messages import Guessed, Judged, Ready
+from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.streams import current_stream
-from sglang_nebula.srt import shards
-from sglang_nebula.srt.deployment import Assignment, Deployment
-from sglang_nebula.srt.errors import LaunchError
-from sglang_nebula.srt.hooks import install_hooks
-from sglang_nebula.srt.runner import heads
-from sglang_nebula.srt.runner.loading import add_user_hooks, load_plan, use_threads
+from sglang_nebula.launch.deployment import Assignment, Deployment
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.srt.runner.shard import SrtShard
 from sglang_nebula.worker.calibration import AT_START_UP, PassTimer
 from sglang_nebula.worker.guesser import Guesser, Relay

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sglang_nebula.core.messages import LogprobQuery, Logprobs
+from sglang_nebula.protocol.sampling import LogprobQuery, Logprobs
 from sglang_nebula.worker.model import Segment
 
 

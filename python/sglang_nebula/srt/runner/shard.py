@@ -9,8 +9,8 @@ from sglang.srt.layers.logits_processor import LogitsMetadata
 from sglang.srt.model_executor.forward_batch_info import ForwardMode, PPProxyTensors
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.kv.streams import upload
-from sglang_nebula.srt.runner.model import SrtModel
 from sglang_nebula.worker.model import Segment
 
 

@@ -1,0 +1,1 @@
+"""Every use of SGLang's own names, and the CPU platform."""

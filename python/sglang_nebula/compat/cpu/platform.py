@@ -1,0 +1,68 @@
+"""An SGLang platform that needs nothing but torch."""
+
+import os
+from typing import Any
+
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+ATTENTION_BACKEND = "nebula_cpu"
+STOCK_LAYERS = "SGLANG_NEBULA_STOCK_CPU_LAYERS"
+# SGLang would otherwise fill all free memory with one KV pool.
+POOL_TOKENS = 16384
+# A larger chunk is no faster on a CPU, and holds up every other request for longer.
+_PREFILL_CHUNK = 512
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    # SGLang takes its in-tree CPU platform to mean its own compiled kernels.
+    _enum = PlatformEnum.OOT
+
+    def get_device(self, device_id: int | None = None) -> str:
+        return "cpu"
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        if server_args.dtype == "auto":
+            server_args.dtype = "float32"
+        if server_args.attention_backend == "intel_amx":
+            server_args.attention_backend = ATTENTION_BACKEND
+        if server_args.chunked_prefill_size is None:
+            server_args.chunked_prefill_size = _PREFILL_CHUNK
+        if server_args.max_total_tokens is None:
+            server_args.max_total_tokens = max(POOL_TOKENS, server_args.context_length or 0)
+        # There is no device to overlap with, and a spinning scheduler takes a core from the model.
+        server_args.disable_overlap_schedule = True
+        server_args.sleep_on_idle = True
+        # For the processes that hold models: huge pages make loading and reading their weights faster.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+    def post_load_model(self, model: Any) -> None:
+        from sglang.srt.runtime_context import get_lora
+
+        # LoRA's layers read the weights themselves.
+        if os.environ.get(STOCK_LAYERS) != "1" and not get_lora().enable_lora:
+            from sglang_nebula.compat.cpu.elementwise import shorten_layers
+            from sglang_nebula.compat.cpu.linear import pack_weights
+
+            shorten_layers(model)
+            pack_weights(model)
+
+    def get_default_attention_backend(self) -> str:
+        return ATTENTION_BACKEND
+
+    def is_pin_memory_available(self, device: Any = None) -> bool:
+        return False
+
+
+def register_attention() -> None:
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    @register_attention_backend(ATTENTION_BACKEND)
+    def _create(runner: Any) -> Any:
+        from sglang_nebula.compat.cpu.attention import CpuAttentionBackend
+
+        return CpuAttentionBackend(runner)
+
+    add_attention_backend_choices([ATTENTION_BACKEND])

@@ -1,0 +1,130 @@
+"""SGLang's ServerArgs with our flags, for `launch_server`, `sglang serve`, `--config` and `sgl.Engine`."""
+
+import argparse
+import sys
+from typing import Annotated, Any, Literal
+
+from sglang.srt.arg_groups.arg_utils import Arg
+from sglang.srt.server_args import ServerArgs
+
+from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS
+
+
+class NebulaServerArgs(ServerArgs):
+    """Once this has replaced ServerArgs, SGLang derives a flag from each field."""
+
+    spec_mode: Annotated[
+        Literal["nebula", "spexis"] | None,
+        Arg(help="Speculate with pools of draft and target workers (nebula), or inside a pipeline (spexis)."),
+    ] = None
+    nebula_drafter: Annotated[
+        Literal["model", "ngram"], Arg(help="Draft with a model, or by n-gram lookup in each request's own tokens.")
+    ] = "model"
+    nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
+    nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = None
+    nebula_draft_tp_size: Annotated[int, Arg(help="The GPUs that each drafter spans, as --tp-size for a target.")] = 1
+    nebula_draft_devices: Annotated[list[str] | None, Arg(help="The GPUs of each draft worker.")] = None
+    nebula_target_devices: Annotated[list[str] | None, Arg(help="The GPUs of each target worker.")] = None
+    nebula_draft_resources: Annotated[
+        str | None, Arg(help="With --use-ray, the Ray resources of each drafter besides its GPUs, in JSON.")
+    ] = None
+    nebula_target_resources: Annotated[str | None, Arg(help="The same for each target.")] = None
+    nebula_host: Annotated[
+        str | None, Arg(help="With --use-ray, the address at which workers reach this machine. Default: loopback.")
+    ] = None
+    nebula_draft_batch: Annotated[int | None, Arg(help="A drafter's batch limit. Default: measured.")] = None
+    nebula_target_batch: Annotated[int | None, Arg(help="A target's batch limit. Default: measured.")] = None
+    nebula_draft_kv_tokens: Annotated[
+        int | None, Arg(help="Tokens in each drafter's KV pool. Default: from the memory budget.")
+    ] = None
+    nebula_target_kv_tokens: Annotated[
+        int | None, Arg(help="Tokens in each target's KV pool. Default: from the memory budget.")
+    ] = None
+    nebula_draft_dtype: Annotated[
+        Literal["auto", "float16", "bfloat16", "float32"] | None,
+        Arg(help="The draft model's dtype. Default: as --dtype."),
+    ] = None
+    nebula_draft_prompt_tokens: Annotated[
+        int | None, Arg(help="Of a longer prompt, drafters see this many tokens of the head and tail. Default: all.")
+    ] = None
+    nebula_draft_port: Annotated[int | None, Arg(help="Also serve the draft model itself, on this port.")] = None
+    nebula_draft_running_requests: Annotated[
+        int, Arg(help="The most running requests of that port, beside --max-running-requests.")
+    ] = MAX_RUNNING_REQUESTS
+    nebula_draft_priority: Annotated[
+        int, Arg(help="The most speculative batches before one of the draft port's. With 0, the oldest goes first.")
+    ] = DRAFT_PRIORITY
+    nebula_depth: Annotated[
+        Literal["adaptive", "fixed"],
+        Arg(help="Choose each round's depth, from 0 to --speculative-num-steps, or always use that."),
+    ] = "adaptive"
+    nebula_selective: Annotated[
+        Literal["auto", "on", "off"],
+        Arg(help="Drop proposals that are not worth verifying. With auto, only if the depth is adaptive."),
+    ] = "auto"
+    nebula_overlap: Annotated[
+        Literal["auto", "on", "off"], Arg(help="Draft while a target verifies. With auto, only when that is faster.")
+    ] = "auto"
+    nebula_profile: Annotated[
+        str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
+    ] = None
+    nebula_kv_restore: Annotated[
+        Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
+    ] = "missing"
+    nebula_length_aware: Annotated[
+        Literal["on", "off"], Arg(help="Delay a request when admitting it is predicted to cost more in retractions.")
+    ] = "on"
+    nebula_length_predictor: Annotated[
+        str | None, Arg(help="A folder from `sglang-nebula train length`. Default: go by the lengths of past replies.")
+    ] = None
+    spexis_adapter: Annotated[
+        str | None, Arg(help="A folder from `sglang-nebula train adapter`. Default: guess with the bare head.")
+    ] = None
+    spexis_drop_share: Annotated[
+        float | None, Arg(help="The share of each step's guesses to drop, from 0 to 1. Default: from acceptance.")
+    ] = None
+    nebula_heartbeat_timeout: Annotated[
+        float, Arg(help="Seconds of silence after which a worker is killed and restarted.")
+    ] = Limits.silence_s
+    nebula_start_timeout: Annotated[float, Arg(help="Seconds that a worker may take to load.")] = Limits.start_s
+    nebula_outage_timeout: Annotated[
+        float, Arg(help="Seconds for which requests wait with no worker to answer them, before they get a 503.")
+    ] = Limits.outage_s
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Any:
+        server_args = super().from_cli_args(args)
+        server_args._from_command_line = True
+        return server_args
+
+    def resolve_once(self) -> None:
+        if getattr(self, "_resolution_finished", False):
+            return
+        try:
+            if self.spec_mode is None:
+                self._refuse_stray_flags()
+                super().resolve_once()
+            else:
+                # A server without --spec-mode should not pay for these imports.
+                from sglang_nebula.launch.startup import prepare_launch
+
+                prepare_launch(self, super().resolve_once)
+        except LaunchError as error:
+            if getattr(self, "_from_command_line", False):
+                sys.exit(f"sglang-nebula: error: {error}")
+            raise
+
+    def _refuse_stray_flags(self) -> None:
+        defaults = NebulaServerArgs(model_path="")
+        for name in NEBULA_FIELDS:
+            if getattr(self, name) != getattr(defaults, name):
+                raise LaunchError(f"{flag_name(name)} needs --spec-mode {name.partition('_')[0]}")
+
+
+NEBULA_FIELDS = tuple(NebulaServerArgs.__annotations__)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,111 @@
+"""CUDA graphs: what SGLang needs in order to capture our passes and to replay draft steps back to back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from sglang_nebula.compat.algorithm import NebulaAlgorithm
+
+
+def verify_input(width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None) -> Any:
+    """Describes a causal chain of `width` tokens a request, which every supported backend runs without a mask."""
+    return DFlashVerifyInput(
+        draft_token=tokens,
+        positions=positions,
+        draft_token_num=width,
+        custom_mask=None,
+        capture_hidden_mode=CaptureHiddenMode.NULL,
+    )
+
+
+def _capture_input(original: Callable[..., Any], graph_runner: Any, num_tokens: int) -> Any:
+    if isinstance(graph_runner.model_runner.spec_algorithm, NebulaAlgorithm):
+        return verify_input(graph_runner.captured_req_width)
+    return original(graph_runner, num_tokens)
+
+
+def _warm_up_input(
+    original: Callable[..., Any], spec_algorithm: Any, custom_mask: Any, num_tokens_per_req: int, is_draft_worker: bool
+) -> Any:
+    if isinstance(spec_algorithm, NebulaAlgorithm):
+        return verify_input(num_tokens_per_req)
+    return original(spec_algorithm, custom_mask, num_tokens_per_req, is_draft_worker)
+
+
+# Both return None for an algorithm from a plugin.
+HOOKS: dict[str, Callable[..., Any]] = {
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": _capture_input,
+    "speculative.spec_info.create_dummy_verify_input": _warm_up_input,
+}
+
+
+class PlainDecoding:
+    """An attention backend and graphs for a target's decode passes. Those that SGLang gave it can only verify."""
+
+    def __init__(self, runner: Any, width: int) -> None:
+        self._runner = runner
+        self._parts: dict[str, Any] = dict.fromkeys(("attn_backend", "decode_cuda_graph_runner"))
+        self._parts["spec_algorithm"] = SpeculativeAlgorithm.NONE
+        # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
+        config = get_exec().graph.cuda_graph_config
+        sizes = sorted({size * factor for size in config.decode.bs or () for factor in (1, width)})
+        settings = ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
+        with (
+            self.selected(),
+            get_spec().override(**{f"speculative_{name}": None for name in settings}),
+            get_exec().graph.override(cuda_graph_config=replace(config, decode=replace(config.decode, bs=sizes))),
+        ):
+            runner.attn_backend = runner._get_attention_backend()
+            runner.kv_index_translator.bind_and_verify_backends([runner.attn_backend])
+            runner.init_decode_cuda_graph()
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, part in self._parts.items():
+            self._parts[name] = getattr(self._runner, name)
+            setattr(self._runner, name, part)
+
+
+class PlanBuffers:
+    """Gives each step of a draft its own copy of FlashInfer's pinned planning buffer.
+
+    FlashInfer writes a step's plan to that buffer and uploads it asynchronously. We queue all steps without
+    waiting, so with one buffer a step could overwrite a plan that the device has not yet read. A draft ends in
+    a wait, so as many buffers as steps are enough. The other backends plan on the device.
+    """
+
+    def __init__(self, attention_backend: Any, steps: int) -> None:
+        captured = getattr(attention_backend, "decode_cuda_graph_metadata", {}).values()
+        self._wrappers = [
+            wrapper
+            for wrappers in captured
+            if isinstance(wrappers, list)
+            for wrapper in wrappers
+            if hasattr(wrapper, "_pin_memory_int_workspace_buffer")
+        ]
+        self._buffers = [
+            torch.empty_like(buffer, pin_memory=buffer.is_pinned())
+            for buffer in (wrapper._pin_memory_int_workspace_buffer for wrapper in self._wrappers[:1])
+            for _ in range(steps)
+        ]
+
+    def rotate(self) -> None:
+        """Call before each step."""
+        if self._buffers:
+            self._buffers.append(self._buffers.pop(0))
+        for wrapper in self._wrappers:
+            wrapper._pin_memory_int_workspace_buffer = self._buffers[0]

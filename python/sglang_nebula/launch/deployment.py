@@ -1,0 +1,90 @@
+"""What the launcher decides, for the coordinator and the workers to carry out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.stage import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    server_args: dict[str, Any]  # each worker is an SGLang runner of its own model; empty for n-gram lookup
+    ranks: int
+    weight_bytes: int  # of one rank, as is the next
+    token_bytes: int
+    pool_tokens: int
+    spare_pages: int  # at the end of its arenas, on which a worker can time its link while others serve
+    max_length: int  # of one request
+    max_batch: int  # at the full depth
+    batch_limit: int | None  # None: from the profile, up to `max_batch`
+    costs: Profile | None  # None: each worker measures its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    stage: Stage
+    devices: tuple[str, ...]  # a GPU for each rank, or one share of the CPU's cores
+    environment: dict[str, str]
+
+
+def on_gpus(stage: Stage, names: Sequence[str], environment: dict[str, str]) -> WorkerPlan:
+    """Its ranks see these GPUs and no others."""
+    environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+    return WorkerPlan(stage=stage, devices=tuple(f"cuda:{name}" for name in names), environment=environment)
+
+
+@dataclass(frozen=True)
+class DraftService:
+    """The draft model, as its own clients get it."""
+
+    server_args: dict[str, Any]  # of its HTTP server
+    vocab_size: int
+    eos_token_ids: set[int] | None
+    max_length: int
+    max_running_requests: int  # of the deployment's
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayPlan:
+    address: str | None  # None: start a cluster of this machine
+    host: str  # where the coordinator and the gates listen
+    resources: dict[Stage, dict[str, float]]  # of one worker, for each stage that has a model
+
+
+@dataclass(frozen=True)
+class Predictor:
+    folder: Path
+    precisions: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    policy: Policy
+    limits: Limits
+    stages: dict[Stage, StagePlan]
+    workers: list[WorkerPlan]
+    arena_tokens: int  # a pipeline has no arena, and this is its pool
+    max_running_requests: int
+    target_vocab_size: int
+    gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
+    draft_service: DraftService | None
+    ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
+    adapter: Path | None = None
+    predictor: Predictor | None = None
+
+    def arena_pages(self, stage: Stage) -> int:
+        return self.arena_tokens + self.stages[stage].spare_pages
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What all of a worker's ranks are told."""
+
+    deployment: Deployment
+    worker: WorkerPlan
+    costs: Profile | None  # None: it measures its own

@@ -1,0 +1,227 @@
+"""Turns the user's flags and the machine's memory into the Deployment of `--spec-mode nebula`."""
+
+import logging
+import math
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import resolving_view
+
+from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint
+from sglang_nebula.compat.algorithm import algorithm_flags
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.kv.dma import CHUNK_BYTES
+from sglang_nebula.launch import draft_port, ray_cluster
+from sglang_nebula.launch.deployment import Deployment, DraftService, StagePlan, WorkerPlan
+from sglang_nebula.launch.devices import (
+    checked_gpus,
+    gpu_reserve,
+    gpu_room,
+    place_workers,
+    plan_workers,
+)
+from sglang_nebula.launch.heads import plan_predictor
+from sglang_nebula.launch.models import check_tokenizers, footprint, load_config
+from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
+from sglang_nebula.launch.supported import given_flags
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy, headroom
+from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
+from sglang_nebula.profiles.scaling import model_of, stage_costs
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.worker import lookup
+from sglang_nebula.worker.drafter import USUAL_LAG
+
+logger = logging.getLogger(__name__)
+
+# The largest batches that are profiled and captured, unless the user sets a limit.
+_MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
+
+
+def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> Deployment:
+    """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers."""
+    args, given = resolving_view(server_args), given_flags(server_args)
+    visible = checked_gpus(args)
+    lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
+    modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
+    flags = {stage: model_flags(stage, args, given) for stage in modelled}
+    flags[Stage.TARGET] |= algorithm_flags(depth)
+    rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
+    if "use_ray" in given:
+        paths = {stage: flags[stage]["model_path"] for stage in modelled}
+        reserve = gpu_reserve(args.mem_fraction_static) if visible and "mem_fraction_static" not in given else 0
+        ray = ray_cluster.lay_out(args, modelled, paths, rooms, reserve_bytes=reserve, wants_cpu="device" in given)
+        placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
+    else:
+        placements = place_workers(args, len(visible), modelled)
+    configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
+    if not (args.skip_tokenizer_init or lookups):
+        check_tokenizers(args)
+
+    footprints = {
+        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"), size)
+        for stage, size in modelled.items()
+    }
+    wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
+    profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
+    host_bytes = host_room(args, given)
+    host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
+    host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
+    budget = settle_budget(
+        given, placements, footprints, host_bytes, rooms, given.get("max_total_tokens"), ray.gpu_names if ray else ()
+    )
+    if budget.arena_tokens < MIN_TOKENS:
+        raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
+
+    # SGLang allows one request for every two tokens at most.
+    own_running = min(args.nebula_draft_running_requests, budget.arena_tokens // 4) if args.nebula_draft_port else 0
+    max_running = min((args.max_running_requests or MAX_RUNNING_REQUESTS) + own_running, budget.arena_tokens // 2)
+    context = configs[Stage.TARGET].context_len
+    stages = {
+        stage: _plan_stage(
+            stage,
+            args,
+            flags[stage] | {"context_length": min(context, configs[stage].context_len)},
+            sizes_in_bytes=footprints[stage],
+            pool_tokens=budget.pool_tokens[stage],
+            max_running=max_running,
+            costs=stage_costs(profile, stage) if profile else None,
+        )
+        for stage in modelled
+    }
+    workers = plan_workers(placements, visible, modelled, stages_apart=args.nebula_overlap == "on" and not lookups)
+    if ray:
+        workers = list(map(ray_cluster.for_any_node, workers))
+    if lookups:
+        stages[Stage.DRAFT] = _plan_lookup(args, stages[Stage.TARGET], len(workers), max_running)
+        workers += [WorkerPlan(stage=Stage.DRAFT, devices=(), environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
+    service = None
+    if args.nebula_draft_port:
+        # SGLang's scheduler applies the target's limit to every request.
+        longest = min(*(plan.max_length for plan in stages.values()), budget.arena_tokens)
+        front, config = draft_port.plan_front(args, given, flags[Stage.DRAFT], longest), configs[Stage.DRAFT]
+        service = DraftService(front, config.vocab_size, config.hf_eos_token_id, longest, own_running)
+    if args.nebula_draft_prompt_tokens and args.nebula_draft_prompt_tokens + depth >= stages[Stage.DRAFT].max_length:
+        raise LaunchError(
+            f"--nebula-draft-prompt-tokens must leave room for output in the {stages[Stage.DRAFT].max_length} tokens "
+            "that a drafter holds of one request"
+        )
+    drafting, verifying = (
+        {name for each in workers if each.stage is stage for name in each.devices} for stage in Stage
+    )
+    if args.nebula_overlap == "on" and (shared := drafting & verifying):
+        raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
+    adaptive = args.nebula_depth == "adaptive"
+    return Deployment(
+        policy=Policy(
+            depth=depth,
+            adaptive=adaptive,
+            selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
+            overlap=args.nebula_overlap,
+            draft_priority=args.nebula_draft_priority if service else None,
+            draft_context=stages[Stage.DRAFT].max_length,
+            draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
+            prefill_chunk=prefill_chunk(args),
+            length_aware=args.nebula_length_aware == "on",
+            restore_full=args.nebula_kv_restore == "full",
+        ),
+        limits=limits(args),
+        stages=stages,
+        workers=workers,
+        gpus={} if ray else dict(zip(visible, rooms, strict=True)),
+        arena_tokens=budget.arena_tokens,
+        max_running_requests=max_running,
+        target_vocab_size=configs[Stage.TARGET].vocab_size,
+        draft_service=service,
+        ray=ray.plan if ray else None,
+        predictor=plan_predictor(args, configs[Stage.TARGET], None),
+    )
+
+
+def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: int) -> StagePlan:
+    """Its pool only limits the tokens that it keeps, so it has room for all that the targets hold."""
+    pages = -(-target.pool_tokens * num_targets // lookup.PAGE_SIZE) + max_running
+    return StagePlan(
+        server_args={},
+        ranks=1,
+        weight_bytes=0,
+        token_bytes=0,
+        pool_tokens=pages * lookup.PAGE_SIZE,
+        spare_pages=0,
+        max_length=target.max_length,
+        max_batch=_MAX_BATCH["cuda"][Stage.DRAFT],
+        batch_limit=args.nebula_draft_batch,
+        costs=lookup.COSTS,
+    )
+
+
+def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict[Stage, int]) -> PairProfile:
+    """Models are told apart by their sizes, since a path differs from machine to machine."""
+    try:
+        profile = load_profile(args.nebula_profile)
+    except ProfileError as error:
+        raise LaunchError(str(error)) from error
+    mismatch = f"--nebula-profile {args.nebula_profile} does not match"
+    if profile.device != args.device:
+        raise LaunchError(f"{mismatch}: it is for {profile.device}, and this server runs on {args.device}")
+    for stage, actual in footprints.items():
+        stored = model_of(profile, stage)
+        if stored.devices != ranks[stage]:
+            raise LaunchError(f"{mismatch}: its {stage} spans {stored.devices} devices, and a worker {ranks[stage]}")
+        if stored.kv_bytes_per_token != actual.token_bytes or not math.isclose(
+            stored.weight_bytes, actual.weight_bytes, rel_tol=0.02
+        ):
+            raise LaunchError(
+                f"{mismatch}: its {stage}, {stored.model}, has {stored.weight_bytes:,} bytes of weights and "
+                f"{stored.kv_bytes_per_token:,} of KV a token, but this one has {actual.weight_bytes:,} and "
+                f"{actual.token_bytes:,}; the model or its dtype differs"
+            )
+    logger.info("nebula: costs start from the %s", profile.describe())
+    return profile
+
+
+def _plan_stage(
+    stage: Stage,
+    args: Any,
+    flags: dict[str, Any],
+    *,
+    sizes_in_bytes: Footprint,
+    pool_tokens: int,
+    max_running: int,
+    costs: Profile | None,
+) -> StagePlan:
+    page_size = flags.setdefault("page_size", 1)
+    pool_tokens -= pool_tokens % page_size
+    least = max(MIN_TOKENS, 2 * headroom(args.speculative_num_steps))
+    if pool_tokens < least:
+        raise LaunchError(f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}")
+    # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
+    width = args.speculative_num_steps + 1
+    rows_per_request = USUAL_LAG if stage is Stage.DRAFT else width
+    fitting = pool_tokens // 2 // rows_per_request
+    batch_limit = getattr(args, f"nebula_{stage}_batch")
+    if (batch_limit or 0) > fitting:
+        raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
+    max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
+    if args.nebula_kv_restore == "full":
+        rows_per_request = width  # a restored draft lacks its whole last verdict
+    pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
+    sizes = {
+        "tp_size": sizes_in_bytes.ranks,
+        "max_total_tokens": pool_tokens,
+        "max_running_requests": min(max(max_running, pass_rows), pool_tokens // 2),
+        "chunked_prefill_size": args.chunked_prefill_size,
+        # The budget has already set memory aside, so `max_total_tokens` alone decides.
+        "mem_fraction_static": 0.99,
+    }
+    return StagePlan(
+        server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
+        ranks=sizes_in_bytes.ranks,
+        weight_bytes=sizes_in_bytes.weight_bytes,
+        token_bytes=sizes_in_bytes.token_bytes,
+        pool_tokens=pool_tokens,
+        spare_pages=min(max(CHUNK_BYTES // sizes_in_bytes.token_bytes, 1), pool_tokens),
+        max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
+        max_batch=max_batch,
+        batch_limit=batch_limit,
+        costs=costs,
+    )

@@ -1,0 +1,100 @@
+"""Our HTTP routes. They ask the coordinator, over the socket that SGLang keeps for calls to its scheduler."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from itertools import count
+from types import ModuleType
+from typing import Annotated, Any
+
+import zmq
+import zmq.asyncio
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+from sglang.srt.managers.io_struct import RpcReqInput, async_sock_recv, async_sock_send
+from sglang.srt.utils.auth import AuthLevel, auth_level
+
+from sglang_nebula.errors import UnsupportedError
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.srt.coordinator.admin import PREFIX, error_body
+
+_TIMEOUT_S = 10.0
+
+
+class NewWorker(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    role: Stage
+    device: Annotated[int, Field(ge=0, lt=1 << 16, strict=True)] | None = None
+
+
+class _Caller:
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+        self._socket: zmq.asyncio.Socket | None = None
+        self._lock = asyncio.Lock()
+        self._ids = count()
+
+    async def __call__(self, method: str, **parameters: Any) -> Response:
+        call = RpcReqInput(rid=str(next(self._ids)), method=PREFIX + method, parameters=parameters)
+        try:
+            async with asyncio.timeout(_TIMEOUT_S), self._lock:
+                # Not before a route is used: in a program that runs `sgl.Engine`, that binds the endpoint.
+                if self._socket is None:
+                    self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+                    self._socket.linger = 0
+                    self._socket.bind(self._endpoint)
+                await async_sock_send(self._socket, call)
+                while (reply := await async_sock_recv(self._socket)).rid != call.rid:
+                    pass  # the answer to a call that timed out
+        except TimeoutError:
+            message = f"the coordinator did not answer within {_TIMEOUT_S:g} s; it may yet act on this call"
+            return Response(json.dumps(error_body(message)), HTTPStatus.SERVICE_UNAVAILABLE, None, "application/json")
+        status, body = reply.message.split(" ", 1)
+        return Response(body, int(status), media_type="application/json")
+
+
+def add_routes(http_server: ModuleType, rpc_endpoint: str, author: Stage) -> None:
+    router, call = APIRouter(), _Caller(rpc_endpoint)
+    for_admins = auth_level(AuthLevel.ADMIN_OPTIONAL)
+
+    @router.get("/nebula/status")
+    async def status() -> Response:
+        return await call("status")
+
+    @router.post("/nebula/workers")
+    @for_admins
+    async def add_worker(worker: NewWorker) -> Response:
+        return await call("add_worker", role=str(worker.role), gpu=worker.device)
+
+    @router.delete("/nebula/workers/{worker_id}")
+    @for_admins
+    async def drain_worker(worker_id: str) -> Response:
+        return await call("drain_worker", worker_id=worker_id)
+
+    @router.get("/nebula/trace")
+    @for_admins
+    async def trace(seconds: Annotated[float, Query(gt=0)] = 10.0) -> Response:
+        return await call("trace", seconds=seconds)
+
+    # SGLang takes any message from its scheduler as a sign of health, even a refusal for want of a worker.
+    async def if_serving(check: Callable[[], Awaitable[Response]]) -> Response:
+        reply = await call("health", role=str(author))
+        return await check() if reply.status_code == HTTPStatus.OK else reply
+
+    @router.get("/health", include_in_schema=False)
+    @router.get("/health_generate", include_in_schema=False)
+    async def health(request: Request) -> Response:
+        return await if_serving(lambda: http_server.health_generate(request))
+
+    @router.get("/ready", include_in_schema=False)
+    async def ready() -> Response:
+        return await if_serving(http_server.ready)
+
+    async def refuse(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse(error_body(str(error)), HTTPStatus.BAD_REQUEST)
+
+    http_server.app.router.routes[:0] = router.routes  # the first match wins
+    http_server.app.add_exception_handler(UnsupportedError, refuse)

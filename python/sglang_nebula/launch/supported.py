@@ -1,0 +1,185 @@
+"""Which of SGLang's flags we honour. Any other that the user sets is refused by name, never ignored."""
+
+import os
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
+from sglang_nebula.errors import LaunchError
+
+# Of these groups of SGLang's flags, only the listed ones are honoured.
+_HONOURED_IN_GROUP: dict[str, set[str]] = {
+    "spec": {
+        "speculative_draft_model_path",
+        "speculative_draft_model_revision",
+        "speculative_draft_load_format",
+        "speculative_draft_model_quantization",
+        "speculative_draft_kv_cache_dtype",
+        "speculative_draft_attention_backend",
+        "speculative_num_steps",
+        "speculative_num_draft_tokens",
+        "speculative_eagle_topk",
+    },
+    "schedule": {
+        "mem_fraction_static",
+        "max_running_requests",
+        "max_queued_requests",
+        "max_total_tokens",
+        "chunked_prefill_size",
+        "max_prefill_tokens",
+        "page_size",
+        "schedule_policy",
+        "schedule_conservativeness",
+        "retraction_policy",
+        "enable_priority_scheduling",
+        "disable_priority_preemption",
+        "default_priority_value",
+        "abort_on_priority_when_disabled",
+        "schedule_low_priority_values_first",
+        "priority_scheduling_preemption_threshold",
+        "disable_overlap_schedule",
+        "enable_mixed_chunk",
+        "disable_chunked_prefix_cache",
+        "disable_hybrid_swa_memory",
+    },
+    "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
+    "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
+    "parallel": {"tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"},
+    **{
+        group: set()
+        for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
+    },
+}
+# Of the other groups, only these are refused.
+_REFUSED = {
+    "is_embedding",
+    "weight_cache_mode",
+    "startup_weight_load_mode",
+    "delete_ckpt_after_loading",
+    "checkpoint_engine_wait_weights_before_ready",
+    "remote_instance_weight_loader_start_seed_via_transfer_engine",
+    "tokenizer_worker_num",
+    "grpc_mode",
+    "smg_grpc_mode",
+    "grpc_port",
+    "enable_streaming_session",
+    "base_gpu_id",
+    "gpu_id_step",
+    "numa_node",
+    "prefill_attention_backend",
+    "decode_attention_backend",
+    "enable_mfu_metrics",
+    "enable_forward_pass_metrics",
+    "kv_canary",
+    "debug_tensor_dump_output_folder",
+    "debug_tensor_dump_layers",
+    "debug_tensor_dump_input_file",
+    "msprobe_dump_config",
+    "elastic_ep_backend",
+    "enable_eplb",
+    "expert_distribution_recorder_mode",
+}
+_NEED_A_DRAFT_MODEL = (
+    "speculative_draft_",
+    *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "resources", "dtype", "kv_tokens", "prompt", "port")),
+)
+_NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
+_OF_A_PIPELINE = ("pp_size", "spexis_")
+# A pipeline has one target and no drafter, and its pages are single tokens.
+_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size")
+_OF_BOTH = (
+    "nebula_target_devices",
+    "nebula_target_batch",
+    "nebula_length_",
+    *(f"nebula_{name}_timeout" for name in ("heartbeat", "start", "outage")),
+)
+DEFAULT_DEPTH = 4
+MAX_DEPTH = 32
+_SHORTEST_TIMEOUT_S = 1  # two heartbeats
+
+
+def given_flags(server_args: Any) -> dict[str, Any]:
+    """The fields that the user set to something other than their default."""
+    defaults = msgspec.structs.asdict(NebulaServerArgs(model_path=""))
+    return {
+        name: value
+        for name, value in msgspec.structs.asdict(server_args).items()
+        if value != defaults[name] and not name.startswith("_")
+    }
+
+
+def flag_group(name: str) -> str:
+    return str(NebulaServerArgs._NS_BY_FIELD.get(name, "nebula"))
+
+
+def check_flags(server_args: Any) -> int:
+    """Refuse what cannot be honoured, before SGLang acts on it. Returns the depth."""
+    given, mode = given_flags(server_args), server_args.spec_mode
+    _check_value("spec_mode", mode)
+    of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
+    for name, value in given.items():
+        is_honoured = name not in _REFUSED and name in _HONOURED_IN_GROUP.get(flag_group(name), {name})
+        if not is_honoured or (name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH)):
+            hint = "; it is for --spec-mode spexis" if is_honoured and mode == "nebula" else ""
+            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode {mode}{hint}")
+        if name in NEBULA_FIELDS:
+            _check_value(name, value)
+        if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
+            raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
+        if name in ("nebula_draft_priority", "nebula_draft_running_requests") and "nebula_draft_port" not in given:
+            raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
+        if name in _NEED_RAY and "use_ray" not in given:
+            raise LaunchError(f"{flag_name(name)} needs --use-ray")
+        if name in ("nebula_draft_devices", "nebula_target_devices") and "use_ray" in given:
+            raise LaunchError(f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
+    if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
+        raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
+    _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
+    if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
+        raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
+    if mode == "nebula" and server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
+        raise LaunchError(
+            "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
+        )
+    for name in ("model_path", "speculative_draft_model_path"):
+        path = str(given.get(name))
+        if path.startswith(("/", ".")) and not os.path.exists(path):
+            raise LaunchError(f"{flag_name(name)} {path} does not exist")
+    if server_args.grammar_backend == "outlines":
+        raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
+    if mode == "spexis":
+        if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
+            raise LaunchError(f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}")
+        return server_args.pp_size - 1
+    if given.get("speculative_eagle_topk", 1) != 1:
+        raise LaunchError("--speculative-eagle-topk must be 1: proposals form a chain, not a tree")
+
+    width = given.get("speculative_num_draft_tokens")
+    depth: int = given.get("speculative_num_steps", DEFAULT_DEPTH if width is None else width - 1)
+    if not 1 <= depth <= MAX_DEPTH:
+        raise LaunchError(f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}")
+    if width not in (None, depth + 1):
+        raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1")
+    return depth
+
+
+def _check_value(name: str, value: Any) -> None:
+    """`sgl.Engine` takes its arguments without argparse's checks."""
+    hint = get_type_hints(NebulaServerArgs)[name]
+    kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
+    least = int(name != "nebula_draft_priority")
+    if kind is int and not (isinstance(value, int) and value >= least):
+        raise LaunchError(f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
+    if name == "spexis_drop_share":
+        if not (isinstance(value, int | float) and 0 <= value <= 1):
+            raise LaunchError(f"{flag_name(name)} must be from 0 to 1, not {value!r}")
+    elif kind is float:
+        _check_timeout(name, value)
+
+
+def _check_timeout(name: str, value: Any) -> None:
+    if not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
+        raise LaunchError(f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")

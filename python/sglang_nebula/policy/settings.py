@@ -1,0 +1,57 @@
+"""The scheduler's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sglang_nebula.policy.costs import Curve, Load, choose_batch_limit
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
+
+Overlap = Literal["auto", "on", "off"]
+DRAFT_PRIORITY = 10
+MAX_RUNNING_REQUESTS = 1024  # by default, for each author
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    depth: int = 4  # the most proposals in a round
+    adaptive: bool = False  # choose each round's depth, from 0 up
+    selective: bool = False  # drop the proposals that are not worth verifying
+    overlap: Overlap = "off"  # draft during verification
+    # Where drafters serve requests of their own: the most speculative batches in a row, or 0 to go by age alone.
+    draft_priority: int | None = None
+    draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
+    draft_prompt: int = 1 << 31  # the most tokens of a prompt that a drafter sees
+    prefill_chunk: int = 2048  # the most prefill tokens in one batch
+    restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds, and admit everything
+    # The g and delta of Eq. 7, in units of the worker's time for a round of one request. Waiting any longer
+    # for batch-mates would cost a request more than being served alone costs the others.
+    service_interval: float = 1.0
+    slack: float = 0.1
+    # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
+    lead: float = 0.25
+    length_aware: bool = False  # delay an admission that is predicted to cost more in evictions
+    stages: int = 1  # of a target that speculates inside its pipeline. `depth` is one less.
+    drop_share: float | None = None  # of a step's guesses, or None to go by their acceptance
+
+    @property
+    def authors(self) -> tuple[Stage, ...]:
+        """The stages whose models have clients."""
+        return (TARGET,) if self.draft_priority is None else (TARGET, DRAFT)
+
+    def batch_limits(self, stage: Stage, step: Curve, given: int | None, max_batch: int) -> tuple[int, int]:
+        """A worker's most requests in a batch, and most tokens in its rounds. `max_batch` is at the full depth."""
+        width = self.depth + 1
+        full = given or choose_batch_limit(step, 1 if stage is DRAFT else width, max_batch)
+        takes_more_if_shallow = self.adaptive and stage is not DRAFT and not given
+        return full * width if takes_more_if_shallow else full, full * width
+
+
+def round_load(stage: Stage, requests: int, depth: int, context_tokens: int = 0) -> Load:
+    if stage is DRAFT:
+        return Load(requests, context_tokens, steps=depth)
+    return Load(requests, context_tokens, proposals=requests * depth)
+
+
+def headroom(depth: int) -> int:
+    """Device slots that a request may need past its committed tokens: a verdict in flight, then a round."""
+    return 2 * depth + 1

@@ -1,0 +1,1 @@
+"""The `sglang-nebula` command: planning, simulation, profiling, sweeps and training."""

@@ -1,0 +1,47 @@
+"""Parses the command line, and prints what a subcommand returns."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.profiles.format import ProfileError
+from sglang_nebula.tools.cli import plan, profile, runs, sweep, train
+from sglang_nebula.tools.prompts import PromptFileError
+from sglang_nebula.tools.sim.scenario import ScenarioError
+from sglang_nebula.tools.sweep.errors import SweepError
+from sglang_nebula.tools.train.errors import TrainingError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="sglang-nebula", description="Plan a deployment, train for it, and measure it."
+    )
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, configure, run in [
+        ("simulate", runs.configure_simulate, runs.run_simulate),
+        ("emulate", runs.configure_emulate, runs.run_emulate),
+        ("plan", plan.configure, plan.run),
+        ("profile", profile.configure, profile.run),
+        ("sweep", sweep.configure, sweep.run),
+        ("train", train.configure, train.run),
+    ]:
+        subparser = subcommands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+        subparser.set_defaults(run=run)
+        configure(subparser)
+    args = parser.parse_args(argv)
+    try:
+        result, text = args.run(args)
+    except (ProfileError, ScenarioError, LaunchError, SweepError, PromptFileError, TrainingError, OSError) as error:
+        sys.exit(f"sglang-nebula: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if args.json:
+        text = json.dumps(msgspec.to_builtins(result))
+    # A profile's names may be outside the terminal's encoding.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))

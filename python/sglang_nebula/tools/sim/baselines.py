@@ -1,0 +1,123 @@
+"""The deployments that pooling competes with. In each, a request stays on the replica that admits it.
+
+A replica keeps a batch of requests, refills it as they end, and runs one thing at a time:
+
+- plain: a target on each set of devices, decoding a token a step;
+- colocated: a draft beside each target, as in SGLang's own speculation;
+- paired: a drafter and a target on devices of their own, where the target verifies each draft batch in pieces
+  while the drafter waits. This is the paper's Native Distributed.
+
+None can share a draft, so each gives up whole devices to a separate server for the draft model's own requests.
+"""
+
+import math
+from random import Random
+
+from sglang_nebula.core.timeline import Pass
+from sglang_nebula.policy.costs import Load
+from sglang_nebula.policy.settings import round_load
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.tools.sim.clock import Clock
+from sglang_nebula.tools.sim.records import Clients, Life, Records
+from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario, ScenarioError
+
+
+def num_replicas(scenario: Scenario) -> int:
+    layout, profile = scenario.layout, scenario.profile
+    if layout.policy != "paired":
+        spare = scenario.devices - math.ceil(scenario.workload.draft_load) * profile.draft.devices
+        if spare < profile.target.devices:
+            raise ScenarioError("no device is left for a target beside those that serve --draft-load")
+        return spare // profile.target.devices
+    if scenario.workload.draft_load:
+        raise ScenarioError("--policy paired has no device for --draft-load")
+    if layout.draft_workers != layout.target_workers:
+        raise ScenarioError("--policy paired needs as many draft workers as target workers")
+    return layout.target_workers
+
+
+def replica_capacity(scenario: Scenario) -> int:
+    """The most requests that one replica serves at once."""
+    draft, target, policy = scenario.profile.draft, scenario.profile.target, scenario.layout.policy
+    kv_tokens = scenario.kv_tokens(Stage.TARGET)
+    if policy == "paired":
+        kv_tokens = min(kv_tokens, scenario.kv_tokens(Stage.DRAFT))
+    elif policy == "colocated" and not scenario.ideal:
+        room = kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
+        kv_tokens = max(room, 0) // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
+    batch = scenario.batch_limit(Stage.DRAFT if policy == "paired" else Stage.TARGET)
+    share = -(-(scenario.layout.max_running or UNLIMITED) // num_replicas(scenario))
+    return min(batch, scenario.requests_that_fit(kv_tokens), share)
+
+
+class _Replica:
+    def __init__(self, scenario: Scenario, index: int, clock: Clock, clients: Clients, records: Records) -> None:
+        self._scenario, self._index = scenario, index
+        self._clock, self._clients, self._records = clock, clients, records
+        self._stages = list(Stage) if scenario.depth else [Stage.TARGET]
+        self._costs = {stage: scenario.costs(stage, index) for stage in self._stages}
+        self._slowdown = max(num_replicas(scenario) / (scenario.profile.parallel_workers or UNLIMITED), 1.0)
+        self._verify_batch = scenario.batch_limit(Stage.TARGET)
+        self._rng = Random(f"{scenario.workload.seed} {index}")
+        self.capacity = replica_capacity(scenario)
+        self.lives: list[Life] = []
+        self.busy = False
+
+    def step(self) -> None:
+        """Prefill the newcomers if there are any, and otherwise run a round."""
+        workload, now = self._scenario.workload, self._clock.now
+        if newcomers := [life for life in self.lives if life.tokens == 0]:
+            del newcomers[max(self._scenario.layout.prefill_chunk // workload.prompt_tokens, 1) :]
+            for stage in [] if self._scenario.ideal else self._stages:
+                now = self._run(stage, now, len(newcomers), Load(0, 0, len(newcomers) * workload.prompt_tokens))
+            for life in newcomers:
+                life.tokens, life.first_token_at = 1, now
+        else:
+            if Stage.DRAFT in self._stages:
+                now = self._run(Stage.DRAFT, now, len(self.lives), self._load(Stage.DRAFT, self.lives))
+            for first in range(0, len(self.lives), self._verify_batch):
+                piece = self.lives[first : first + self._verify_batch]
+                now = self._run(Stage.TARGET, now, len(piece), self._load(Stage.TARGET, piece))
+            for life in self.lives:
+                proposed = min(self._scenario.depth, workload.new_tokens - life.tokens - 1)
+                life.tokens += 1 + workload.accepted(proposed, self._rng)
+        self.busy = True
+        self._clock.at(now, self._end_step)
+
+    def _end_step(self) -> None:
+        self.busy, new_tokens = False, self._scenario.workload.new_tokens
+        for life in self.lives:
+            if life.tokens == new_tokens:
+                self._clients.finish(life, self._clock.now)
+        self.lives = [life for life in self.lives if life.tokens < new_tokens]
+
+    def _load(self, stage: Stage, lives: list[Life]) -> Load:
+        context_tokens = sum(self._scenario.workload.prompt_tokens + life.tokens for life in lives)
+        return round_load(stage, len(lives), self._scenario.depth, context_tokens)
+
+    def _run(self, stage: Stage, start: float, size: int, load: Load) -> float:
+        end = start + self._costs[stage].compute_s(load) * self._slowdown
+        self._records.passes.append(Pass(f"{stage}-{self._index}", stage, start, end, size, load.rounds))
+        return end
+
+
+def simulate_baseline(scenario: Scenario) -> Records:
+    layout = scenario.layout
+    if layout.adaptive_depth or layout.selective or layout.restore_full or layout.overlap != "off":
+        raise ScenarioError("--adaptive-depth, --selective, --overlap and --kv-restore full need --policy pooled")
+    clock, records = Clock(), Records()
+    clients = Clients(scenario.workload, records)
+    replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]
+    for time in set(scenario.workload.arrivals()):
+        clock.at(time, lambda: None)
+    while clock.advance():
+        # As a router would: each waiting request goes to the least loaded replica that has room.
+        while True:
+            replica = min(replicas, key=lambda each: len(each.lives))
+            if len(replica.lives) == replica.capacity or (life := clients.take(clock.now)) is None:
+                break
+            replica.lives.append(life)
+        for replica in replicas:
+            if replica.lives and not replica.busy:
+                replica.step()
+    return records

@@ -1,0 +1,55 @@
+"""What happened in a run, and the clients that drove it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from sglang_nebula.core.counters import Counters
+from sglang_nebula.core.timeline import Copy, Pass
+from sglang_nebula.tools.sim.scenario import Workload
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    """One request, as its client sees it."""
+
+    arrived_at: float
+    first_token_at: float = 0.0
+    ended_at: float = 0.0
+    tokens: int = 0
+    longest_wait_s: float = 0.0  # for a token; kept only for the draft model's own requests
+
+
+@dataclass
+class Records:
+    lives: list[Life] = field(default_factory=list)
+    own_lives: list[Life] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    restored_bytes: int = 0
+    migrations: int = 0
+    counters: Counters | None = None  # of a pipeline
+
+
+class Clients:
+    """The queue of requests that have been sent, or are due to be."""
+
+    def __init__(self, workload: Workload, records: Records, start: float = 0.0) -> None:
+        self._records = records
+        self._queue = deque(Life(start + time) for time in workload.arrivals())
+        self._unsent = workload.requests - len(self._queue)
+        self.unfinished = workload.requests
+
+    def next_arrival(self) -> float | None:
+        return self._queue[0].arrived_at if self._queue else None
+
+    def take(self, now: float) -> Life | None:
+        # Within the virtual clock's resolution.
+        return self._queue.popleft() if self._queue and self._queue[0].arrived_at <= now + 1e-9 else None
+
+    def finish(self, life: Life, now: float) -> None:
+        life.ended_at = now
+        self._records.lives.append(life)
+        self.unfinished -= 1
+        if self._unsent:
+            self._unsent -= 1
+            self._queue.append(Life(now))

@@ -1,0 +1,191 @@
+"""What to run: a workload on a layout."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from msgspec.structs import replace
+
+from sglang_nebula.core.messages import Ready
+from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS, Overlap, Policy, headroom
+from sglang_nebula.profiles.format import PairProfile
+from sglang_nebula.profiles.scaling import model_of, stage_costs
+from sglang_nebula.profiles.splitting import Split
+from sglang_nebula.protocol.stage import Stage
+
+Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
+LengthAware = Literal["off", "observed", "predictor"]
+UNLIMITED = 1 << 40
+_CONCENTRATION = 2.0  # the sum of the beta distribution's two parameters
+_LONGEST = 4  # times the mean, where lengths are spread
+
+
+class ScenarioError(ValueError):
+    pass
+
+
+def draw_chance(mean: float, rng: Random) -> float:
+    """One proposal's own chance of being accepted, which its drafter is taken to know exactly."""
+    return rng.betavariate(mean * _CONCENTRATION, (1 - mean) * _CONCENTRATION) if 0 < mean < 1 else mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    requests: int = 512
+    prompt_tokens: int = 16
+    new_tokens: int = 128
+    acceptance: float = 0.7  # the chance for each proposal, given that those before it passed
+    rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
+    clients: int | None = None  # each sends its next request when its last one ends
+    draft_load: float = 0.0  # the draft model's own requests, as a share of what one drafter could serve
+    length_spread: float = 0.0  # the sigma of log-normal lengths around those above
+    seed: int = 0
+
+    @property
+    def max_new_tokens(self) -> int:
+        """What a request asks for. With a spread, that says little about its length."""
+        return self.new_tokens * (_LONGEST if self.length_spread else 1)
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of each request's prompt and output."""
+        rng, sigma = Random(f"{self.seed} lengths"), self.length_spread
+
+        def draw(mean: int) -> int:
+            return max(round(mean * min(rng.lognormvariate(-(sigma**2) / 2, sigma), _LONGEST)), 1)
+
+        return [(draw(self.prompt_tokens), draw(self.new_tokens)) for _ in range(self.requests)]
+
+    def arrivals(self) -> list[float]:
+        """Of the requests that do not wait for an earlier one to end."""
+        rng, times = Random(self.seed), [0.0]
+        for _ in range(min(self.clients or self.requests, self.requests) - 1):
+            times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
+        return times
+
+    def accepted(self, proposed: int, rng: Random) -> int:
+        count = 0
+        while count < proposed and rng.random() < self.acceptance:
+            count += 1
+        return count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The baselines get the devices that the two pools would take."""
+
+    policy: Arrangement = "pooled"
+    draft_workers: int = 1
+    target_workers: int = 1
+    draft_batch: int | None = None  # None: from the profile
+    target_batch: int | None = None
+    depth: int = 4
+    adaptive_depth: bool = False  # `depth` is then the limit
+    selective: bool = False
+    overlap: Overlap = "off"
+    draft_priority: int = DRAFT_PRIORITY
+    restore_full: bool = False
+    max_running: int | None = None
+    prefill_chunk: int = 2048
+    draft_speeds: tuple[float, ...] = (1.0,)  # relative to the profile, repeated across the workers
+    target_speeds: tuple[float, ...] = (1.0,)
+    # Of a pipeline. A plain one of a single stage is tensor parallelism alone.
+    pp_size: int = 2
+    tp_size: int = 1
+    interconnect: str = "pcie"
+    kv_tokens: int | None = None  # None: what the devices have room for
+    drop_share: float | None = None  # None: from acceptance
+    length_aware: LengthAware = "observed"
+    reserve_tokens: int = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.policy in ("pipelined", "spexis")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    profile: PairProfile
+    layout: Layout
+    workload: Workload
+    ideal: bool = False  # start after prefill, with free state movement and unlimited device memory
+    round_trip_s: float = 0.0  # of a network between every pooled worker and the host, for messages and for KV
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.layout.policy == "plain" else self.layout.depth
+
+    @property
+    def split(self) -> Split:
+        return Split(self.layout.pp_size, self.layout.tp_size, self.layout.interconnect)
+
+    @property
+    def devices(self) -> int:
+        if self.layout.is_pipeline:
+            return self.layout.pp_size * self.layout.tp_size
+        return sum(self.num_workers(stage) * model_of(self.profile, stage).devices for stage in Stage)
+
+    @property
+    def own_tokens_per_s(self) -> float:
+        """What the draft model's own clients ask for. A drafter's capacity is its rate in full batches."""
+        workload, batch = self.workload, self.batch_limit(Stage.DRAFT)
+        costs = stage_costs(self.profile, Stage.DRAFT, self.layout.draft_speeds[0])
+        context = workload.prompt_tokens + workload.new_tokens // 2
+        prompt_s = workload.prompt_tokens * costs.prefill(self.layout.prefill_chunk) / self.layout.prefill_chunk
+        token_s = costs.compute_s(Load(batch, batch * context)) / batch + prompt_s / workload.new_tokens
+        return workload.draft_load / token_s
+
+    def num_workers(self, stage: Stage) -> int:
+        return self.layout.draft_workers if stage is Stage.DRAFT else self.layout.target_workers
+
+    def costs(self, stage: Stage, index: int = 0) -> Profile:
+        speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
+        costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
+        if stage is Stage.TARGET and self.profile.device == "cuda":
+            costs = replace(costs, verify_width=self.depth + 1)
+        costs = replace(costs, round_trip_s=self.round_trip_s)
+        return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
+
+    def batch_limit(self, stage: Stage) -> int:
+        return self._limits(stage)[0]
+
+    def _limits(self, stage: Stage) -> tuple[int, int]:
+        given = self.layout.draft_batch if stage is Stage.DRAFT else self.layout.target_batch
+        return self.core_policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
+
+    def kv_tokens(self, stage: Stage) -> int:
+        return UNLIMITED if self.ideal else model_of(self.profile, stage).kv_tokens
+
+    def requests_that_fit(self, kv_tokens: int) -> int:
+        """At their full length."""
+        length = self.workload.prompt_tokens + self.workload.new_tokens + headroom(self.depth)
+        if length > kv_tokens:
+            raise ScenarioError(f"a request needs KV for {length} tokens, but a device has room for {kv_tokens}")
+        return kv_tokens // length
+
+    def core_policy(self) -> Policy:
+        return Policy(
+            depth=self.depth,
+            adaptive=self.layout.adaptive_depth,
+            selective=self.layout.selective,
+            overlap=self.layout.overlap,
+            draft_priority=self.layout.draft_priority if self.workload.draft_load else None,
+            draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
+            prefill_chunk=self.layout.prefill_chunk,
+            # When moving is free, there is no reason to keep a request where its KV is.
+            restore_full=self.layout.restore_full or self.ideal,
+        )
+
+    def pooled_workers(self) -> dict[str, Ready]:
+        self.requests_that_fit(self.kv_tokens(Stage.TARGET))
+        workers, cores = {}, self.profile.parallel_workers
+        rows = self.workload.requests + (MAX_RUNNING_REQUESTS if self.workload.draft_load else 0)
+        for stage in Stage:
+            (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
+            for index in range(self.num_workers(stage)):
+                devices = (str(index % min(cores, self.layout.target_workers)),) if cores else ()
+                workers[f"{stage}-{index}"] = Ready(
+                    stage, batch_limit, slots, rows, 1, self.costs(stage, index), token_limit, devices
+                )
+        return workers

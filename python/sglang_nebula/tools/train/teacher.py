@@ -1,0 +1,112 @@
+"""The target model, in `transformers`: its greedy replies, and the hidden states along them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from sglang_nebula.heads.exit_state import unit_rms
+from sglang_nebula.heads.format import Base
+from sglang_nebula.heads.storage import mark_tokens
+from sglang_nebula.tools.train.errors import TrainingError
+
+
+class Reply(NamedTuple):
+    """Hidden states at unit RMS. Those from the prompt's last token on each predict one token of the reply."""
+
+    exit: torch.Tensor  # [prompt + reply - 1, hidden], after the exit layer
+    final: torch.Tensor  # [reply, hidden], before the final norm
+    has_ended: torch.Tensor  # by itself, and not at the limit
+
+
+class Teacher:
+    def __init__(self, path: str, stages: int, exit_layer: int | None, *, trust_remote_code: bool) -> None:
+        """Without an `exit_layer`, it is where SGLang ends the first of `stages`."""
+        self._path, self._options = path, {"trust_remote_code": trust_remote_code}
+        self._tokenizer = self._read(transformers.AutoTokenizer)
+        config = self._read(transformers.AutoConfig).get_text_config()
+        layers = config.num_hidden_layers
+        exit_layer = exit_layer or layers // stages
+        if not 0 < exit_layer < layers:
+            raise TrainingError(f"{path} has {layers} layers, so the exit must be from 1 to {layers - 1}")
+        self.base = Base(path, config.model_type, config.hidden_size, layers, config.vocab_size, exit_layer)
+
+    def load(self) -> None:
+        on_gpu = torch.cuda.is_available()
+        options = {"device_map": "auto", "dtype": "auto"} if on_gpu else {"dtype": torch.float32}
+        self._model = self._read(transformers.AutoModelForCausalLM, **options).requires_grad_(False)
+        decoder = self._model.get_decoder()
+        if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
+            raise TrainingError(f"{self._path} is not a stack of decoder layers with a final norm")
+        self._norm, self._head = decoder.norm, self._model.get_output_embeddings()
+        self.device: torch.device = self._head.weight.device
+        self.mark: torch.Tensor = self._model.get_input_embeddings().weight[mark_tokens(self.base)].float().cpu()
+        self._seen: dict[str, torch.Tensor] = {}
+        for name, module in (("exit", decoder.layers[self.base.exit_layer]), ("final", decoder.norm)):
+            module.register_forward_pre_hook(self._keeper(name))
+
+    def drop_layers(self) -> None:
+        """Only `logits` works from now on."""
+        del self._model
+        torch.cuda.empty_cache()
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Through the frozen norm and head."""
+        logits: torch.Tensor = self._head(self._norm(hidden.to(self._head.weight.dtype)))
+        return logits.float()
+
+    def encode(self, prompt: str) -> list[int]:
+        prompt = prompt.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
+        if not self._tokenizer.chat_template:
+            return list(self._tokenizer.encode(prompt))
+        chat = [{"role": "user", "content": prompt}]
+        return list(self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+
+    @torch.no_grad()
+    def answer(self, prompts: list[list[int]], max_new_tokens: int, on_tokens: Callable[[int], object]) -> list[Reply]:
+        """One batch. A reply that ends leaves it at once, which `generate` does not offer."""
+        model, width = self._model, max(map(len, prompts))
+        tokens = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=model.device)
+        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=model.device)
+        stops, live, cache = self._stop_tokens(), list(range(len(prompts))), None
+        exits: list[list[torch.Tensor]] = [[] for _ in prompts]
+        finals: list[list[torch.Tensor]] = [[] for _ in prompts]
+        for _ in range(max_new_tokens):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            output = model(tokens, mask, positions, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache, tokens = output.past_key_values, output.logits.argmax(-1).to(model.device)
+            exit_states, final_states = (
+                unit_rms(each).half().cpu() for each in (self._seen["exit"], self._seen["final"][:, -1:])
+            )
+            for row, index in enumerate(live):
+                exits[index].append(exit_states[row, -len(prompts[index]) :])
+                finals[index].append(final_states[row])
+            on_tokens(len(live))
+            if len(rows := [row for row, (token,) in enumerate(tokens.tolist()) if token not in stops]) < len(live):
+                if not (live := [live[row] for row in rows]):
+                    break
+                cache.batch_select_indices(torch.tensor(rows))
+                tokens, mask = tokens[rows], mask[rows]
+            mask = torch.cat((mask, torch.ones_like(tokens)), dim=1)
+        return [
+            Reply(torch.cat(exits[index]), torch.cat(finals[index]), torch.tensor(index not in live))
+            for index in range(len(prompts))
+        ]
+
+    def _stop_tokens(self) -> set[int]:
+        configured = self._model.generation_config.eos_token_id
+        return {self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+
+    def _keeper(self, name: str) -> Callable[[Any, tuple[torch.Tensor, ...]], None]:
+        def keep(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+            self._seen[name] = inputs[0].detach()
+
+        return keep
+
+    def _read(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self._path, **self._options, **options)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise TrainingError(f"cannot load {self._path}: {str(error).strip().splitlines()[0]}") from error
