@@ -1,0 +1,54 @@
+"""Chooses the tokens of one batch.
+
+At each position: penalties, bias, minimum length and the grammar mask, all counting the proposals before it;
+then temperature, top-k, top-p and min-p; then the argmax with noise that depends only on the seed and the
+position. So a request's text does not depend on what was proposed, or on who proposed it.
+
+Logits are `[requests, width, vocab]`. A column's *offset* is the number of proposals before it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from sgl_kernel_nebula.sampling import sample_and_accept
+from sglang_nebula.sampling.adjustments import Adjustment, BatchPenalties
+from sglang_nebula.sampling.logprobs import LogprobTables, Question
+from sglang_nebula.sampling.noise import BatchNoise
+
+
+class Sampler:
+    """Made by `SamplingRows.sampler`. With no arguments it is plain greedy decoding, for any batch."""
+
+    def __init__(
+        self,
+        penalties: BatchPenalties | None = None,
+        edits: Sequence[Adjustment] = (),
+        noise: BatchNoise | None = None,
+        questions: list[Question] | None = None,
+    ) -> None:
+        self._penalties = penalties
+        self._adjustments = [penalties, *edits] if penalties else edits
+        self._noise = noise
+        self._questions = questions
+
+    def sample(self, logits: torch.Tensor, proposals: torch.Tensor) -> torch.Tensor:
+        """Return the *verdicts*: each column's token, then the number of proposals accepted. Adjusts `logits` in place.
+
+        The last column of `logits` follows all of `proposals`, `[requests, any]`, and the others lead up to it.
+        Short chains are padded with NO_PROPOSAL.
+        """
+        first_offset = proposals.shape[1] + 1 - logits.shape[1]
+        for adjustment in self._adjustments:
+            adjustment.apply(logits, proposals)
+        noise = self._noise.at(logits, first_offset) if self._noise else None
+        return sample_and_accept(logits, proposals[:, first_offset:] if first_offset else proposals, noise)
+
+    def commit(self, verdicts: torch.Tensor) -> None:
+        """Count each request's accepted proposals, and the token after them, towards its later penalties."""
+        if self._penalties:
+            self._penalties.commit(verdicts)
+
+    def logprobs(self, logits: torch.Tensor, verdicts: torch.Tensor) -> LogprobTables | None:
+        """From the `logits` that `sample` has adjusted. None if no request asks for any."""
+        return LogprobTables(self._questions, logits, verdicts[:, :-1]) if self._questions else None
