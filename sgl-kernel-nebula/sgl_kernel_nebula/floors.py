@@ -5,6 +5,7 @@ those have a probability of at most p in all. So ties pass together, and whateve
 The lowest one is found by a search over *keys*: a float's bits, rearranged into an integer of the same order.
 """
 
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ import triton.language as tl
 
 BLOCK = 4096
 NUM_WARPS = 8
-_GROUP = 16  # logits that the twin's shortlist takes or leaves together
 _COUNT_BITS = 21  # the twin sums a count and a probability in one int64: this many bits under the probability's
 _MASS_ONE = 2.0**41
 
@@ -144,23 +144,32 @@ def floors_torch(logits: torch.Tensor, filters: Filters, floors: torch.Tensor) -
     peak = values.amax(-1, keepdim=True)
     floor = torch.where(min_p > 0, peak + temperature * min_p.log(), -torch.inf)
     if filters.max_kept:
-        candidates = _shortlist(values, filters.max_kept)
-        log_total = (values / temperature).logsumexp(-1, keepdim=True)
-        probs = (candidates / temperature).sub_(log_total).exp_().nan_to_num_(nan=1 / vocab)
-        lowest = _lowest_passing(candidates, probs, top_k, torch.where(top_p < 1, top_p, 2.0))
+        weights = _weight_torch(values, peak, temperature)
+        total, mass_limit = weights.sum(-1, keepdim=True), torch.where(top_p < 1, top_p, 2.0)
+        if 4 * filters.max_kept <= vocab:
+            ranked = _largest(values, filters.max_kept)
+            probs = _weight_torch(ranked, peak, temperature).div_(total)
+            ranks = torch.arange(filters.max_kept, device=logits.device)
+            passes = (ranks < top_k) & (probs.cumsum(-1) - probs <= mass_limit)
+            lowest = torch.where(passes, ranked, peak).amin(-1, keepdim=True)
+        else:
+            lowest = _lowest_passing(values, weights.div_(total), top_k, mass_limit)
         floor = torch.where((top_k < vocab) | (top_p < 1), torch.maximum(floor, lowest), floor)
     floors.index_copy_(0, filters.requests, floor.squeeze(-1))
 
 
-def _shortlist(values: torch.Tensor, count: int) -> torch.Tensor:
-    """Some of each row's values, among which are its `count` largest."""
-    num_groups = values.shape[-1] // _GROUP
-    if 2 * count > num_groups:
-        return values
-    groups = values[..., : _GROUP * num_groups].unflatten(-1, (_GROUP, num_groups))
+def _weight_torch(values: torch.Tensor, peak: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
+    return (values - peak).div_(temperature).exp_().nan_to_num_(nan=1.0)
+
+
+def _largest(values: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's `count` largest, in order. Only the `count` groups with the largest maxima can hold them."""
+    group_size = isqrt(values.shape[-1] // count)
+    num_groups = values.shape[-1] // group_size
+    groups = values[..., : group_size * num_groups].unflatten(-1, (group_size, num_groups))
     best = groups.amax(-2, keepdim=True).topk(count, sorted=False).indices
-    chosen = groups.gather(-1, best.expand(-1, -1, _GROUP, -1))
-    return torch.cat([chosen.flatten(-2), values[..., _GROUP * num_groups :]], dim=-1)
+    shortlist = groups.gather(-1, best.expand(-1, -1, group_size, -1)).flatten(-2)
+    return torch.cat([shortlist, values[..., group_size * num_groups :]], dim=-1).topk(count).values
 
 
 def _lowest_passing(

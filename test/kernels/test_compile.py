@@ -28,7 +28,7 @@ def global_accesses(kernel, types, constants, architecture, warps):
 
 
 def compile_all(architecture):
-    from sgl_kernel_nebula import kv_copy, sampling
+    from sgl_kernel_nebula import floors, kv_copy, masks, penalties, sampling
 
     copies = []
     for row_bytes in ROW_BYTES:
@@ -45,7 +45,14 @@ def compile_all(architecture):
         )
         for width, noisy in [(1, False), (5, True)]
     ]
-    return {"copies": copies, "samplers": samplers}
+    types = ["*fp32", "*i64", "*i64", "*fp32", "*fp32", "*i64", *["i32"] * 5]
+    for width in (1, 5):
+        global_accesses(penalties.penalize_kernel, types, {"WIDTH": width, "BLOCK": penalties.BLOCK}, architecture, 4)
+    types = ["*fp32", "*i64", "*u8", *["i32"] * 5]
+    global_accesses(masks.mask_kernel, types, {"BLOCK": masks.BLOCK}, architecture, 4)
+    types = ["*fp32", "*i64", "*fp32", "*fp32", *["i32"] * 3]
+    search = global_accesses(floors.floors_kernel, types, {"BLOCK": floors.BLOCK}, architecture, floors.NUM_WARPS)
+    return {"copies": copies, "samplers": samplers, "search": search}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -58,6 +65,8 @@ def test_kernels_compile_and_kv_moves_sixteen_bytes_at_a_time(architecture):
         assert accesses == ["ld.global.b64", "ld.global.v4.b32", "st.global.v4.b32"]
     for accesses in compiled["samplers"]:
         assert any("acq_rel.max" in access for access in accesses)
+    # Atomic sums would round differently from run to run, and so would the floor.
+    assert not any(access.startswith("atom") for access in compiled["search"])
 
 
 if __name__ == "__main__":
