@@ -19,7 +19,7 @@ import psutil
 import requests
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.core.pipeline.steady import effective_batch
+from sglang_nebula.policy.steady import effective_batch
 from sglang_nebula.profiles.estimate import DATA_SHEETS, DataSheet, Shape, estimate_profile
 from sglang_nebula.tools.sim.scenario import Layout, LengthAware, Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate

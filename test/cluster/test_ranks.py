@@ -1,6 +1,6 @@
 import subprocess
 
-from sglang_nebula.cluster.ranks import Gang
+from sglang_nebula.cluster.ranks import RankProcesses
 from sglang_nebula.cluster.sockets import Hub, Link
 from sglang_nebula.core.messages import Done, Heartbeat, Outcome, Release, Transfer, Written
 from sglang_nebula.protocol.stage import Stage
@@ -32,5 +32,5 @@ def test_a_worker_has_said_only_what_all_of_its_ranks_have():
 
 def test_ranks_end_together_and_report_the_first_cause():
     members = [subprocess.Popen(["sleep", "60"]), subprocess.Popen(["sh", "-c", "exit 3"])]
-    assert wait_for(Gang(members).poll, 5) == 3
+    assert wait_for(RankProcesses(members).poll, 5) == 3
     assert members[0].returncode == -9

@@ -15,12 +15,12 @@ import pytest
 import ray
 
 from sglang_nebula.cluster.on_ray.survey import survey
-from sglang_nebula.core.supervisor import Limits, ResizeError, State
+from sglang_nebula.policy.router.supervisor import Limits, ResizeError, State
 from sglang_nebula.launch.deployment import Deployment, DraftService, RayPlan, StagePlan, WorkerPlan
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.srt.coordinator import fleet as fleet_module
-from sglang_nebula.srt.coordinator.status import describe
+from sglang_nebula.router.status import describe
 from support import ray_nodes
 from support.frontend import Frontend
 from support.toy import logits_after
@@ -45,14 +45,14 @@ def deployment(address):
         target_vocab_size=40,
         gpus={},
         draft_service=DraftService({"api_key": "secret"}, 40, None, SLOTS, 0),
-        ray=RayPlan(address=address, host="127.0.0.1", resources={DRAFT: {"near": 1}, TARGET: {"seat": 1}}),
+        ray=RayPlan(address=address, host="127.0.0.1", resources={DRAFT: {"near": 1}, TARGET: {"info": 1}}),
     )
 
 
 class Cluster:
     def __init__(self, stack, directory):
         self._stack = stack
-        self.address = stack.enter_context(ray_nodes.head(near=1, seat=1))
+        self.address = stack.enter_context(ray_nodes.head(near=1, info=1))
         self.add_far_node()
         self.fleet = fleet_module.Fleet(deployment(self.address), {"SGLANG_MARK": "1", "SECRET": "1"}, directory)
         stack.callback(self.fleet.stop)
@@ -61,7 +61,7 @@ class Cluster:
         self.run_until(self.fleet.is_loaded)
 
     def add_far_node(self):
-        self.far_node = self._stack.enter_context(ray_nodes.far_node(self.address, seat=1))
+        self.far_node = self._stack.enter_context(ray_nodes.far_node(self.address, info=1))
 
     def workers(self):
         return [SimpleNamespace(**each) for each in describe(self.fleet, queued=0, host_tokens_in_use=0)["workers"]]
@@ -206,9 +206,9 @@ def test_a_new_worker_waits_for_the_resources_that_a_drained_one_frees(cluster):
 
 
 def test_a_new_worker_that_ray_sends_to_a_dead_node_is_placed_again(cluster):
-    """Ray takes several seconds to miss a node, and this one has the only free seat."""
+    """Ray takes several seconds to miss a node, and this one has the only free info."""
     fleet, drained = cluster.fleet, cluster.far_target().id
-    with ray_nodes.far_node(cluster.address, seat=1):
+    with ray_nodes.far_node(cluster.address, info=1):
         survey(cluster.address, [])  # so that Ray has reached it
     added = fleet.add(TARGET, None)
     cluster.run_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)

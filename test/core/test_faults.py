@@ -15,7 +15,7 @@ from sglang_nebula.core.request import Request
 from sglang_nebula.core.routing import Router
 from sglang_nebula.core.scheduler import Scheduler
 from sglang_nebula.core.sharing import Deadlines
-from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.policy.router.throttle import Throttle
 from support.faults import run_seed
 
 GROUP = 100

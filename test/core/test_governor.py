@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from sglang_nebula.core.throughput import Throughput
+from sglang_nebula.policy.worker.throughput import Throughput
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import Stage
 from support.frontend import Frontend, layout, ready

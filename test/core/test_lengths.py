@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 from msgspec.structs import replace
 
-from sglang_nebula.core.gate import Gate, gain
+from sglang_nebula.policy.length_aware import Gate, gain
 from sglang_nebula.policy.costs import Curve
 from sglang_nebula.policy.forecast import Forecast, Outlook, generated
 from support.pipeline import FLAT

@@ -6,7 +6,7 @@ import pytest
 
 from sglang_nebula.core.pipeline.chain import Chain
 from sglang_nebula.core.pipeline.selector import Selector
-from sglang_nebula.core.pipeline.steady import effective_batch
+from sglang_nebula.policy.steady import effective_batch
 from sglang_nebula.policy.settings import Policy
 from support.pipeline import PAGES, POISON, Pipeline, continued
 

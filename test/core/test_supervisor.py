@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 import pytest
 
 from sglang_nebula.core.messages import Heartbeat
-from sglang_nebula.core.supervisor import Kill, Limits, ResizeError, Start, State, Supervisor
+from sglang_nebula.policy.router.supervisor import Kill, Limits, ResizeError, Start, State, Supervisor
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.policy.router.throttle import Throttle
 from sglang_nebula.protocol.stage import Stage
 from support.frontend import Frontend, ready
 

@@ -35,7 +35,7 @@ def gate(arena, monkeypatch):
     for name, value in ucx_settings("127.0.0.1").items():
         monkeypatch.setenv(name, value)
     reader, writer = os.pipe()
-    process = spawn("sglang_nebula.kv.proxy:run_gate", "test", os.environ, [writer, arena])
+    process = spawn("sglang_nebula.kv.proxy:run_proxy", "test", os.environ, [writer, arena])
     os.close(writer)
     with open(reader, "rb") as reply:
         yield process, pickle.load(reply)[0]

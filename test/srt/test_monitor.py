@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from sglang_nebula.srt.coordinator.monitor import summarize
+from sglang_nebula.router.monitor import summarize
 
 
 def status(scheduler=(), pipeline=()):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_nebula.cluster.budget import GIB, Placement
-from sglang_nebula.core.supervisor import ResizeError
+from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.launch.devices import plan_workers
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.srt.coordinator import resizing

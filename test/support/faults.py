@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from sglang_nebula.core.messages import Command, Done, Heartbeat, Report, Started, Written
-from sglang_nebula.core.supervisor import Fail, Kill, Limits, ResizeError, Start, State, Supervisor
+from sglang_nebula.policy.router.supervisor import Fail, Kill, Limits, ResizeError, Start, State, Supervisor
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import Stage
 from support.audit import Auditor, over_the_wire

@@ -16,12 +16,12 @@ TABLE, SLOTS = logit_table(40), 256
 
 
 def run_worker(argument, meeting_place, descriptor=None):
-    assignment, seat = argument
+    assignment, info = argument
     assert "secret" not in repr(assignment), "an API key has left the coordinator"
     stage, deployment, model = assignment.worker.stage, assignment.deployment, ToyModel(TABLE, SLOTS + 1)
     size = deployment.arena_pages(stage), model.planes.token_shape
-    arena = RemoteArena(seat.permit, *size) if seat.permit else HostArena(descriptor, *size, model.device)
+    arena = RemoteArena(info.permit, *size) if info.permit else HostArena(descriptor, *size, model.device)
     compute = ModelDrafter(model, deployment.policy.depth, 40) if stage is Stage.DRAFT else Verifier(model)
     dma = DmaWorker(model.planes, arena, chunk_bytes=16 * model.planes.token_bytes)
     spec = ready(stage, batch_limit=2, num_slots=SLOTS, round_s=0.001)
-    Worker(Link(seat.address, seat.rank), spec, compute, dma, InlineStream()).run()
+    Worker(Link(info.address, info.rank), spec, compute, dma, InlineStream()).run()

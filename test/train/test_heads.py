@@ -15,7 +15,7 @@ from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.tools.train.adapter import adapt
 from sglang_nebula.tools.train.teacher import Reply
 from sglang_nebula.worker.guesser import Guesser
-from sglang_nebula.worker.hints import LengthHints
+from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.worker.sequences import Job, Sequence
 
 VERSION_1 = json.loads(Path(__file__).with_name("heads_v1.json").read_text())

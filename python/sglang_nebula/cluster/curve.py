@@ -8,14 +8,14 @@ from zmq.auth.thread import ThreadAuthenticator
 logger = logging.getLogger(__name__)
 
 
-class Doorman:
+class Authenticator:
     """Guards the endpoints that a socket binds from now on. By itself, CURVE would let in any key."""
 
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
         self.admitted: dict[str, bytes] = {}  # a public key for each worker
-        self._authenticator = ThreadAuthenticator(socket.context)
-        self._authenticator.configure_curve_callback(credentials_provider=self)
-        self._authenticator.start()
+        self._thread = ThreadAuthenticator(socket.context)
+        self._thread.configure_curve_callback(credentials_provider=self)
+        self._thread.start()
         self.public_key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_server = True
 
@@ -26,7 +26,7 @@ class Doorman:
         return is_admitted
 
     def close(self) -> None:
-        self._authenticator.stop()
+        self._thread.stop()
 
 
 def prove_identity(socket: zmq.Socket[bytes], server_key: bytes, secret_key: bytes) -> None:

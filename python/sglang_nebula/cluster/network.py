@@ -1,4 +1,4 @@
-"""Keeps NIXL to the network on which the coordinator is reached."""
+"""Keeps NIXL to the network on which the router is reached."""
 
 import os
 import socket
@@ -26,7 +26,7 @@ def own_address_towards(host: str, port: int) -> str:
         with socket.create_connection((host, port), _CONNECT_TIMEOUT_S) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
-        raise OSError(f"{socket.gethostname()} cannot reach the coordinator at {host}:{port}: {error}") from None
+        raise OSError(f"{socket.gethostname()} cannot reach the router at {host}:{port}: {error}") from None
 
 
 def ucx_settings(address: str, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -34,6 +34,6 @@ def ucx_settings(address: str, environment: Mapping[str, str] = os.environ) -> d
     devices = [interface_with(address) or "lo"]
     if not address.startswith("127."):
         devices += sorted(f"{port.parents[1].name}:{port.name}" for port in _RDMA_DEVICES.glob("*/ports/*"))
-    # Shared memory is for peers that could have mapped the arena, and killing a gate would not cut it off.
+    # Shared memory is for peers that could have mapped the arena, and killing a proxy would not cut it off.
     settings = {"UCX_NET_DEVICES": ",".join(devices), "UCX_TLS": "^sm"}
     return {name: environment.get(name, value) for name, value in settings.items()}

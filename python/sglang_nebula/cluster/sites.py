@@ -3,25 +3,25 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from sglang_nebula.cluster.hub import Address, Hub
 from sglang_nebula.cluster.processes import Process, describe_exit, spawn, stop
-from sglang_nebula.cluster.ranks import Gang
-from sglang_nebula.cluster.sockets import Address, Hub
+from sglang_nebula.cluster.ranks import RankProcesses
 from sglang_nebula.cluster.template import Template
 from sglang_nebula.cluster.turns import Turns
 from sglang_nebula.kv.proxy import Permit
 
 
 class Call(NamedTuple):
-    """Each rank runs `function((argument, seat), meeting_place[, arena[, turn]])`. The last three are descriptors."""
+    """Each rank runs `function((argument, info), meeting_place[, arena[, turn]])`. The last three are descriptors."""
 
     function: str
     argument: object
     environment: Mapping[str, str]  # beyond the site's own
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """What a site tells one rank."""
 
     address: Address
@@ -31,14 +31,14 @@ class Seat(NamedTuple):
     permit: Permit | None = None  # in place of the arena's descriptor
 
 
-class Crew(Protocol):
+class WorkerHandle(Protocol):
     """One generation of a worker."""
 
     @property
     def pids(self) -> Sequence[int]: ...
 
     @property
-    def seat(self) -> Seat | None:
+    def info(self) -> RankInfo | None:
         """Of its first rank, once it has a place."""
 
     def fate(self) -> str | None:
@@ -54,23 +54,23 @@ def new_meeting_place() -> int:
     return os.memfd_create("nebula-rendezvous")
 
 
-class LocalCrew(Gang):
+class LocalWorker(RankProcesses):
     """Children of this process."""
 
     def __init__(
         self,
         call: Call,
-        seats: Sequence[Seat],
+        infos: Sequence[RankInfo],
         descriptors: Sequence[Sequence[int]],
         environment: Mapping[str, str],
         template: Template | None = None,
     ) -> None:
-        self.seat = seats[0]
+        self.info = infos[0]
         members: list[Process] = []
         place = new_meeting_place()
         try:
-            for seat, own in zip(seats, descriptors, strict=True):
-                argument, handed = (call.argument, seat), [place, *own]
+            for info, own in zip(infos, descriptors, strict=True):
+                argument, handed = (call.argument, info), [place, *own]
                 forked = template and template.spawn(call.function, argument, handed)
                 members.append(forked or spawn(call.function, argument, {**environment, **call.environment}, handed))
         except OSError:
@@ -94,17 +94,17 @@ class LocalSite:
         self._turns = {name: Turns() for name in set(map(self._turn_of, first))}
 
     def start(
-        self, hub: Hub, worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int], ranks: int = 1
-    ) -> Crew:
+        self, hub: Hub[Any], worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int], ranks: int = 1
+    ) -> WorkerHandle:
         """It has a rank for each arena, or `ranks` if there are none."""
         descriptors = [[arena] for arena in arenas] or [[] for _ in range(ranks)]
         address = hub.invite(worker_id, len(descriptors))
-        seats = [Seat(address, rank, devices) for rank in range(address.ranks)]
+        infos = [RankInfo(address, rank, devices) for rank in range(address.ranks)]
         with ExitStack() as stack:
             if self._turns and arenas:
                 descriptors[0].append(turn := self._turns[self._turn_of(devices)].join())
                 stack.callback(os.close, turn)
-            return LocalCrew(call, seats, descriptors, self._environment, self._template)
+            return LocalWorker(call, infos, descriptors, self._environment, self._template)
 
     def end_turns(self) -> None:
         """Later workers join a running server, whose workers cannot wait for them."""

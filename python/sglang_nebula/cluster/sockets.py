@@ -1,51 +1,40 @@
-"""ZeroMQ links between the coordinator and its workers. Frames are typed msgpack, never pickles."""
+"""ZeroMQ sockets whose frames are typed msgpack, never pickles."""
 
 import math
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
 
-from sglang_nebula.cluster.curve import Doorman, prove_identity
-from sglang_nebula.cluster.ranks import Quorum
-from sglang_nebula.core.messages import Command, Done, Heartbeat, Report
+from sglang_nebula.cluster.curve import Authenticator, prove_identity
+from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.protocol.workers import Endpoint
 
 MAX_FRAME_BYTES = 1 << 29
-_Message = TypeVar("_Message")
+# As plain integers, since combining pyzmq's own flags costs more than a send.
+_NOBLOCK, _MORE, _EVENTS, _POLLIN, _POLLOUT = map(int, (zmq.NOBLOCK, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN, zmq.POLLOUT))
+
+M = TypeVar("M")
 
 
-class _ToWorker(msgspec.Struct, array_like=True):
-    generation: int
-    command: Command
+def _encode_other(value: Any) -> object:
+    return value.tobytes() if isinstance(value, array) else list(value)
 
 
-class _ToCoordinator(msgspec.Struct, array_like=True):
-    generation: int
-    report: Report
+def _decode_other(kind: type, value: object) -> object:
+    if kind is not array or not isinstance(value, bytes):
+        raise TypeError(f"expected the bytes of a {kind.__name__}")
+    tokens = pack()
+    tokens.frombytes(value)
+    return tokens
 
 
-class Address(msgspec.Struct, frozen=True):
-    """What a worker needs to reach the coordinator. A generation is one life of its processes."""
-
-    endpoint: str
-    worker_id: str
-    generation: int
-    ranks: int = 1
-    # Over a network. The worker makes its own key, and the coordinator only ever sees the public half.
-    hub_key: bytes | None = None
-    secret_key: bytes | None = None
-
-    def routing_id(self, rank: int) -> bytes:
-        """New for each generation: ZeroMQ ignores a peer with the id of one whose death it has yet to notice."""
-        return f"{self.worker_id}/{self.generation}/{rank}".encode()
-
-
-class _End(Generic[_Message]):
-    def __init__(self, socket: zmq.Socket[bytes], message_type: type[_Message], max_frame_bytes: int) -> None:
-        # The protocol bounds the queues, by the batches that a worker may have. ZeroMQ's own bound would drop.
+class Socket(Generic[M]):
+    def __init__(self, socket: zmq.Socket[bytes], incoming: Any, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        """`incoming` is the type of the messages that it takes."""
+        # Leases bound the queues. ZeroMQ's own bound would drop messages.
         socket.sndhwm = socket.rcvhwm = 0
         socket.linger = 0
         # Past this, ZeroMQ hangs up without reading the frame, and so without our counting it.
@@ -53,136 +42,106 @@ class _End(Generic[_Message]):
         self.socket = socket
         self.dropped_frames = 0
         self._max_frame_bytes = max_frame_bytes
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=list)  # any sequence
-        self._decoder = msgspec.msgpack.Decoder(message_type)
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(incoming, dec_hook=_decode_other)
 
-    def decode(self, frames: Sequence[bytes]) -> _Message | None:
-        """None unless they are one well-formed frame."""
-        if len(frames) != 1 or len(frames[0]) > self._max_frame_bytes:
-            return None
+    def encode(self, message: object) -> bytes:
+        frame = self._encoder.encode(message)
+        if len(frame) > self._max_frame_bytes:
+            raise ValueError(f"a message of {len(frame)} bytes would be dropped by its receiver")
+        return frame
+
+    def decode(self, frames: Sequence[bytes]) -> M | None:
+        """None unless they are one well-formed frame, and then they are counted."""
         try:
-            return self._decoder.decode(frames[0])
+            if len(frames) == 1 and len(frames[0]) <= self._max_frame_bytes:
+                return self._decoder.decode(frames[0])
         except (msgspec.DecodeError, ValueError, RecursionError, MemoryError):
-            return None
-
-    def _arrived(self) -> Iterator[list[bytes]]:
-        while True:
-            try:
-                yield self.socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
-                return
-
-
-class Hub(_End[_ToCoordinator]):
-    """The coordinator's end. It listens in a new directory, inside `parent`, that only this user can enter.
-
-    With a `host`, it listens on a TCP port there too, for workers whose keys it has been told to admit.
-    """
-
-    def __init__(
-        self, parent: str | None = None, host: str | None = None, max_frame_bytes: int = MAX_FRAME_BYTES
-    ) -> None:
-        # A context of its own, since each has one authenticator at most.
-        super().__init__(zmq.Context().socket(zmq.ROUTER), _ToCoordinator, max_frame_bytes)
-        self._directory = tempfile.mkdtemp(prefix="" if parent else "nebula-", dir=parent)
-        self._endpoint = f"ipc://{self._directory}/hub"
-        self.socket.bind(self._endpoint)
-        self._doorman = Doorman(self.socket) if host else None
-        if host:
-            self.socket.bind(f"tcp://{host}:*")
-        self._network_endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._addresses: dict[str, Address] = {}
-        self._senders: dict[bytes, tuple[Address, int, Quorum]] = {}
-
-    def invite(self, worker_id: str, ranks: int = 1, *, over_network: bool = False) -> Address:
-        """Start a worker's next generation. Frames of earlier ones are dropped from now on."""
-        last = self._addresses[worker_id].generation if worker_id in self._addresses else 0
-        self._senders = {key: sender for key, sender in self._senders.items() if sender[0].worker_id != worker_id}
-        address, quorum = Address(self._endpoint, worker_id, last + 1, ranks), Quorum(ranks)
-        if over_network:
-            assert self._doorman
-            self._doorman.admitted.pop(worker_id, None)
-            address = Address(self._network_endpoint, worker_id, last + 1, ranks, self._doorman.public_key)
-        self._addresses[worker_id] = address
-        self._senders |= {address.routing_id(rank): (address, rank, quorum) for rank in range(ranks)}
-        return address
-
-    def admit(self, worker_id: str, public_key: bytes) -> None:
-        """Let its latest generation connect over the network. Any thread may call this."""
-        assert self._doorman
-        self._doorman.admitted[worker_id] = public_key
-
-    def stop_listening(self) -> None:
-        """Remove the socket file. Workers stay connected, and not even SIGKILL can leave it behind."""
-        shutil.rmtree(self._directory, ignore_errors=True)
-
-    def send(self, worker_id: str, command: Command) -> None:
-        address = self._addresses[worker_id]
-        frame = self._encoder.encode(_ToWorker(address.generation, command))
-        for rank in range(address.ranks):
-            self.socket.send_multipart([address.routing_id(rank), frame])
-
-    def send_all(self, commands: Iterable[tuple[str, Command]]) -> None:
-        for worker_id, command in commands:
-            self.send(worker_id, command)
+            pass
+        self.dropped_frames += 1
+        return None
 
     def wait(self, seconds: float) -> bool:
-        """Until a report arrives. Returns whether one has."""
+        """Until a message arrives. Returns whether one has."""
         return bool(self.socket.poll(math.ceil(seconds * 1e3)))
 
-    def receive(self) -> Iterator[tuple[str, Report]]:
-        """The reports that have arrived, without waiting."""
-        for sender, *frames in self._arrived():
-            known = self._senders.get(sender)
-            if known and (message := self.decode(frames)) and message.generation == known[0].generation:
-                address, rank, quorum = known
-                if report := quorum.add(rank, message.report):
-                    yield address.worker_id, report
-            else:
-                self.dropped_frames += 1
-
     def close(self) -> None:
-        if self._doorman:
-            self._doorman.close()
         self.socket.close()
-        self.socket.context.term()
-        self.stop_listening()
+
+    def _arrived(self) -> Iterator[list[bytes]]:
+        socket = self.socket
+        while socket.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            frames = [socket.recv(_NOBLOCK, copy=False)]
+            while frames[-1].more:
+                frames.append(socket.recv(_NOBLOCK, copy=False))
+            yield [frame.bytes for frame in frames]
 
 
-class Link(_End[_ToWorker]):
-    """A worker's end, or that of one of its ranks."""
+class Listener(Socket[M]):
+    """Many peers connect to it, each under a name."""
 
-    def __init__(self, address: Address, rank: int = 0) -> None:
-        super().__init__(zmq.Context.instance().socket(zmq.DEALER), _ToWorker, MAX_FRAME_BYTES)
-        self.ranks = address.ranks
-        self._rank = rank
-        self._generation = address.generation
-        self.socket.routing_id = address.routing_id(rank)
-        if address.hub_key and address.secret_key:
-            prove_identity(self.socket, address.hub_key, address.secret_key)
-            # A new connection would hide the loss of commands, and a lost RESTORE means wrong answers.
-            self.socket.reconnect_ivl = -1
-        self.socket.connect(address.endpoint)
+    def __init__(self, incoming: Any, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        # A context of its own, since each has one authenticator at most.
+        super().__init__(zmq.Context().socket(zmq.ROUTER), incoming, max_frame_bytes)
+        self.authenticator: Authenticator | None = None
 
-    def send(self, report: Report) -> None:
-        if self._rank and isinstance(report, Done):
-            report = Done(report.batch, [], report.seconds)  # the first rank has the same outcomes
-        frame = self._encoder.encode(_ToCoordinator(self._generation, report))
-        if len(frame) > self._max_frame_bytes:
-            raise ValueError(f"a report of {len(frame)} bytes would be dropped, and its batch would never end")
+    def listen_at(self, path: str) -> Endpoint:
+        """In a directory that only this user can enter. Call this before `listen_on`, or it would need keys too."""
+        self.socket.bind(f"ipc://{path}")
+        return Endpoint(f"ipc://{path}")
+
+    def listen_on(self, host: str, *, shares_key: bool = True) -> Endpoint:
+        """On a TCP port. Unless all clients share a key, each must have its own admitted by the `authenticator`."""
+        self.authenticator, secret = Authenticator(self.socket), None
+        if shares_key:
+            self.authenticator.admitted[""], secret = zmq.curve_keypair()
+        self.socket.bind(f"tcp://{host}:*")
+        return Endpoint(self.socket.getsockopt_string(zmq.LAST_ENDPOINT), self.authenticator.public_key, secret)
+
+    def send_to(self, peer: str, message: object) -> None:
+        """It is dropped if that peer is not connected."""
+        frame = self.encode(message)
+        self.socket.send(peer.encode(), _MORE)
         self.socket.send(frame)
 
-    def send_heartbeat(self) -> None:
-        self.send(Heartbeat(self.dropped_frames))
-        self.dropped_frames = 0
-
-    def receive(self) -> Iterator[Command]:
-        """The commands that have arrived, without waiting."""
-        for frames in self._arrived():
-            if (message := self.decode(frames)) and message.generation == self._generation:
-                yield message.command
-            else:
-                self.dropped_frames += 1
+    def receive_from(self) -> Iterator[tuple[str, M]]:
+        """The messages that have arrived, without waiting."""
+        for peer, *frames in self._arrived():
+            if (message := self.decode(frames)) is not None:
+                yield peer.decode(errors="replace"), message
 
     def close(self) -> None:
+        if self.authenticator:
+            self.authenticator.close()
         self.socket.close()
+        self.socket.context.term()
+
+
+class Connection(Socket[M]):
+    def __init__(self, endpoint: Endpoint, name: str, incoming: Any) -> None:
+        """ZeroMQ ignores a peer with the name of one whose death it has yet to notice, so use each name once."""
+        super().__init__(zmq.Context.instance().socket(zmq.DEALER), incoming)
+        self.endpoint = endpoint
+        self.socket.routing_id = name.encode()
+        if endpoint.server_key and endpoint.client_secret:
+            prove_identity(self.socket, endpoint.server_key, endpoint.client_secret)
+            # A new connection would hide the loss of messages.
+            self.socket.reconnect_ivl = -1
+        self.socket.connect(endpoint.address)
+
+    @property
+    def is_broken(self) -> bool:
+        return not self.socket.getsockopt(_EVENTS) & _POLLOUT  # type: ignore[operator]
+
+    def send(self, message: object) -> None:
+        """It never waits. On a broken connection the message is lost."""
+        try:
+            self.socket.send(self.encode(message), _NOBLOCK)
+        except zmq.Again:
+            self.dropped_frames += 1
+
+    def receive(self) -> Iterator[M]:
+        """The messages that have arrived, without waiting."""
+        for frames in self._arrived():
+            if (message := self.decode(frames)) is not None:
+                yield message

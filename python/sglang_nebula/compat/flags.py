@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.server_args import ServerArgs
 
-from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS
 

@@ -8,7 +8,7 @@ from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.progress import Progress
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.residency import WorkerView
-from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.policy.router.throttle import Throttle
 
 
 def blame(worker: WorkerView, throttle: Throttle) -> list[Request]:

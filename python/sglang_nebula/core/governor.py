@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from sglang_nebula.core.admission import WorkingSet
-from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.depth import DepthControl
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.policy.worker.depth import DepthControl
 from sglang_nebula.core.outbox import Outbox
-from sglang_nebula.core.overlap import OverlapControl
+from sglang_nebula.policy.worker.overlap import OverlapControl
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.residency import WorkerView
-from sglang_nebula.core.selection import Selection
+from sglang_nebula.policy.worker.selection import Selection
 from sglang_nebula.core.sharing import Deadlines
-from sglang_nebula.core.throughput import Throughput
+from sglang_nebula.policy.worker.throughput import Throughput
 from sglang_nebula.policy.settings import Policy, round_load
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 

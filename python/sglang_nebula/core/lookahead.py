@@ -4,10 +4,10 @@ A *lookahead* assumes that all proposals will pass, guesses the target's own tok
 settled once both it and the verdict are in, or sooner if the verdict alone rules it out.
 """
 
-from sglang_nebula.core.counters import Counters
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.core.messages import Outcome
 from sglang_nebula.core.outbox import Outbox
-from sglang_nebula.core.overlap import OverlapControl
+from sglang_nebula.policy.worker.overlap import OverlapControl
 from sglang_nebula.core.request import Lookahead, Request
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import TARGET

@@ -5,7 +5,7 @@ from collections.abc import Container
 from itertools import count
 
 from sglang_nebula.core.admission import WorkingSet
-from sglang_nebula.core.counters import Counters
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.core.messages import Member, Prepare
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.pages import PageLedger
@@ -15,7 +15,7 @@ from sglang_nebula.core.request import SUSPECT_STRIKES, Batch, Lookahead, Reques
 from sglang_nebula.core.residency import WorkerView
 from sglang_nebula.core.sharing import serves_own
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.policy.router.throttle import Throttle
 from sglang_nebula.protocol.stage import TARGET, Stage
 
 

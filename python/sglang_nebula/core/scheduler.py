@@ -9,7 +9,7 @@ import math
 
 from msgspec import Struct
 
-from sglang_nebula.core.counters import Counters
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.core.failover import blame, recall
 from sglang_nebula.core.governor import Governor
 from sglang_nebula.core.lookahead import Lookaheads

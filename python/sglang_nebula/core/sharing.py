@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 
-from sglang_nebula.core.counters import Counters
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.core.outbox import Outbox
 from sglang_nebula.core.reconstruction import Reconstruction
 from sglang_nebula.core.request import Request, Step

@@ -1,10 +1,12 @@
 """The DMA worker: restores KV from the host arena and writes it back, while the device computes.
 
-Each direction has a thread, a stream and staging buffers of its own, and has one chunk in flight, so a large
+Each direction has a thread, a stream and a pinned buffer of its own, and has one chunk in flight, so a large
 transfer delays neither the other direction nor the model's own small copies by more than a chunk.
 
     write-back:  pool --gather kernel--> device staging --DMA--> arena
     restore:     arena --DMA--> device staging --scatter kernel--> pool
+
+The gather runs on the model's own stream, between two passes, so the slots may be reused at once.
 
 The DMA goes straight to the registered arena when a chunk's pages form long runs. When they are scattered,
 one DMA through the pinned staging buffer and a host copy cost less than a launch per run. An arena on another
@@ -14,13 +16,13 @@ machine is always reached through that buffer.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
 from sglang_nebula.kv.arena import Arena, find_runs
-from sglang_nebula.kv.streams import Event, Stream, new_stream, upload
+from sglang_nebula.kv.streams import Stream, new_stream
 
 CHUNK_BYTES = 32 << 20
 # About what a PCIe link moves in the time that Python takes to launch one copy.
@@ -30,16 +32,6 @@ DIRECT_RUN_BYTES = 256 << 10
 class Moved(NamedTuple):
     num_bytes: int
     seconds: float
-
-
-class Mover(Protocol):
-    """What a worker's loop needs of a DmaWorker."""
-
-    def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]: ...
-
-    def write_back(self, slots: Sequence[int], pages: Sequence[int], after: Event) -> Future[Moved]: ...
-
-    def close(self) -> None: ...
 
 
 def _use_one_thread() -> None:
@@ -56,15 +48,19 @@ class _Channel:
         # On a CPU a second team of OpenMP threads would outnumber the cores, and stop the model's from spinning.
         limit = _use_one_thread if planes.device.type == "cpu" else None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix=name, initializer=limit)
-        self.staging = torch.empty(shape, dtype=torch.uint8, device=planes.device)
         self.pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=planes.device.type == "cuda")
         self.window = arena.window(self.pinned)
+
+
+def _check_pairs(pages: Sequence[int], slots: torch.Tensor) -> None:
+    if len(pages) != len(slots):
+        raise ValueError(f"cannot pair {len(pages)} pages with {len(slots)} slots")
 
 
 class DmaWorker:
     """Copies between device slots and host pages. Transfers in one direction finish in order.
 
-    The caller keeps both ends of a transfer untouched until its future is done.
+    The caller keeps a transfer's pages, and a restore's slots, untouched until its future is done.
     """
 
     def __init__(
@@ -83,16 +79,35 @@ class DmaWorker:
         self._direct_run_bytes = direct_run_bytes
         self._in = _Channel("restore", planes, arena, self._chunk_tokens, make_stream(planes.device))
         self._out = _Channel("write-back", planes, arena, self._chunk_tokens, make_stream(planes.device))
+        self._staging = self._new_staging(self._chunk_tokens)
 
-    def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
-        return self._in.thread.submit(self._transfer, self._restore_chunk, pages, slots)
-
-    def write_back(self, slots: Sequence[int], pages: Sequence[int], after: Event) -> Future[Moved]:
-        """Copy `slots` to `pages` once `after`, the end of the compute that fills them, has passed."""
+    def restore(self, pages: Sequence[int], slots: torch.Tensor, compute: Stream) -> Future[Moved]:
+        """After the work that is on `compute` now, which may still touch the slots."""
+        _check_pairs(pages, slots)
+        after = compute.record()
 
         def run() -> Moved:
-            self._out.stream.wait(after)
-            return self._transfer(self._write_chunk, pages, slots)
+            self._in.stream.wait(after)
+            return self._transfer(self._restore_chunk, pages, slots)
+
+        return self._in.thread.submit(run)
+
+    def write_back(self, slots: torch.Tensor, pages: Sequence[int], compute: Stream) -> Future[Moved]:
+        """It takes device memory for all of these tokens until it is done."""
+        _check_pairs(pages, slots)
+        # The slots are kept too: they may have been allocated on another stream, which must not reuse them yet.
+        held = [slots]
+
+        def gather() -> None:
+            held.append(self._new_staging(len(pages)))
+            gather_kv(self._planes, slots, held[-1])
+
+        compute.submit(gather)
+        gathered = compute.record()
+
+        def run() -> Moved:
+            gathered.synchronize()
+            return self._transfer(self._write_chunk, pages, held.pop())
 
         return self._out.thread.submit(run)
 
@@ -101,14 +116,15 @@ class DmaWorker:
         self._in.thread.shutdown()
         self._out.thread.shutdown()
 
+    def _new_staging(self, tokens: int) -> torch.Tensor:
+        return torch.empty((tokens, *self._planes.token_shape), dtype=torch.uint8, device=self._planes.device)
+
     def _transfer(
-        self, move: Callable[[Sequence[int], Sequence[int]], None], pages: Sequence[int], slots: Sequence[int]
+        self, move: Callable[[Sequence[int], torch.Tensor], None], pages: Sequence[int], by_token: torch.Tensor
     ) -> Moved:
-        if len(pages) != len(slots):
-            raise ValueError(f"cannot pair {len(pages)} pages with {len(slots)} slots")
         began = time.perf_counter()
         for start in range(0, len(pages), self._chunk_tokens):
-            move(pages[start : start + self._chunk_tokens], slots[start : start + self._chunk_tokens])
+            move(pages[start : start + self._chunk_tokens], by_token[start : start + self._chunk_tokens])
         return Moved(len(pages) * self.token_bytes, time.perf_counter() - began)
 
     def _direct_runs(self, pages: Sequence[int]) -> list[tuple[slice, torch.Tensor]]:
@@ -119,8 +135,8 @@ class DmaWorker:
         are_long = len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes
         return [(run.staged, mapped[run.pages]) for run in runs] if are_long else []
 
-    def _restore_chunk(self, pages: Sequence[int], slots: Sequence[int]) -> None:
-        staging, pinned = self._in.staging[: len(pages)], self._in.pinned[: len(pages)]
+    def _restore_chunk(self, pages: Sequence[int], slots: torch.Tensor) -> None:
+        staging, pinned = self._staging[: len(pages)], self._in.pinned[: len(pages)]
         runs = self._direct_runs(pages)
         if not runs:
             self._in.window.read(pages)
@@ -130,17 +146,16 @@ class DmaWorker:
                 staging.copy_(pinned, non_blocking=True)
             for staged, host in runs:
                 staging[staged].copy_(host, non_blocking=True)
-            scatter_kv(self._planes, upload(slots, staging.device), staging)
+            scatter_kv(self._planes, slots, staging)
 
         self._in.stream.submit(enqueue)
         self._in.stream.record().synchronize()
 
-    def _write_chunk(self, pages: Sequence[int], slots: Sequence[int]) -> None:
-        staging, pinned = self._out.staging[: len(pages)], self._out.pinned[: len(pages)]
+    def _write_chunk(self, pages: Sequence[int], staging: torch.Tensor) -> None:
+        pinned = self._out.pinned[: len(pages)]
         runs = self._direct_runs(pages)
 
         def enqueue() -> None:
-            gather_kv(self._planes, upload(slots, staging.device), staging)
             if not runs:
                 pinned.copy_(staging, non_blocking=True)
             for staged, host in runs:

@@ -1,6 +1,6 @@
-"""A *gate* is a process beside the arenas, through which one worker on another machine reaches them.
+"""A *proxy* is a process beside the arenas, through which one worker on another machine reaches them.
 
-Nobody can be sure that a worker on another machine has stopped writing. Its gate can be killed and waited for, like
+Nobody can be sure that a worker on another machine has stopped writing. Its proxy can be killed and waited for, like
 a worker on this one, and then nothing that the worker sends can land. It needs no torch, so it is small.
 """
 
@@ -13,20 +13,20 @@ from typing import NamedTuple
 
 
 class Permit(NamedTuple):
-    """All that it takes to read and write one arena, for as long as its gate lives."""
+    """All that it takes to read and write one arena, for as long as its proxy lives."""
 
     metadata: bytes
     address: int
     size: int
 
 
-def run_gate(name: str, reply: int, *arenas: int) -> None:
+def run_proxy(name: str, reply: int, *arenas: int) -> None:
     """Write a pickled Permit for each arena to `reply`, and serve until killed."""
     # Only with the `ray` extra.
     from sglang_nebula.kv.agent import Agent
 
     with open("/proc/self/comm", "w") as title:
-        title.write(f"gate {name}")
+        title.write(f"proxy {name}")
     mappings = [mmap.mmap(descriptor, os.fstat(descriptor).st_size) for descriptor in arenas]
     regions = [(ctypes.addressof(ctypes.c_char.from_buffer(each)), len(each)) for each in mappings]
     agent = Agent(regions)

@@ -1,4 +1,4 @@
-"""An arena on another machine, reached through its gate."""
+"""An arena on another machine, reached through its proxy."""
 
 from collections.abc import Sequence
 
@@ -27,13 +27,13 @@ class _RemoteWindow:
         self._arena_address = permit.address
         self._buffer = buffer
         self._agent = Agent([(buffer.data_ptr(), buffer.nbytes)])
-        self._gate = self._agent.meet(permit.metadata)
+        self._proxy = self._agent.meet(permit.metadata)
 
     def read(self, pages: Sequence[int]) -> None:
-        self._agent.read(self._gate, *self._regions(pages))
+        self._agent.read(self._proxy, *self._regions(pages))
 
     def write(self, pages: Sequence[int]) -> None:
-        self._agent.write(self._gate, *self._regions(pages))
+        self._agent.write(self._proxy, *self._regions(pages))
 
     def _regions(self, pages: Sequence[int]) -> tuple[list[Region], list[Region]]:
         runs, token_bytes = find_runs(pages), self._buffer[0].nbytes

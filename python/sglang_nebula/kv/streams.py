@@ -1,5 +1,6 @@
 """Ordered queues of device work. This is all that differs between a CPU and a GPU when KV moves."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -62,6 +63,38 @@ def new_stream(device: torch.device) -> Stream:
 
 def current_stream(device: torch.device) -> Stream:
     return CudaStream(torch.cuda.current_stream(device)) if device.type == "cuda" else InlineStream()
+
+
+class Stopwatch:
+    """Times the work that is put on the current stream between its creation and `stop`, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        self._began = self._ended = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def stop(self) -> None:
+        self._ended = time.perf_counter()
+        if self._events:
+            self._events[1].record()
+
+    def has_ended(self) -> bool:
+        return not self._events or self._events[1].query()
+
+    def seconds(self) -> float:
+        """It waits for the work to end."""
+        if not self._events:
+            return self._ended - self._began
+        self._events[1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[1])) / 1e3
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Start a copy to the host, which is valid once the current stream has got this far."""
+    if not tensor.is_cuda:
+        return tensor
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
 
 
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:

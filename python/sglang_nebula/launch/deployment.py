@@ -1,11 +1,11 @@
-"""What the launcher decides, for the coordinator and the workers to carry out."""
+"""What the launcher decides, for the router and the workers to carry out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import Stage
@@ -13,12 +13,13 @@ from sglang_nebula.protocol.stage import Stage
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
+    function: str  # that each rank runs, as `module:name`
     server_args: dict[str, Any]  # each worker is an SGLang runner of its own model; empty for n-gram lookup
     ranks: int
     weight_bytes: int  # of one rank, as is the next
     token_bytes: int
     pool_tokens: int
-    spare_pages: int  # at the end of its arenas, on which a worker can time its link while others serve
+    spare_pages: int  # at the end of its arenas, on which a worker times its link. With none it has no arena.
     max_length: int  # of one request
     max_batch: int  # at the full depth
     batch_limit: int | None  # None: from the profile, up to `max_batch`
@@ -39,20 +40,17 @@ def on_gpus(stage: Stage, names: Sequence[str], environment: dict[str, str]) -> 
 
 
 @dataclass(frozen=True)
-class DraftService:
-    """The draft model, as its own clients get it."""
+class Service:
+    """A further HTTP server, whose requests another stage than the targets answers."""
 
-    server_args: dict[str, Any]  # of its HTTP server
-    vocab_size: int
-    eos_token_ids: set[int] | None
-    max_length: int
+    server_args: dict[str, Any]
     max_running_requests: int  # of the deployment's
 
 
 @dataclass(frozen=True, kw_only=True)
 class RayPlan:
     address: str | None  # None: start a cluster of this machine
-    host: str  # where the coordinator and the gates listen
+    host: str  # where the router and the proxies listen
     resources: dict[Stage, dict[str, float]]  # of one worker, for each stage that has a model
 
 
@@ -72,7 +70,7 @@ class Deployment:
     max_running_requests: int
     target_vocab_size: int
     gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
-    draft_service: DraftService | None
+    services: dict[Stage, Service]
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
     adapter: Path | None = None
     predictor: Predictor | None = None

@@ -18,7 +18,7 @@ from sglang.srt.utils.auth import AuthLevel, auth_level
 
 from sglang_nebula.errors import UnsupportedError
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.srt.coordinator.admin import PREFIX, error_body
+from sglang_nebula.router.admin import PREFIX, error_body
 
 _TIMEOUT_S = 10.0
 

@@ -14,7 +14,7 @@ from sglang_nebula.cluster.budget import (
     split_memory,
 )
 from sglang_nebula.compat.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS
-from sglang_nebula.core.supervisor import Limits
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.supported import flag_group
 from sglang_nebula.protocol.stage import Stage

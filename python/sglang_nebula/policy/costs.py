@@ -94,7 +94,7 @@ class CostModel:
         """For comparing loads. A correction by size would go stale, for good, on a size that it makes us avoid."""
         return self.profile.compute_s(load) * self._overall_correction
 
-    def restore_s(self, tokens: int) -> float:
+    def restore_s(self, tokens: float) -> float:
         """Eq. 9, host to device."""
         return tokens * self.profile.token_bytes * self._restore_s_per_byte
 

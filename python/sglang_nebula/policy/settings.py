@@ -1,4 +1,4 @@
-"""The scheduler's settings."""
+"""The settings that the router and all workers share."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
 DRAFT_PRIORITY = 10
-MAX_RUNNING_REQUESTS = 1024  # by default, for each author
+MAX_RUNNING_REQUESTS = 1024  # by default, for each model that has clients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,9 @@ class Policy:
     draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
     draft_prompt: int = 1 << 31  # the most tokens of a prompt that a drafter sees
     prefill_chunk: int = 2048  # the most prefill tokens in one batch
-    restore_full: bool = False  # the paper's rule: keep nothing on a device between rounds, and admit everything
+    lease_rounds: int | None = None  # None: a lease lasts until a move pays
+    restore_full: bool = False  # a device reuses no KV from an earlier lease
+    plain_batch_limit: int | None = None  # of a target's batch without proposals
     # The g and delta of Eq. 7, in units of the worker's time for a round of one request. Waiting any longer
     # for batch-mates would cost a request more than being served alone costs the others.
     service_interval: float = 1.0
@@ -34,9 +36,14 @@ class Policy:
     drop_share: float | None = None  # of a step's guesses, or None to go by their acceptance
 
     @property
-    def authors(self) -> tuple[Stage, ...]:
+    def answering_stages(self) -> tuple[Stage, ...]:
         """The stages whose models have clients."""
         return (TARGET,) if self.draft_priority is None else (TARGET, DRAFT)
+
+    @property
+    def regroups_every_round(self) -> bool:
+        """NebulaSD as published: the router forms every batch, and passes tokens from one lease to the next."""
+        return self.lease_rounds == 1
 
     def batch_limits(self, stage: Stage, step: Curve, given: int | None, max_batch: int) -> tuple[int, int]:
         """A worker's most requests in a batch, and most tokens in its rounds. `max_batch` is at the full depth."""
@@ -53,5 +60,5 @@ def round_load(stage: Stage, requests: int, depth: int, context_tokens: int = 0)
 
 
 def headroom(depth: int) -> int:
-    """Device slots that a request may need past its committed tokens: a verdict in flight, then a round."""
+    """Device slots that a request may need past its committed tokens: a round in flight, then the next."""
     return 2 * depth + 1

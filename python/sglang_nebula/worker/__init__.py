@@ -1,1 +1,1 @@
-"""A draft or target worker: its loop, and what it computes. The model itself comes in through `model.Model`."""
+"""What targets and drafters have in common: sockets, heartbeats, KV transfers, ranks and calibration."""

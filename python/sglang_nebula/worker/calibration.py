@@ -6,18 +6,18 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from sglang_nebula.core.messages import Span, Work
+import torch
+
 from sglang_nebula.kv.dma import DmaWorker
 from sglang_nebula.kv.streams import Stream
 from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.profiles.scaling import step_curve
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.worker.loop import Compute
-from sglang_nebula.worker.sequences import Job, Sequence
 
 SHORT_CONTEXT = 16
 _LONG_CONTEXT = 1024
@@ -39,11 +39,18 @@ class Measurement(NamedTuple):
     plain: Curve  # a target's step without proposals
 
 
+class Rehearsal(Protocol):
+    """A worker's own passes, on rows that hold nothing of value."""
+
+    def rehearse_round(self, rows: list[Row], context: int, depth: int, sampling: Sampling) -> None: ...
+    def rehearse_prefill(self, row: Row, num_tokens: int) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class PassTimer:
     stage: Stage
     policy: Policy
-    compute: Compute
+    passes: Rehearsal
     stream: Stream
     max_length: int  # of a request on this worker
     max_batch: int
@@ -56,7 +63,8 @@ class PassTimer:
 
     def warm_up(self) -> None:
         for sampling in (Sampling(), Sampling(temperature=1.0)):
-            self._run(self._round(1, sampling=sampling))
+            self._round(1, sampling=sampling)()
+            self.stream.record().synchronize()
 
     def num_points(self) -> int:
         """The most times that `on_point` will be called."""
@@ -68,8 +76,7 @@ class PassTimer:
         self.warm_up()
         rounds = self._curve(self._batch_sizes(), self._round)
         long = min(_LONG_CONTEXT, self.max_length)
-        long_s = self._time(partial(self._run, self._round(1, context=long)))
-        context_s = max(long_s - rounds(1), 0.0) / max(long - SHORT_CONTEXT, 1)
+        context_s = max(self._time(self._round(1, context=long)) - rounds(1), 0.0) / max(long - SHORT_CONTEXT, 1)
         prefill = self._curve(self._chunk_sizes(), self._prefill)
         plain = self._curve(self._plain_sizes(), partial(self._round, depth=0))
         step, steps = step_curve(self.stage, self.policy.depth, rounds, plain)
@@ -90,10 +97,10 @@ class PassTimer:
     def _chunk_sizes(self) -> list[int]:
         return _doublings(SHORT_CONTEXT, min(self.policy.prefill_chunk, self.max_length))
 
-    def _curve(self, sizes: list[int], make_jobs: Callable[[int], list[Job]]) -> Curve:
+    def _curve(self, sizes: list[int], make_run: Callable[[int], Callable[[], None]]) -> Curve:
         seconds: list[float] = []
         for size in sizes:
-            seconds.append(self._time(partial(self._run, make_jobs(size))))
+            seconds.append(self._time(make_run(size)))
             if seconds[-1] >= self.effort.longest_point_s:
                 break
         return Curve(tuple(sizes[: len(seconds)]), tuple(seconds))
@@ -103,36 +110,31 @@ class PassTimer:
         for _ in range(1 + self.effort.repeats):
             began = time.perf_counter()
             run()
+            self.stream.record().synchronize()
             seconds.append(time.perf_counter() - began)
         self.on_point()
         return self.agree(statistics.median(seconds[1:]))
 
-    def _run(self, jobs: list[Job]) -> None:
-        self.compute(jobs)
-        self.stream.record().synchronize()
-
     def _round(
         self, size: int, *, context: int = SHORT_CONTEXT, depth: int | None = None, sampling: Sampling | None = None
-    ) -> list[Job]:
+    ) -> Callable[[], None]:
         context, depth = min(context, self.max_length), self.policy.depth if depth is None else depth
-        depth, proposals = (depth, []) if self.stage is Stage.DRAFT else (0, [0] * depth)
-        works = [Work(index, [], context - 1, context, depth, proposals, Span(index, 0, [])) for index in range(size)]
-        return [Job(self._sequence(work.epoch, context, sampling), work, ends_turn=True) for work in works]
+        rows = [self._row(index, context) for index in range(size)]
+        return partial(self.passes.rehearse_round, rows, context, depth, sampling or Sampling())
 
-    def _prefill(self, tokens: int) -> list[Job]:
-        work = Work(0, [], 0, tokens, 0, [], Span(0, 0, []))
-        return [Job(self._sequence(0, tokens), work, ends_turn=False)]
+    def _prefill(self, num_tokens: int) -> Callable[[], None]:
+        return partial(self.passes.rehearse_prefill, self._row(0, num_tokens), num_tokens)
 
-    def _sequence(self, index: int, length: int, sampling: Sampling | None = None) -> Sequence:
+    def _row(self, index: int, length: int) -> Row:
         # Each has slots of its own as far as the pool allows, so that no cache flatters it. Contents do not matter.
         count = length + self.policy.depth
-        slots = [self.page_size + (index * count + offset) % self.num_slots for offset in range(count)]
-        return Sequence(index + 1, sampling or Sampling(), [0] * length, slots)
+        return Row(index + 1, [self.page_size + (index * count + offset) % self.num_slots for offset in range(count)])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration(PassTimer):
     dma: DmaWorker
+    device: torch.device
     spare_pages: range  # of the arena, which no request has
     ranks: int = 1
 
@@ -141,16 +143,16 @@ class Calibration(PassTimer):
 
     def measure_link(self) -> tuple[float, float]:
         """Bytes a second, restored and written back. Do it while the pool is all zeros: workers share the pages."""
-        pages, slots = self.spare_pages, range(1, len(self.spare_pages) + 1)
-        write_s = self._time(lambda: self.dma.write_back(slots, pages, self.stream.record()).result())
-        restore_s = self._time(lambda: self.dma.restore(pages, slots).result())
+        pages, slots = self.spare_pages, torch.arange(1, len(self.spare_pages) + 1, device=self.device)
+        write_s = self._time(lambda: self.dma.write_back(slots, pages, self.stream).result())
+        restore_s = self._time(lambda: self.dma.restore(pages, slots, self.stream).result())
         num_bytes = len(pages) * self.ranks * self.dma.token_bytes
         return num_bytes / restore_s, num_bytes / write_s
 
     def measure_round_trip(self) -> float:
         """To the arena's machine: the shortest restore of one token. Serving never corrects it."""
-        restores = timeit.repeat(lambda: self.dma.restore(self.spare_pages[:1], [1]).result(), number=1, repeat=20)
-        return self.agree(min(restores))
+        restore = partial(self.dma.restore, self.spare_pages[:1], torch.arange(1, 2, device=self.device), self.stream)
+        return self.agree(min(timeit.repeat(lambda: restore().result(), number=1, repeat=20)))
 
 
 def _doublings(first: int, last: int) -> list[int]:

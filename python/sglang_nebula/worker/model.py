@@ -1,20 +1,19 @@
-"""What a drafter and a verifier need of a model. No call but a scored `extend` waits for the device."""
+"""What a worker needs of a model. No call waits for the device."""
 
 from typing import NamedTuple, Protocol
 
 import torch
 
-from sglang_nebula.kv.streams import upload
-from sglang_nebula.protocol.sampling import Logprobs
-from sglang_nebula.worker.sequences import Sequence
+from sglang_nebula.policy.worker.slots import Row
 
 
-class Segment(NamedTuple):
-    """Consecutive tokens of one request, the first of them at position `start`."""
+class Segments(NamedTuple):
+    """For each request of a pass, consecutive tokens. The device's table must have their slots."""
 
-    sequence: Sequence
-    start: int
-    tokens: list[int]
+    rows: list[int]
+    starts: list[int]  # the position of each one's first token
+    widths: list[int]
+    tokens: torch.Tensor  # of all, one after another
 
 
 class Model(Protocol):
@@ -22,27 +21,20 @@ class Model(Protocol):
 
     device: torch.device
     vocab_size: int
-    context_length: int
-    decode_rows: int  # the most rows that `decode` takes
+    decode_rows: int  # the most tokens that `decode` takes
     verify_width: int  # SGLang's GPU backends and graphs know only one
 
-    def extend(self, segments: list[Segment], *, score: bool) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
-        """`[segments, vocab]` after each last token. With `score`, also the prompt logprobs that are asked for."""
+    def map_slots(self, rows: list[Row]) -> None:
+        """Bring the device's table up to date with rows whose slots are kept on the host."""
 
-    def decode(self, sequences: list[Sequence], positions: list[int], tokens: torch.Tensor) -> torch.Tensor:
-        """`[rows, vocab]` for one token a row. A sequence may have several rows, at consecutive positions."""
+    def extend(self, segments: Segments) -> torch.Tensor:
+        """`[segments, vocab]` after each one's last token."""
 
-    def verify(self, segments: list[Segment]) -> torch.Tensor:
-        """`[segments, verify_width, vocab]` after every token. A shorter segment is padded, within the context."""
+    def decode(self, segments: Segments) -> torch.Tensor:
+        """`[tokens, vocab]` after every token. It has no padding, but each token reads its whole context."""
+
+    def verify(self, segments: Segments) -> torch.Tensor:
+        """`[segments, verify_width, vocab]` after every token. Each segment has that width."""
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         """The first rank's values, on every rank of the worker."""
-
-
-def decode_segments(model: Model, segments: list[Segment]) -> torch.Tensor:
-    """`[tokens, vocab]` from one decode pass. It has no padding, but each row reads its whole context."""
-    return model.decode(
-        [each.sequence for each in segments for _ in each.tokens],
-        [each.start + offset for each in segments for offset in range(len(each.tokens))],
-        upload([token for each in segments for token in each.tokens], model.device),
-    )

@@ -11,7 +11,7 @@ import ray
 import zmq
 
 from sglang_nebula.cluster.network import own_address_towards, ucx_settings
-from sglang_nebula.cluster.sites import Call, LocalCrew, Seat
+from sglang_nebula.cluster.sites import Call, LocalWorker, RankInfo
 
 _POLL_S = 0.05
 
@@ -60,21 +60,21 @@ class NebulaWorker:
         node_id, maps_arenas = ray.get_runtime_context().get_node_id(), len(self._arenas) == len(arenas)
         return Arrival(node_id, ray.util.get_node_ip_address(), self._gpus, public_key, maps_arenas)
 
-    def start(self, call: Call, seats: Sequence[Seat]) -> list[int]:
+    def start(self, call: Call, infos: Sequence[RankInfo]) -> list[int]:
         """Returns the ranks' process ids."""
-        address = msgspec.structs.replace(seats[0].address, secret_key=self._secret_key)
+        address = msgspec.structs.replace(infos[0].address, secret_key=self._secret_key)
         settings = {**call.environment, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
-        if seats[0].permit:
+        if infos[0].permit:
             settings |= ucx_settings(self._own_address)
-        self._crew = LocalCrew(
+        self._worker = LocalWorker(
             call._replace(environment=settings),
-            [seat._replace(address=address) for seat in seats],
-            [[] if seat.permit else [self._arenas[seat.rank]] for seat in seats],
+            [info._replace(address=address) for info in infos],
+            [[] if info.permit else [self._arenas[info.rank]] for info in infos],
             os.environ,
         )
-        return self._crew.pids
+        return self._worker.pids
 
     def wait(self) -> str:
-        while (fate := self._crew.fate()) is None:
+        while (fate := self._worker.fate()) is None:
             time.sleep(_POLL_S)
         return fate

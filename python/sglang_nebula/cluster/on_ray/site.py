@@ -15,12 +15,12 @@ from typing import Any
 import psutil
 import ray
 
+from sglang_nebula.cluster.hub import Hub
 from sglang_nebula.cluster.network import ucx_settings
 from sglang_nebula.cluster.on_ray.actor import ArenaHandle, Arrival, NebulaWorker
 from sglang_nebula.cluster.on_ray.node import start_node
 from sglang_nebula.cluster.processes import Process, describe_exit, spawn_for_reply, stop
-from sglang_nebula.cluster.sites import Call, Crew, Seat
-from sglang_nebula.cluster.sockets import Hub
+from sglang_nebula.cluster.sites import Call, RankInfo, WorkerHandle
 from sglang_nebula.kv.proxy import Permit
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class RaySite:
         """Without an `address`, start a cluster of this machine in `environment`, with its files in `directory`."""
         self._forwarded = {name: value for name, value in environment.items() if name.startswith(_FORWARDED)}
         self._head = None
-        self._newcomers: list[_RayCrew] = []
+        self._newcomers: list[_RayWorker] = []
         if address is None:
             # Ray's own names for its sockets are too long for any but the shortest TMPDIR.
             sockets = {f"{name}_socket_name": f"{directory}/{name}" for name in ("raylet", "plasma_store")}
@@ -51,13 +51,13 @@ class RaySite:
 
     def start(
         self,
-        hub: Hub,
+        hub: Hub[Any],
         worker_id: str,
         call: Call,
         devices: tuple[str, ...],
         arenas: Sequence[int],
         resources: Mapping[str, float],
-    ) -> Crew:
+    ) -> WorkerHandle:
         """It has a rank for each arena, all on one node. `devices` count only if `resources` have no GPU."""
         custom = dict(resources)
         cpus, gpus, memory = (custom.pop(name, 0) for name in ("CPU", "GPU", "memory"))
@@ -70,8 +70,8 @@ class RaySite:
         # A small worker could take a GPU of the only node that a large one fits on.
         self._newcomers = [each for each in self._newcomers if each.is_being_placed()]
         larger = [each for each in self._newcomers if each.ranks > len(arenas)]
-        self._newcomers.append(crew := _RayCrew(actors, hub, worker_id, call, devices, arenas, larger))
-        return crew
+        self._newcomers.append(handle := _RayWorker(actors, hub, worker_id, call, devices, arenas, larger))
+        return handle
 
     def close(self) -> None:
         ray.shutdown()
@@ -79,28 +79,28 @@ class RaySite:
             stop(self._head)
 
 
-class _RayCrew:
+class _RayWorker:
     """A thread follows it from placement to death, because any of Ray's calls may block."""
 
     def __init__(
         self,
         actors: Any,
-        hub: Hub,
+        hub: Hub[Any],
         worker_id: str,
         call: Call,
         devices: tuple[str, ...],
         arenas: Sequence[int],
-        placed_first: Sequence["_RayCrew"],
+        placed_first: Sequence["_RayWorker"],
     ) -> None:
         self.ranks = len(arenas)
         self.pids: list[int] = []
-        self.seat: Seat | None = None
+        self.info: RankInfo | None = None
         self._hub, self._call, self._devices, self._arenas = hub, call, devices, arenas
         self._address = hub.invite(worker_id, len(arenas), over_network=True)
         host, port = self._address.endpoint.removeprefix("tcp://").split(":")
         self._host, self._port = host, int(port)
         self._actor: Any = None
-        self._gate: Process | None = None
+        self._proxy: Process | None = None
         self._killed: Future[str] = Future()  # with the reason
         self._fate: Future[str] = Future()
         self._overdue_at = time.monotonic() + _PLACEMENT_NOTICE_S
@@ -109,11 +109,11 @@ class _RayCrew:
 
     def is_being_placed(self) -> bool:
         """Not if it has waited so long that there is probably no room for it."""
-        return self.seat is None and not self._fate.done() and time.monotonic() < self._overdue_at
+        return self.info is None and not self._fate.done() and time.monotonic() < self._overdue_at
 
     def fate(self) -> str | None:
-        if self._gate and (code := self._gate.poll()) is not None:
-            self.kill(f"lost its gate, which {describe_exit(code)}")
+        if self._proxy and (code := self._proxy.poll()) is not None:
+            self.kill(f"lost its proxy, which {describe_exit(code)}")
         return self._fate.result() if self._fate.done() else None
 
     def kill(self, reason: str = "was killed") -> None:
@@ -125,7 +125,7 @@ class _RayCrew:
         self._thread.join(_RAY_KILL_S)  # Ray must not be shut down under its last call
         return fate
 
-    def _live(self, actors: Any, placed_first: Sequence["_RayCrew"]) -> None:
+    def _live(self, actors: Any, placed_first: Sequence["_RayWorker"]) -> None:
         with contextlib.ExitStack() as fences:
             try:
                 while any(each.is_being_placed() for each in placed_first):
@@ -139,7 +139,7 @@ class _RayCrew:
                 fate = "was lost with its Ray actor or node"
             except Exception as error:
                 fate = f"could not be started: {getattr(error, 'cause', error)}"
-            self._gate = None  # its death is no longer news
+            self._proxy = None  # its death is no longer news
         self._fate.set_result(fate)
         if self._actor and ray.is_initialized():
             ray.kill(self._actor)
@@ -169,25 +169,25 @@ class _RayCrew:
         """Closing `fences` cuts the worker off from the arenas, with no help from Ray or from another machine."""
         address = self._address
         self._hub.admit(address.worker_id, arrival.public_key)
-        permits = [None] * address.ranks if arrival.maps_arenas else self._open_gate(fences)
+        permits = [None] * address.ranks if arrival.maps_arenas else self._open_proxy(fences)
         names = [f"cuda:{gpu}" for gpu in arrival.gpus] or self._devices
         devices = tuple(f"{arrival.node_id[:8]}/{name}" for name in names)
-        seats = [Seat(address, rank, devices, arrival.node, permit) for rank, permit in enumerate(permits)]
-        self.seat = seats[0]
-        self.pids = self._result(self._actor.start.remote(self._call, seats))
+        infos = [RankInfo(address, rank, devices, arrival.node, permit) for rank, permit in enumerate(permits)]
+        self.info = infos[0]
+        self.pids = self._result(self._actor.start.remote(self._call, infos))
         for pid in self.pids if arrival.maps_arenas else ():
             with contextlib.suppress(psutil.NoSuchProcess):
                 fences.callback(_end_process, psutil.Process(pid))
 
-    def _open_gate(self, fences: contextlib.ExitStack) -> list[Permit]:
+    def _open_proxy(self, fences: contextlib.ExitStack) -> list[Permit]:
         environment, name = os.environ | ucx_settings(self._host), self._address.worker_id
-        with spawn_for_reply("sglang_nebula.kv.proxy:run_gate", name, environment, self._arenas) as (gate, reply):
-            self._gate = gate
-            fences.callback(stop, gate)
+        with spawn_for_reply("sglang_nebula.kv.proxy:run_proxy", name, environment, self._arenas) as (proxy, reply):
+            self._proxy = proxy
+            fences.callback(stop, proxy)
             while not select.select([reply], [], [], 0)[0]:
                 self._nap()
             if not (permits := reply.read()):
-                raise OSError("its gate failed")
+                raise OSError("its proxy failed")
         return list(pickle.loads(permits))
 
     def _nap(self) -> None:

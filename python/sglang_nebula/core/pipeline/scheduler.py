@@ -8,7 +8,7 @@ stages, and a request's pages are its slots on each of them.
 from itertools import count, islice
 from operator import attrgetter
 
-from sglang_nebula.core.counters import Counters
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.core.messages import Guessed, Judged, Outcome, Ready, Report, Step
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
@@ -19,7 +19,7 @@ from sglang_nebula.core.scheduler import Verdict
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.evidence import Evidence
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.throttle import Throttle
+from sglang_nebula.policy.router.throttle import Throttle
 from sglang_nebula.protocol.stage import TARGET, Stage
 
 _MEMORY = 2048  # tokens, of `accuracy`

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from sglang_nebula.core.pipeline.steady import effective_batch, share_of_rows, step_size
+from sglang_nebula.policy.steady import effective_batch, share_of_rows, step_size
 
 _BINS = 32
 _FADE = 0.98  # of all counts, at each review

@@ -10,7 +10,7 @@ from sglang.srt.managers import scheduler
 
 from sglang_nebula.compat import rendezvous
 from sglang_nebula.compat.hooks import install_hooks
-from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.router.fleet import Fleet
 from sglang_nebula.srt.coordinator.scheduler import Coordinator
 
 

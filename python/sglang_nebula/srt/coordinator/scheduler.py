@@ -22,17 +22,17 @@ from sglang_nebula.core.messages import Input, Step
 from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.scheduler import Verdict
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
-from sglang_nebula.srt.coordinator.admin import Admin
+from sglang_nebula.router.admin import Admin
 from sglang_nebula.srt.coordinator.commit import LiveRequest, commit
-from sglang_nebula.srt.coordinator.fleet import Fleet
+from sglang_nebula.router.fleet import Fleet
 from sglang_nebula.srt.coordinator.followers import Followers
-from sglang_nebula.srt.coordinator.grammar import masks_along
+from sglang_nebula.sampling.grammar import masks_along
 from sglang_nebula.srt.coordinator.headless import HeadlessWorker, LiveBatch
 from sglang_nebula.srt.coordinator.lengths import LengthAware, gated
-from sglang_nebula.srt.coordinator.metrics import Metrics
-from sglang_nebula.srt.coordinator.monitor import Monitor
+from sglang_nebula.router.metrics import Metrics
+from sglang_nebula.router.monitor import Monitor
 from sglang_nebula.srt.coordinator.ports import TwoPortScheduler, author_of
-from sglang_nebula.srt.coordinator.status import Status, describe
+from sglang_nebula.router.status import Status, describe
 from sglang_nebula.srt.coordinator.translation import to_request
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from sglang.srt.distributed import get_tp_group
 from tqdm import tqdm
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
-from sglang_nebula.cluster.sites import Seat
+from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.cluster.turns import take_turn
 from sglang_nebula.compat.heads import tap_exit
@@ -29,7 +29,7 @@ from sglang_nebula.policy.costs import Profile
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.calibration import THOROUGH, Calibration
 from sglang_nebula.worker.drafter import ModelDrafter
-from sglang_nebula.worker.hints import LengthHints
+from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.worker.loop import Compute, Worker
 from sglang_nebula.worker.verifier import Verifier
 
@@ -104,30 +104,30 @@ def _settle_costs(parts: Calibration, known: Profile | None, *, is_remote: bool)
 
 @torch.no_grad()
 def run_worker(
-    argument: tuple[Assignment, Seat], meeting_place: int, arena_descriptor: int = -1, turn: int | None = None
+    argument: tuple[Assignment, RankInfo], meeting_place: int, arena_descriptor: int = -1, turn: int | None = None
 ) -> None:
     """One rank. Only the first takes a turn, and the others wait for it."""
-    assignment, seat = argument
+    assignment, info = argument
     deployment, worker = assignment.deployment, assignment.worker
     stage, plan = worker.stage, deployment.stages[worker.stage]
-    address, rank, access = seat.address, seat.rank, seat.permit or arena_descriptor
+    address, rank, access = info.address, info.rank, info.permit or arena_descriptor
     use_threads(worker)
     runner, model, parts = _load(deployment, stage, address.worker_id, access, rank, meeting_place)
     with nullcontext() if turn is None else take_turn(turn):
         parts.agree(0.0)  # on the host, as waiting in a device's collective would keep that busy
-        costs = _settle_costs(parts, assignment.costs, is_remote=bool(seat.permit))
+        costs = _settle_costs(parts, assignment.costs, is_remote=bool(info.permit))
     # On a CPU, the rows of one request read its context once, so padding never helps.
     pads = stage is Stage.TARGET and runner.device != "cpu"
     if pads:
         costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
     batch_limit, token_limit = deployment.policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
-    link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if seat.permit else ""
+    link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if info.permit else ""
     logger.info(
         "Ready: a step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
         *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
     )
     rows = runner.max_running_requests
-    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, seat.devices)
+    spec = Ready(stage, batch_limit, plan.pool_tokens, rows, runner.page_size, costs, token_limit, info.devices)
     if pads and isinstance(parts.compute, Verifier):
         parts.compute.pad_when_cheaper(costs, plan.max_batch)
     Worker(Link(address, rank), spec, parts.compute, parts.dma, parts.stream).run()

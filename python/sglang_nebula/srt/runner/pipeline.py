@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from sglang.srt.distributed.parallel_state import get_world_group
 
-from sglang_nebula.cluster.sites import Seat
+from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.cluster.sockets import Link
 from sglang_nebula.compat import heads, shards
 from sglang_nebula.compat.hooks import install_hooks
@@ -33,17 +33,17 @@ _EFFORT = AT_START_UP._replace(repeats=3)  # the selector goes by this curve for
 
 
 @torch.no_grad()
-def run_stage(argument: tuple[Assignment, Seat], meeting_place: int) -> None:
+def run_stage(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None:
     """One rank. Those of a stage are numbered together."""
-    assignment, seat = argument
+    assignment, info = argument
     deployment = assignment.deployment
     plan, stages = deployment.stages[TARGET], deployment.policy.stages
-    stage, peer = divmod(seat.rank, plan.ranks // stages)
+    stage, peer = divmod(info.rank, plan.ranks // stages)
     use_threads(assignment.worker)
     if stage == 0:
         install_hooks({shards.INITIALIZE_MODEL: shards.add_first_head})
-    name = f"{seat.address.worker_id} PP{stage}" + f" TP{peer}" * (plan.ranks > stages)
-    runner = load_plan(plan, name, "--max-total-tokens", seat.rank, meeting_place)
+    name = f"{info.address.worker_id} PP{stage}" + f" TP{peer}" * (plan.ranks > stages)
+    runner = load_plan(plan, name, "--max-total-tokens", info.rank, meeting_place)
     add_user_hooks(runner)
     shard = SrtShard(runner, stages)
     compute: Compute = Relay(shard)
@@ -72,10 +72,10 @@ def run_stage(argument: tuple[Assignment, Seat], meeting_place: int) -> None:
         costs = replace(costs, unguessed_step=timer.measure_without_proposals())
     else:
         timer.warm_up()
-    if seat.rank == 0:
+    if info.rank == 0:
         logger.info("Ready: a step of one token takes %.1f ms on the slowest stage", costs.step(1) * 1e3)
-    spec = Ready(TARGET, plan.max_batch, plan.pool_tokens, runner.max_running_requests, 1, costs, devices=seat.devices)
-    StageWorker(Link(seat.address, seat.rank), spec, compute, timer.stream, None if peer else report).threads.run()
+    spec = Ready(TARGET, plan.max_batch, plan.pool_tokens, runner.max_running_requests, 1, costs, devices=info.devices)
+    StageWorker(Link(info.address, info.rank), spec, compute, timer.stream, None if peer else report).threads.run()
 
 
 def _guesser(deployment: Deployment, runner: Any, shard: SrtShard) -> Guesser:

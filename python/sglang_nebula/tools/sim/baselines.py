@@ -13,7 +13,7 @@ None can share a draft, so each gives up whole devices to a separate server for 
 import math
 from random import Random
 
-from sglang_nebula.core.timeline import Pass
+from sglang_nebula.policy.timeline import Pass
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import round_load
 from sglang_nebula.protocol.stage import Stage

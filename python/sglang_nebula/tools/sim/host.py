@@ -11,7 +11,7 @@ from sglang_nebula.core.outbox import Commands
 from sglang_nebula.core.pages import VALID, PageLedger
 from sglang_nebula.core.request import Request
 from sglang_nebula.core.scheduler import Scheduler
-from sglang_nebula.core.timeline import Timeline
+from sglang_nebula.policy.timeline import Timeline
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
 from sglang_nebula.protocol.stage import DRAFT, Stage
 from sglang_nebula.tools.sim.background import Background

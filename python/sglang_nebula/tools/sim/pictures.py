@@ -6,7 +6,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from sglang_nebula.core.timeline import TRACKS, activities, in_order, trace_events
+from sglang_nebula.policy.timeline import TRACKS, activities, in_order, trace_events
 from sglang_nebula.tools.sim.planner import Option, frontier
 from sglang_nebula.tools.sim.records import Records
 from sglang_nebula.tools.sim.summary import Summary

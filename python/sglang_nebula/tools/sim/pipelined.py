@@ -5,12 +5,12 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count, islice
 
-from sglang_nebula.core.gate import Gate, outlook
+from sglang_nebula.policy.length_aware import Gate, outlook
 from sglang_nebula.core.messages import Guessed, Judged, Ready, Step
 from sglang_nebula.core.pages import PageLedger
 from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
 from sglang_nebula.core.request import Request
-from sglang_nebula.core.timeline import Pass
+from sglang_nebula.policy.timeline import Pass
 from sglang_nebula.policy.forecast import Forecast, Outlook
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
 from sglang_nebula.protocol.sampling import Sampling
@@ -56,7 +56,7 @@ class PipelineHost:
         spec = Ready(TARGET, layout.target_batch or UNLIMITED, self._capacity, self._limit, 1, self._costs)
         self._core.receive(_WORKER, spec, 0.0)
         forecast = Forecast(layout.pp_size, PRECISIONS if layout.length_aware == "predictor" else ())
-        self._gate = None if layout.length_aware == "off" else Gate(self._capacity, forecast)
+        self._proxy = None if layout.length_aware == "off" else Gate(self._capacity, forecast)
         self._reserve, self._is_full = Reserve(layout.reserve_tokens), False
         self._clock, self._records = Clock(), Records()
         self._stages = Stages(scenario, self._clock, self._receive)
@@ -97,7 +97,7 @@ class PipelineHost:
             if not core.wants_prefill:
                 break
             held, others = self._capacity - len(self._free) - self._absent, map(outlook, running)
-            if self._gate and not self._gate.admits(newcomer, others, len(running), held, core.accuracy, self._costs):
+            if self._proxy and not self._proxy.admits(newcomer, others, len(running), held, core.accuracy, self._costs):
                 self._is_full = True
                 break
             job, epoch = self._waiting.popleft(), next(self._epochs)
@@ -122,8 +122,8 @@ class PipelineHost:
             if job.life.tokens == job.output:
                 self._release(request)
                 self._clients.finish(job.life, now)
-                if self._gate and job.output < self._workload.max_new_tokens:
-                    self._gate.forecast.observe(job.output)
+                if self._proxy and job.output < self._workload.max_new_tokens:
+                    self._proxy.forecast.observe(job.output)
         for request in answered:
             while not request.removed and len(request.pages) < request.pages_needed(core.policy):
                 if self._free:

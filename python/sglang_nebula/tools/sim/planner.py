@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from sglang_nebula.core.depth import tokens_per_round
-from sglang_nebula.core.overlap import tokens_per_step
+from sglang_nebula.policy.worker.depth import tokens_per_round
+from sglang_nebula.policy.worker.overlap import tokens_per_step
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.protocol.stage import Stage

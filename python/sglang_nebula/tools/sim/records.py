@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from sglang_nebula.core.counters import Counters
-from sglang_nebula.core.timeline import Copy, Pass
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.policy.timeline import Copy, Pass
 from sglang_nebula.tools.sim.scenario import Workload
 
 

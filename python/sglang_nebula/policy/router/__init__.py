@@ -1,0 +1,1 @@
+"""What the router decides: admission, placement, leases, the host cache and supervision."""

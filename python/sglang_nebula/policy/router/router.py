@@ -1,0 +1,209 @@
+"""The router's entry point.
+
+The caller does all I/O, in a loop. It passes on new requests and each message that arrives, sends what `plan`
+returns, tells the clients of `take_aborted`, and sleeps no later than `wake_at`.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from sglang_nebula.policy.router.admission import QueueLimits
+from sglang_nebula.policy.router.answering import Answering
+from sglang_nebula.policy.router.balance import REVIEW_S, Balancer
+from sglang_nebula.policy.router.drafting import Drafting
+from sglang_nebula.policy.router.host_cache import HostCache
+from sglang_nebula.policy.router.leases import LeaseTable
+from sglang_nebula.policy.router.outbox import RouterOutbox
+from sglang_nebula.policy.router.pool import Pool
+from sglang_nebula.policy.router.records import LeaseRecord, Member, Request, State
+from sglang_nebula.policy.router.regrouping import Regrouping
+from sglang_nebula.policy.router.throttle import Throttle
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.protocol.leases import Abort, Progress
+from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.routes import RELAY, Outbox
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
+from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget
+from sglang_nebula.protocol.workers import Configure, Endpoint, Flush, Ready
+
+
+class Router:
+    def __init__(
+        self, policy: Policy, arena_tokens: int, limits: Mapping[Stage, QueueLimits], relay: Endpoint | None = None
+    ) -> None:
+        """`limits` has a queue for each stage whose model has clients."""
+        self.counters = Counters()
+        self.caches = {stage: HostCache(arena_tokens) for stage in Stage}
+        self.is_paused = False
+        self._relay = relay
+        self._outbox = outbox = RouterOutbox()
+        self._leases = leases = LeaseTable(policy, outbox, self.counters)
+
+        drafts = Pool(DRAFT, self.caches[DRAFT], policy, policy.lease_rounds)
+        pools = {
+            stage: Pool(stage, self.caches[stage], policy, policy.lease_rounds if stage is TARGET else None)
+            for stage in limits
+        }
+        self._drafting = (
+            Regrouping(drafts, leases, policy, outbox, pools[TARGET])
+            if policy.regroups_every_round
+            else Drafting(drafts, leases, policy, outbox)
+        )
+        self.models = {
+            stage: Answering(pool, limits[stage], leases, self._drafting, policy, outbox)
+            for stage, pool in pools.items()
+        }
+        self.pools = [drafts, *pools.values()]
+        self._balancers = [Balancer(pool, policy) for pool in self.pools]
+        self._throttles = {stage: Throttle() for stage in Stage}
+        self._workers: dict[str, list[tuple[Pool, Member]]] = {}
+        self._fenced: dict[str, list[LeaseRecord]] = {}  # whose blocks their workers may still write
+        self._is_reconfigured = False
+        self._review_at = 0.0
+
+    @property
+    def has_leases(self) -> bool:
+        return bool(self._leases.by_id)
+
+    @property
+    def wake_at(self) -> float:
+        """When `plan` will have work, even if nothing has happened by then."""
+        return min(*(pool.wake_at for pool in self.pools), self._review_at if self.has_leases else float("inf"))
+
+    def submit(self, request: Request, now: float) -> None:
+        self.models[request.stage].submit(request, now, admits=not self.is_paused)
+
+    def abort(self, request: Request, abort: Abort, now: float) -> None:
+        if request.state is not State.FINISHED:
+            self.models[request.stage].abort(request, abort, now)
+
+    def take_aborted(self) -> Iterator[Request]:
+        """The requests that have ended here and not on a worker, each with its `abort`."""
+        for model in self.models.values():
+            if model.aborted:
+                aborted, model.aborted = model.aborted, []
+                self._outbox.first.append((RELAY, Forget([request.id for request in aborted])))
+                yield from aborted
+
+    def pause(self, now: float, *, retract: bool) -> None:
+        self.is_paused = self._is_reconfigured = True
+        for model in self.models.values() if retract else ():
+            for request in list(model.admission.running):
+                model.retract(request, now)
+
+    def resume(self) -> None:
+        self.is_paused, self._is_reconfigured = False, True
+
+    def flush(self) -> None:
+        """Drop all cached KV. No lease may be out."""
+        for cache in self.caches.values():
+            cache.clear()
+        self._outbox.first += [(name, Flush()) for name in self._workers]
+
+    def receive(self, message: Progress | Proposals | Finished | Fenced, now: float) -> None:
+        match message:
+            case Progress():
+                self._progressed(message, now)
+            case Proposals():
+                self._drafting.proposed(message, now)
+            case Finished():
+                for model in self.models.values():
+                    for request in filter(None, map(model.requests.get, message.requests)):
+                        model.finish(request, now)
+            case Fenced():
+                self._recover(message, now)
+
+    def plan(self, now: float) -> Outbox:
+        if self._is_reconfigured:
+            self._configure()
+        if now >= self._review_at:
+            self._review_at = now + REVIEW_S
+            for balancer in () if self.is_paused else self._balancers:
+                for lease in balancer.review():
+                    self._leases.revoke(lease)
+        for model in () if self.is_paused else self.models.values():
+            model.admit(now)
+        # Drafters first, so that a target's lease can name one.
+        self._drafting.plan(now, len(self.models[TARGET].admission.running))
+        for model in self.models.values():
+            model.plan(now)
+        return self._outbox.take()
+
+    # What the supervisor calls.
+
+    def add_worker(self, name: str, generation: int, spec: Ready) -> None:
+        self._workers[name] = [
+            (pool, pool.join(name, generation, spec)) for pool in self.pools if pool.stage is spec.stage
+        ]
+        self._is_reconfigured = True
+
+    def has_work(self, name: str) -> bool:
+        return any(member.leases for _, member in self._workers[name])
+
+    def survived(self, name: str, num_batches: int) -> None:
+        if name in self._workers:
+            spec = self._workers[name][0][1].spec
+            self._is_reconfigured |= self._throttles[spec.stage].survived(num_batches, spec.batch_limit)
+
+    def retire(self, name: str, now: float) -> None:
+        """Take back a worker's leases, and give it no more."""
+        for pool, member in self._workers[name]:
+            if pool.members.pop(name, None) and pool is self._drafting.pool and not pool.members:
+                self._drafting.lost_last_drafter(now)
+            for lease in member.leases.values():
+                self._leases.revoke(lease)
+            pool.has_changed = True
+        self._is_reconfigured = True
+
+    def fence(self, name: str, now: float) -> None:
+        """Go on without a worker, whatever it is doing."""
+        self.retire(name, now)
+        self._fenced[name] = []
+        for pool, member in self._workers.pop(name):
+            leases = list(member.leases.values())
+            self._fenced[name] += leases
+            if len(leases) > 1 and any(lease.lane.strikes for lease in leases):
+                self._throttles[pool.stage].died_again(min(len(leases), member.spec.batch_limit))
+            if pool is self._drafting.pool:
+                for lease in leases:
+                    self._leases.close(lease)
+                    self._drafting.returned(lease, now, is_lost=True)
+            else:
+                requests = {lease.id: lease.request.id for lease in leases}
+                self._outbox.first.append((RELAY, Fence(name, member.generation, requests)))
+        self._outbox.forget(name)
+
+    def exited(self, name: str) -> None:
+        """A fenced worker's process is gone, so its blocks are safe to use again."""
+        for lease in self._fenced.pop(name, ()):
+            lease.pool.cache.release(lease.reservation)
+
+    def _configure(self) -> None:
+        self._is_reconfigured = False
+        ready = {name: member.spec for pool in self.pools for name, member in pool.members.items()}
+        for pool in self.pools:
+            pool.batch_cap = self._throttles[pool.stage].limit
+        for name, ((pool, _), *_) in self._workers.items():
+            self._outbox.first.append((name, Configure(ready, self._relay, self.is_paused, pool.batch_cap)))
+
+    def _progressed(self, progress: Progress, now: float) -> None:
+        leases = self._leases
+        for started in progress.started:
+            for lease_id, depth in zip(started.leases, started.depths, strict=True):
+                if (lease := leases.by_id.get(lease_id)) and not lease.has_started:
+                    leases.start(lease)
+                    lease.member.free_at = now + started.seconds
+                    self._drafting.started(lease, depth, now + started.seconds, now)
+        for update in progress.updates:
+            if not (lease := leases.by_id.get(update.lease)):
+                continue
+            leases.update(lease, update)
+            if lease.pool is not self._drafting.pool:
+                self.models[lease.pool.stage].updated(lease, update, now)
+            elif update.end:
+                self._drafting.returned(lease, now)
+
+    def _recover(self, fenced: Fenced, now: float) -> None:
+        for lease_id, sent in fenced.sent.items():
+            if lease := self._leases.by_id.get(lease_id):
+                self.models[lease.pool.stage].recover(lease, sent, now)

@@ -1,0 +1,65 @@
+"""A request as a drafter sees it. Positions count along its own tokens, without those that compression skips."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from sglang_nebula.policy.worker.holdings import Holding
+from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.leases import DraftLease
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.tokens import Tokens, pack
+
+
+class State(Enum):
+    IDLE = auto()  # its slots may be taken
+    RESTORING = auto()
+    RUNNING = auto()
+
+
+IDLE, RESTORING, RUNNING = State
+
+
+class Ask(NamedTuple):
+    sender: str
+    lease: int  # the sender's
+    number: int
+    assumed: Tokens
+    depth: int
+    asked_at: float
+
+
+@dataclass(eq=False, slots=True)
+class DeviceCopy:
+    """A request's KV on the device. It may run past the committed tokens, into proposals and assumed tokens."""
+
+    row: Row
+    tokens: Tokens = field(default_factory=pack)  # whose KV the row holds
+
+
+@dataclass(eq=False, slots=True, kw_only=True, weakref_slot=True)
+class DraftRequest(Holding):
+    sampling: Sampling
+    state: State = IDLE
+    ask: Ask | None = None  # the latest, until it is taken up
+    asker_lease: int = 0  # an earlier one has been fenced or revoked
+    copy: DeviceCopy | None = None
+    is_revoked: bool = False  # and so closes once its copy or batch has ended
+    replied_at: float | None = None
+
+    @classmethod
+    def of(cls, lease: DraftLease) -> "DraftRequest":
+        return cls(lease.id, lease.request, lease.tokens, lease.kv, lease.rounds or math.inf, sampling=lease.sampling)
+
+    def keep_valid_kv(self, assumed: Tokens) -> int:
+        """Drop the KV of what has not come true, and of the last token, whose logits are needed. Returns the rest."""
+        assert self.copy
+        known, valid = self.copy.tokens, min(self.num_kv_tokens, len(self.tokens) - 1)
+        for token in (self.tokens[valid : len(known) + 1] + assumed)[:-1]:
+            if valid == len(known) or known[valid] != token:
+                break
+            valid += 1
+        del known[valid:]
+        self.num_kv_tokens = min(valid, len(self.tokens))
+        return valid

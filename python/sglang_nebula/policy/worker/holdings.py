@@ -1,0 +1,157 @@
+"""A worker's leases: which of their KV to write back and when, and what to tell the router."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from sglang_nebula.protocol.leases import BLOCK_TOKENS, AddBlocks, End, HostKv, Progress, Resume, Started, Update
+from sglang_nebula.protocol.tokens import Tokens
+
+# Full blocks are written back together at this interval, so that a step seldom pays for a copy or a report.
+SWEEP_S = 0.25
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """What targets and drafters both keep for a lease. docs/architecture.md draws the positions."""
+
+    lease: int
+    request: int
+    tokens: Tokens  # committed
+    kv: HostKv
+    rounds_left: float
+    has_started: bool = False
+    last_batch: int = 0
+    num_kv_tokens: int = 0  # committed positions whose KV is on this device
+    num_queued_tokens: int = field(init=False)  # on the host, or on their way there
+    num_reported_tokens: int = field(init=False)  # that the router has
+    end: End | None = None
+    resume: Resume | None = None
+
+    def __post_init__(self) -> None:
+        self.num_queued_tokens, self.num_reported_tokens = self.kv.num_host_tokens, len(self.tokens)
+
+    @property
+    def num_restorable_tokens(self) -> int:
+        return self.kv.num_host_tokens + self.kv.num_borrowed_tokens
+
+    def pages_to_write(self, start: int, end: int) -> list[int]:
+        pages: list[int] = []
+        for index in range(start // BLOCK_TOKENS, -(-end // BLOCK_TOKENS)):
+            first = index * BLOCK_TOKENS
+            pages += _pages(self.kv.blocks[index], max(start - first, 0), min(end - first, BLOCK_TOKENS))
+        return pages
+
+    def pages_to_read(self, start: int, end: int) -> list[int]:
+        own = self.kv.num_host_tokens
+        pages = self.pages_to_write(start, min(end, own)) if start < own else []
+        pages += _pages(self.kv.borrowed_block, max(start - own, 0), end - own)
+        return pages
+
+
+def _pages(block: int, start: int, end: int) -> range:
+    """An arena's page 0 is padding."""
+    return range(1 + block * BLOCK_TOKENS + start, 1 + block * BLOCK_TOKENS + end)
+
+
+H = TypeVar("H", bound=Holding)
+
+
+class Span(NamedTuple, Generic[H]):
+    """Positions of one lease to copy."""
+
+    holding: H
+    start: int
+    end: int
+
+
+class Holdings(Generic[H]):
+    """A write-back takes its KV off the pool before any later pass runs, so slots are free once it has been planned."""
+
+    def __init__(self) -> None:
+        self.by_lease: dict[int, H] = {}
+        self._started: list[Started] = []
+        self._due: dict[H, bool] = {}  # with whether it can wait for room in the staging buffers
+        # Each after the number of write-backs that must end first: a lease, its tokens on the host, and its end.
+        self._unreported: deque[tuple[int, list[tuple[H, int, End | None]]]] = deque()
+        self._num_write_backs = self._num_ended_write_backs = 0
+        self._sweep_at = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.by_lease or self._due or self._unreported)
+
+    @property
+    def wake_at(self) -> float:
+        return self._sweep_at if self.by_lease else math.inf
+
+    def add_blocks(self, message: AddBlocks) -> None:
+        for lease, blocks in message.blocks.items():
+            if holding := self.by_lease.get(lease):
+                holding.kv.blocks += blocks
+
+    def started(self, holdings: list[H], depths: list[int], seconds: float) -> None:
+        if holdings:
+            self._started.append(Started([each.lease for each in holdings], depths, seconds))
+            for holding in holdings:
+                holding.has_started = True
+
+    def write_soon(self, holding: H) -> None:
+        """All of its KV, without waiting for whole blocks: other requests may share a prompt."""
+        self._due[holding] = True
+
+    def close(self, holding: H, end: End, resume: Resume | None = None, *, keeps_slots: bool = False) -> None:
+        """Unless it keeps its slots, the caller must plan a write-back before it lets them be overwritten."""
+        del self.by_lease[holding.lease]
+        holding.end, holding.resume = end, resume
+        self._due[holding] = keeps_slots
+
+    def plan_write_back(self, now: float, room: int) -> tuple[list[Span[H]], list[H]]:
+        """One copy of `room` tokens at most, and the closed leases that need their slots no longer."""
+        sweeps = now >= self._sweep_at
+        if not (sweeps or self._due):
+            return [], []
+        wanted = {each: each.num_kv_tokens for each in sorted(self._due, key=self._due.__getitem__)}
+        if sweeps:
+            self._sweep_at = now + SWEEP_S
+            for holding in self.by_lease.values():
+                if (whole := holding.num_kv_tokens // BLOCK_TOKENS * BLOCK_TOKENS) > holding.num_queued_tokens:
+                    wanted.setdefault(holding, whole)
+        spans: list[Span[H]] = []
+        reports, released = [], []
+        for holding, end in wanted.items():
+            start, end = holding.num_queued_tokens, min(end, len(holding.kv.blocks) * BLOCK_TOKENS)
+            if (count := min(end - start, room)) > 0:
+                spans.append(Span(holding, start, start + count))
+                holding.num_queued_tokens, room = start + count, room - count
+            is_complete = holding.num_queued_tokens >= end or self._due.get(holding) is False
+            if not is_complete:
+                self._due[holding] = True
+            elif self._due.pop(holding, None) is not None and holding.end:
+                released.append(holding)
+            if count > 0 or is_complete:
+                reports.append((holding, holding.num_queued_tokens, holding.end if is_complete else None))
+        self._num_write_backs += bool(spans)
+        if reports:
+            self._unreported.append((self._num_write_backs, reports))
+        return spans, released
+
+    def write_back_ended(self, now: float) -> None:
+        """They end in the order in which they were planned."""
+        self._num_ended_write_backs += 1
+
+    def take_progress(self) -> Progress | None:
+        updates = []
+        while self._unreported and self._unreported[0][0] <= self._num_ended_write_backs:
+            for holding, num_host_tokens, end in self._unreported.popleft()[1]:
+                kv, start = holding.kv, holding.num_reported_tokens
+                if num_host_tokens > kv.num_host_tokens:
+                    kv.num_borrowed_tokens = 0  # its own block has taken that one's place
+                kv.num_host_tokens, holding.num_reported_tokens = num_host_tokens, len(holding.tokens)
+                resume = holding.resume if end else None
+                updates.append(Update(holding.lease, start, holding.tokens[start:], num_host_tokens, end, resume))
+        if not (updates or self._started):
+            return None
+        started, self._started = self._started, []
+        return Progress(started, updates)

@@ -1,0 +1,39 @@
+"""A worker's requests whose input is ready, or about to be. Every batch is rebuilt from these."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from sglang_nebula.policy.delay_bound import DelayBound
+
+T = TypeVar("T")
+
+
+class ReadyQueue(Generic[T]):
+    def __init__(self, bound: DelayBound) -> None:
+        self.ready: dict[T, float] = {}  # since when, the oldest first
+        self.expected: OrderedDict[T, float] = OrderedDict()  # predictions, roughly in order
+        self._bound = bound
+
+    def add(self, request: T, now: float) -> None:
+        self.expected.pop(request, None)
+        self.ready.setdefault(request, now)
+
+    def discard(self, request: T) -> None:
+        self.ready.pop(request, None)
+        self.expected.pop(request, None)
+
+    def next_expected_at(self, now: float) -> float | None:
+        """An input that is overdue is no longer counted on."""
+        while self.expected:
+            request, expected_at = next(iter(self.expected.items()))
+            if expected_at + self._bound.slack_s > now:
+                return expected_at
+            del self.expected[request]
+        return None
+
+    def wait_until(self, now: float, free_at: float) -> float | None:
+        """A batch with places left waits for an input, if that delays no member past its deadline (NebulaSD, Eq. 8)."""
+        if (expected_at := self.next_expected_at(now)) is None:
+            return None
+        deadline = self._bound.latest_start(next(iter(self.ready.values())), free_at)
+        return min(expected_at + self._bound.slack_s, deadline) if max(expected_at, now) < deadline else None

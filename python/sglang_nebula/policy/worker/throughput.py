@@ -1,0 +1,88 @@
+"""The steady rate of both pools, in closed form. Depth, selection and overlap all choose by it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from sglang_nebula.policy.costs import CostModel, Load
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
+from sglang_nebula.protocol.workers import Ready
+
+# Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
+_SAMPLE = 4
+
+
+class Peer(NamedTuple):
+    spec: Ready
+    costs: CostModel
+
+
+def _at_once(workers: Sequence[Peer]) -> int:
+    """How many of them can compute at the same time."""
+    count, taken = 0, set[str]()
+    for worker in workers:
+        if taken.isdisjoint(worker.spec.devices):
+            count += 1
+            taken.update(worker.spec.devices)
+    return max(count, 1)
+
+
+class Throughput:
+    def __init__(self, pools: Mapping[Stage, Sequence[Peer]]) -> None:
+        self.pools = pools
+        drafting, verifying = ({name for each in pools[stage] for name in each.spec.devices} for stage in Stage)
+        self.stages_share = bool(drafting & verifying)
+        self._samples = {stage: pool[:_SAMPLE] for stage, pool in pools.items()}
+        self._at_once = {stage: _at_once(pool) for stage, pool in pools.items()}
+        self._all_at_once = _at_once([*pools[DRAFT], *pools[TARGET]])
+        self._draft_slots = sum(each.spec.num_slots for each in pools[DRAFT])
+
+    def rounds_per_s(
+        self, requests: int, context: float, drafted: int, verified: float, overlapped: bool = False
+    ) -> float:
+        """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
+
+        The rate is that of the tightest bound: a request's trip through both stages (at once if `overlapped`), the
+        devices of either stage, all devices together, which differs when the stages share them, or the drafters' links.
+        """
+        target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
+        draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
+        return 1 / max(
+            (max(target_s, draft_s) if overlapped else target_s + draft_s) / requests,
+            target_share_s / self._at_once[TARGET],
+            draft_share_s / self._at_once[DRAFT],
+            (target_share_s + draft_share_s) / self._all_at_once,
+            self._overflow_s(requests * context) / requests if drafted else 0.0,
+        )
+
+    def drafters_keep_up(self, requests: int, context: float, depth: int) -> bool:
+        """Whether they have time to spare: a drafter for each request, or a draft that fits beside each verification.
+
+        Targets drift apart, so each needs a draft batch of its own, and any may be verifying half of its share.
+        """
+        feeds = -(-min(requests, len(self.pools[TARGET])) // len(self.pools[DRAFT]))
+        draft_s, _ = self._stage_s(DRAFT, -(-requests // feeds), context, depth + (feeds > 1), 0)
+        target_s, _ = self._stage_s(TARGET, -(-requests // 2), context, 1, depth)
+        return requests <= len(self.pools[DRAFT]) or feeds * draft_s <= target_s
+
+    def draft_s(self, load: Load) -> float:
+        return self.pools[DRAFT][0].costs.typical_s(load)
+
+    def _overflow_s(self, tokens: float) -> float:
+        """What does not fit on the drafters crosses their links once in each cycle of all requests."""
+        drafters = self.pools[DRAFT]
+        return drafters[0].costs.restore_s(max(tokens - self._draft_slots, 0)) / len(drafters) if drafters else 0.0
+
+    def _stage_s(
+        self, stage: Stage, requests: int, context: float, steps: int, proposals: float
+    ) -> tuple[float, float]:
+        """A batch's time, and one request's share of it."""
+        if not self.pools[stage]:
+            return math.inf, math.inf
+        fair_share, sample = -(-requests // len(self.pools[stage])), self._samples[stage]
+        total_s = rate = 0.0
+        for worker in sample:
+            size = max(min(fair_share, worker.spec.batch_limit, int(worker.spec.token_limit / (1 + proposals))), 1)
+            seconds = worker.costs.typical_s(Load(size, round(size * context), 0, round(size * proposals), steps))
+            total_s, rate = total_s + seconds, rate + size / seconds
+        return total_s / len(sample), len(sample) / rate

@@ -1,0 +1,84 @@
+"""What a worker and the router say about the worker itself."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.protocol.stage import Stage
+
+
+class Endpoint(Struct, frozen=True, array_like=True):
+    """A socket that workers connect to. Over a network it has keys, which travel only on encrypted links."""
+
+    address: str
+    server_key: bytes | None = None
+    client_secret: bytes | None = None
+
+
+class Ready(Struct, frozen=True, tag=True, array_like=True):
+    """The worker has loaded and measured itself."""
+
+    stage: Stage
+    batch_limit: int
+    num_slots: int
+    num_rows: int  # requests that it can hold at once
+    page_size: int
+    profile: Profile
+    token_limit: int = 1 << 31  # in one verification, so that a batch of shallow rounds can be larger
+    devices: tuple[str, ...] = ()  # workers that have one in common take turns
+    endpoint: Endpoint | None = None  # at which a drafter takes asks
+    details: bytes = b""  # SGLang's description of a scheduler, in JSON
+
+
+class Configure(Struct, array_like=True, tag=True):
+    """All that a worker knows of the rest of the server. It is sent again whenever that changes."""
+
+    workers: dict[str, Ready]
+    relay: Endpoint | None
+    paused: bool
+    batch_cap: int | None  # after large batches have crashed workers of its stage
+
+
+class Flush(Struct, array_like=True, tag=True):
+    """Drop all cached KV. The worker has no lease."""
+
+
+class Probe(Struct, array_like=True, tag=True):
+    """Asks for a heartbeat now."""
+
+    number: int
+
+
+class Pass(NamedTuple):
+    """One batch on one worker."""
+
+    worker: str
+    stage: Stage
+    start: float
+    end: float
+    size: int
+    rounds: int  # the members that were not in prefill
+    kv_wait_s: float = 0.0  # for which it waited for a restore alone (NebulaSD, Eq. G.1)
+
+
+class Copy(NamedTuple):
+    worker: str
+    kind: Literal["restore", "write-back"]
+    start: float
+    end: float
+
+
+class Heartbeat(Struct, array_like=True, tag=True):
+    """Sent by each rank, busy or idle. Only the first rank's has more than `stalled_s`."""
+
+    stalled_s: float = 0.0  # for which one batch or copy has been running
+    probe: int = 0  # the latest that it has had
+    counters: Counters = field(default_factory=Counters)  # since this process started
+    num_used_slots: int = 0
+    num_parked: int = 0
+    # Since the last heartbeat, on the worker's own clock.
+    passes: list[Pass] = []
+    copies: list[Copy] = []
+    now: float = 0.0

@@ -1,0 +1,1 @@
+"""The router's process and the relay's: workers, routes, status and metrics."""

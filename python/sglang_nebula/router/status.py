@@ -1,0 +1,96 @@
+"""The body of `GET /nebula/status`, from which the metrics and the log line are made too."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.router.fleet import Fleet
+
+Status = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gauges:
+    """What the process that holds the queue knows, and the workers do not."""
+
+    active: int
+    queued: int
+    parked: int
+    host_tokens_in_use: int
+    pool_depths: dict[Stage, int]
+    counters: Counters
+    drop_share: float = 0.0
+
+
+def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
+    counters = fleet.reports.counters + gauges.counters
+    return {
+        "router": {"pid": os.getpid()},
+        "workers": [_describe_worker(fleet, worker_id) for worker_id in fleet.supervisor.workers],
+        "requests": {"active": gauges.active, "queued": gauges.queued},
+        "kv": {
+            "host_tokens": fleet.deployment.arena_tokens,
+            "host_tokens_in_use": gauges.host_tokens_in_use,
+            "restored_bytes": counters.restored_bytes,
+            "written_back_bytes": counters.written_back_bytes,
+            "migrations": counters.migrations,
+            "residency_hits": counters.residency_hits,
+            "residency_misses": counters.residency_misses,
+        },
+        "scheduler": {
+            "pool_depths": {str(stage): depth for stage, depth in gauges.pool_depths.items()},
+            "parked_requests": gauges.parked + sum(each.num_parked for each in fleet.reports.latest.values()),
+            "delayed_requests": counters.delayed_requests,
+            "retracted_tokens": counters.retracted_tokens,
+            "rounds": counters.rounds,
+            "proposed": counters.proposed,
+            "accepted": counters.accepted,
+            "plain_steps": counters.plain_steps,
+            "probes": counters.probes,
+            "dropped_proposals": counters.dropped_proposals,
+            "regrouped_batches": counters.regrouped_batches,
+            "dropped_messages": counters.dropped_messages + fleet.hub.dropped_frames,
+        },
+        "overlap": {"reused": counters.reused_lookaheads, "rolled_back": counters.rolled_back_lookaheads},
+        "sharing": {
+            "own_tokens": counters.own_tokens,
+            "late_drafts": counters.late_drafts,
+            "breaker_trips": counters.breaker_trips,
+        },
+        "pipeline": {
+            "accepted": counters.accepted_guesses,
+            "rejected": counters.rejected_guesses,
+            "dropped": counters.dropped_guesses,
+            "drop_share": gauges.drop_share,
+            "steps": counters.steps,
+            "rows": counters.step_rows,
+        },
+    }
+
+
+def _describe_worker(fleet: Fleet[Any], worker_id: str) -> Status:
+    worker, usage = fleet.supervisor.workers[worker_id], fleet.reports.timeline.usage[worker_id]
+    handle, heartbeat = fleet.handles.get(worker_id), fleet.reports.latest.get(worker_id)
+    pids, info = (handle.pids, handle.info) if handle else ([], None)
+    return {
+        "id": worker_id,
+        "role": str(worker.stage),
+        "pid": pids[0] if pids else None,
+        "rank_pids": pids,
+        "state": str(worker.state),
+        "device": ",".join((info or fleet.plans[worker_id]).devices) or "none",
+        "node": info.node if info else None,
+        "kv_through_nixl": bool(info and info.permit),
+        "restarts": worker.restarts,
+        "last_failure": worker.last_failure,
+        "batches": usage.batches,
+        "batched_requests": usage.requests,
+        "busy_seconds": usage.busy_s,
+        "gap_seconds": usage.gap_s,
+        "exposed_kv_wait_seconds": usage.kv_wait_s,
+        "batch_limit": worker.spec.batch_limit if worker.spec else None,
+        "kv_tokens": fleet.deployment.stages[worker.stage].pool_tokens,
+        "kv_tokens_in_use": heartbeat.num_used_slots if heartbeat and fleet.supervisor.is_serving(worker_id) else 0,
+    }
