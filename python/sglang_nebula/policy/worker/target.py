@@ -60,6 +60,11 @@ class TargetPolicy:
     def has_ready(self) -> bool:
         return bool(self._queue.ready)
 
+    @property
+    def ready_since(self) -> float:
+        """Of the request that has been ready longest, or infinity."""
+        return next(iter(self._queue.ready.values()), math.inf)
+
     def receive(self, message: Configure | Reroute | AddBlocks | Proposals, now: float) -> None:
         match message:
             case Proposals():
