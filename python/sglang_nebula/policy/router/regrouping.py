@@ -69,6 +69,9 @@ class Regrouping(Drafting):
         round_, lane = self._rounds.get(request), request.draft_lane
         if not (round_ and lane and round_.phase is _Phase.VERIFYING):
             return False
+        if len(request.tokens) >= self._max_length(request):  # the verdict has taken it past the drafters' context
+            self._give_up(request, now)
+            return False
         round_.phase, round_.verdict_at = _Phase.JUDGED, now
         if lane.lease and not (lane.lease.has_started or lane.lease.is_revoked):
             self._ask(lane.lease, round_)
