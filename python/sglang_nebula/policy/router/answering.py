@@ -9,7 +9,7 @@ from sglang_nebula.policy.router.leases import LeaseTable
 from sglang_nebula.policy.router.outbox import RouterOutbox
 from sglang_nebula.policy.router.pool import Pool
 from sglang_nebula.policy.router.records import LeaseRecord, Member, Request, State
-from sglang_nebula.policy.router.suspects import TRIAL_ROUNDS, Suspects
+from sglang_nebula.policy.router.suspects import Suspects, trial_rounds
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.leases import BLOCK_TOKENS, Abort, End, Lease, Update
 from sglang_nebula.protocol.streams import Sent
@@ -62,7 +62,8 @@ class Answering:
 
     def plan(self, now: float) -> None:
         if trial := self._suspects.next_trial():
-            self._suspects.trial = self._grant(*trial, TRIAL_ROUNDS, 0.0)
+            member, request = trial
+            self._suspects.trial = self._grant(member, request, trial_rounds(request), 0.0)
         for member, group in self.pool.plan(now, len(self.admission.running)):
             self._leases.count_group(group)
             for request, (_, ready_at) in group:
@@ -162,6 +163,7 @@ class Answering:
     def _leave(self, request: Request, now: float) -> None:
         self.admission.remove(request)
         self.pool.discard(request)
+        self._suspects.discard(request)
         self._drafting.end(request)
         if not request.lane.lease:
             self._release_followers(request, now)

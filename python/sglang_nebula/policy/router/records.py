@@ -60,6 +60,7 @@ class Request:
     resume: Resume | None = None
     num_uncached_tokens: int = 0  # to be computed before its next token
     length_at_failure: int = 0
+    passed_trials: int = 0
     lane: Lane = field(init=False)
     draft_lane: Lane | None = None
 

@@ -58,6 +58,7 @@ class Router:
         self._throttles = {stage: Throttle() for stage in Stage}
         self._workers: dict[str, list[tuple[Pool, Member]]] = {}
         self._fenced: dict[str, list[LeaseRecord]] = {}  # whose blocks their workers may still write
+        self._trying: Member | None = None  # the drafter that is set aside for a suspect among its own requests
         self._is_reconfigured = False
         self._review_at = 0.0
 
@@ -127,6 +128,8 @@ class Router:
         self._drafting.plan(now, len(self.models[TARGET].admission.running))
         for model in self.models.values():
             model.plan(now)
+        if DRAFT in self.models:
+            self._stop_drafting_for_trial(self.models[DRAFT].pool, now)
         return self._outbox.take()
 
     # What the supervisor calls.
@@ -148,11 +151,7 @@ class Router:
     def retire(self, name: str, now: float) -> None:
         """Take back a worker's leases, and give it no more."""
         for pool, member in self._workers[name]:
-            if pool.members.pop(name, None) and pool is self._drafting.pool and not pool.members:
-                self._drafting.lost_last_drafter(now)
-            for lease in member.leases.values():
-                self._leases.revoke(lease)
-            pool.has_changed = True
+            self._withdraw(pool, member, now)
         self._is_reconfigured = True
 
     def fence(self, name: str, now: float) -> None:
@@ -177,6 +176,24 @@ class Router:
         """A fenced worker's process is gone, so its blocks are safe to use again."""
         for lease in self._fenced.pop(name, ()):
             lease.pool.cache.release(lease.reservation)
+
+    def _withdraw(self, pool: Pool, member: Member, now: float) -> None:
+        if pool.members.pop(member.name, None) and pool is self._drafting.pool and not pool.members:
+            self._drafting.lost_last_drafter(now)
+        for lease in member.leases.values():
+            self._leases.revoke(lease)
+        pool.has_changed = True
+
+    def _stop_drafting_for_trial(self, own: Pool, now: float) -> None:
+        """Otherwise a draft that crashes the worker would be blamed on the suspect."""
+        before, self._trying = self._trying, own.set_aside
+        if before is self._trying:
+            return
+        if before and own.members.get(before.name) is before:
+            drafts, member = self._workers[before.name][0]
+            drafts.members[member.name], drafts.has_changed = member, True
+        if self._trying and own.members.get(self._trying.name) is self._trying:
+            self._withdraw(*self._workers[self._trying.name][0], now)
 
     def _configure(self) -> None:
         self._is_reconfigured = False
