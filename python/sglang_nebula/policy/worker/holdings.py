@@ -112,7 +112,9 @@ class Holdings(Generic[H]):
         sweeps = now >= self._sweep_at
         if not (sweeps or self._due):
             return [], []
-        wanted = {each: each.num_kv_tokens for each in sorted(self._due, key=self._due.__getitem__)}
+        # No lease restores its last token. With that on the host, the next could not append to the block.
+        due = sorted(self._due, key=self._due.__getitem__)
+        wanted = {each: min(each.num_kv_tokens, len(each.tokens) - 1) for each in due}
         if sweeps:
             self._sweep_at = now + SWEEP_S
             for holding in self.by_lease.values():
