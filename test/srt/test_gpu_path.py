@@ -1,10 +1,7 @@
 """The passes that a GPU would run, through SGLang's own graph runner and attention backends, on a CPU."""
 
-import os
 import pkgutil
 import random
-import subprocess
-import sys
 from itertools import count
 
 import pytest
@@ -15,7 +12,6 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
-from sglang_nebula.cluster.sites import new_meeting_place
 from sglang_nebula.compat.algorithm import NAME, algorithm_flags
 from sglang_nebula.compat.heads import tap_exit
 from sglang_nebula.compat.loading import load_runner
@@ -142,18 +138,6 @@ def test_a_draft_replays_decode_graphs_also_when_it_is_two_tokens_behind(models,
     if backend == "flashinfer":
         (wrapper,) = runner.attn_backend.decode_cuda_graph_metadata[4]
         assert len(set(wrapper.plan_buffers[-4:])) == 4, "a step overwrote a plan that may not be uploaded yet"
-
-
-def test_two_stages_with_tied_embeddings_pass_hidden_states_between_their_graphs(models, pytestconfig):
-    place, environment = new_meeting_place(), os.environ | {"PYTHONPATH": str(pytestconfig.rootpath / "test")}
-    command = [sys.executable, "-m", "support.graph_stage", models.deep]
-    stages = [subprocess.Popen([*command, str(rank), str(place)], pass_fds=[place], env=environment) for rank in (0, 1)]
-    try:
-        assert [stage.wait(200) for stage in reversed(stages)] == [0, 0]
-    finally:
-        os.close(place)
-        for stage in stages:
-            stage.kill()
 
 
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):

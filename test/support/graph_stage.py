@@ -9,24 +9,30 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
 from sglang_nebula.compat.loading import load_runner
+from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.sampling import Sampling
-from sglang_nebula.srt.runner.shard import SrtShard
-from sglang_nebula.worker.model import Segment, decode_segments
-from sglang_nebula.worker.sequences import Sequence
+from sglang_nebula.spexis.compat.shard import SrtShard
+from sglang_nebula.spexis.messages import Work
+from sglang_nebula.spexis.sequences import Job, Sequence
 from support import gpu_stand_ins
 from support.models import small_prompt, teacher_forced
 
 PREFIXES, STEPS = [7, 20, 1], 3  # three requests, which a graph pads to four
 
 
+def job(sequence, start, end):
+    return Job(sequence, Work(sequence.row.index, [], start, end, [], 0, []))
+
+
 def decode(runner, path, is_last, backend, patch):
     sequences = [
-        Sequence(row, Sampling(), small_prompt(32, row + len(backend)), list(range(row, 100, 3))) for row in (1, 2, 3)
+        Sequence(Row(row, list(range(row, 100, 3))), Sampling(), small_prompt(32, row + len(backend)))
+        for row in (1, 2, 3)
     ]
     shard = SrtShard(runner, 2)
-    prefills = [Segment(each, 0, each.tokens[:end]) for each, end in zip(sequences, PREFIXES, strict=True)]
+    prefills = [job(each, 0, end) for each, end in zip(sequences, PREFIXES, strict=True)]
     if is_last:
-        shard.extend(prefills, score=False)
+        shard.finish_prefills(prefills)
     else:
         shard.pass_on(prefills, is_prefill=True)
 
@@ -34,12 +40,10 @@ def decode(runner, path, is_last, backend, patch):
     patch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
     patch.setattr(runner, "decode_cuda_graph_runner", DecodeCudaGraphRunner(runner))
     for step in range(STEPS):
-        rows = [
-            Segment(each, at + step, [each.tokens[at + step]]) for each, at in zip(sequences, PREFIXES, strict=True)
-        ]
+        rows = [job(each, at + step, at + step + 1) for each, at in zip(sequences, PREFIXES, strict=True)]
         if is_last:
-            expected = [teacher_forced(path, each.sequence.tokens[: each.start + 1])[-1] for each in rows]
-            torch.testing.assert_close(decode_segments(shard, rows), torch.stack(expected), atol=1e-3, rtol=0)
+            expected = [teacher_forced(path, each.sequence.tokens[: each.work.end])[-1] for each in rows]
+            torch.testing.assert_close(shard.finish_rounds(rows), torch.stack(expected), atol=1e-3, rtol=0)
         else:
             assert len(shard.pass_on(rows, is_prefill=False)[0]) == len(rows)
     assert runner.decode_cuda_graph_runner.backend.replays == STEPS

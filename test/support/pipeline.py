@@ -4,15 +4,15 @@ from collections import deque
 from itertools import count
 from random import Random
 
-from sglang_nebula.core.messages import Guessed, Judged, Outcome, Ready
-from sglang_nebula.core.pages import PageLedger
-from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
-from sglang_nebula.core.request import Request
 from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import TARGET
+from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.spexis.messages import Guess, Guessed, Judged, Outcome
+from sglang_nebula.spexis.request import Request
+from sglang_nebula.spexis.scheduler import PipelineScheduler
 
-PAGES, POISON = 400, -1
+SLOTS, POISON = 400, -1
 FLAT = Profile(Curve((1, 1000), (0.01, 0.011)), Curve((1, 1000), (0.01, 0.1)), 0.0, 1, 1.0, 1.0)
 
 
@@ -46,50 +46,53 @@ class Stage:
         for work in step.work:
             known, slots = self.tokens[work.epoch], self.slots[work.epoch]
             known += work.new_tokens
-            slots[work.write_back.start :] = work.write_back.pages
-            tokens = known[: work.end] + (work.assumed or [])
+            slots[work.slots_from :] = work.slots
+            tokens = known[: work.end] + work.assumed
+            assert len(tokens) == work.end
             if POISON in tokens:
                 raise CrashError
             for at in range(len(tokens)):
-                if at >= work.trusted:
+                if at >= work.start:
                     self.kv[slots[at]] = tokens[: at + 1]
                 assert self.kv.get(slots[at]) == tokens[: at + 1], "stale KV"
-            yield work, tokens if work.end == len(known) else None
+            yield work, tokens if work.end >= len(known) else None
 
 
 class Pipeline:
     def __init__(self, policy, seed=0, accuracy=0.7, batch_limit=8):
-        self.core = PipelineScheduler(policy, PageLedger(PAGES))
+        self.scheduler = PipelineScheduler(policy, SLOTS)
         self.rng, self.accuracy = Random(seed), accuracy
-        self.free = list(range(1, PAGES + 1))
+        self.free = list(range(1, SLOTS + 1))
         self.finished, self.failed, self.steps = [], [], []
         self._epochs, self._batch_limit = count(), batch_limit
         self._start()
 
     def admit(self, prompt, length, **options):
-        pages = [self.free.pop() for _ in prompt]
-        request = Request(next(self._epochs), list(prompt), pages, length, Sampling(len(prompt)), **options)
-        self.core.admit(request, 0.0)
+        slots = [self.free.pop() for _ in prompt]
+        request = Request(next(self._epochs), list(prompt), slots, length, Sampling(len(prompt)), **options)
+        self.scheduler.admit(request)
         return request
 
     def remove(self, request):
-        """Its pages are the first to be used again."""
-        self.core.remove(request.epoch)
-        self.free += self.core.pages.free(request.pages)
+        """Its slots are the first to be used again."""
+        self.scheduler.remove(request.epoch)
+        self.scheduler.filled.discard(request.slots)
+        self.free += request.slots
 
     def crash(self):
-        for request in self.core.fence("target", 0.0):
+        self.scheduler.fence("target", 0.0)
+        for request in self.scheduler.take_culprits():
             self.failed.append(request)
             self.remove(request)
         self._start()
 
     def run(self):
-        while self.core.requests or self.core.has_batches:
+        while self.scheduler.requests or self.scheduler.in_flight:
             assert self.move(), "stalled"
 
     def move(self):
         """One stage runs a step, or one report arrives. False if neither can happen."""
-        for _, step in self.core.plan(0.0):
+        if step := self.scheduler.plan():
             assert len(step.work) <= self._batch_limit
             self.steps.append(step)
             for stage in self._stages:
@@ -108,29 +111,29 @@ class Pipeline:
         return True
 
     def _start(self):
-        self._stages, self._reports = [Stage() for _ in range(self.core.policy.stages)], (deque(), deque())
-        self.core.receive("target", Ready(TARGET, self._batch_limit, PAGES, PAGES, 1, FLAT), 0.0)
+        self._stages, self._reports = [Stage() for _ in range(self.scheduler.policy.stages)], (deque(), deque())
+        self.scheduler.add_worker("target", 1, Ready(TARGET, self._batch_limit, SLOTS, SLOTS, 1, FLAT))
 
     def _run_stage(self, index):
         step = self._stages[index].queue.popleft()
         rows = list(self._stages[index].run(step))
         if index == 0:
-            guesses = [self._guess(work, tokens) for work, tokens in rows if work.depth]
-            self._reports[0].append(Guessed(step.batch, guesses, 0.01))
+            guesses = [self._guess(work, tokens) for work, tokens in rows if work.wants_guess]
+            self._reports[0].append(Guessed(step.id, guesses, 0.01))
         if index == len(self._stages) - 1:
-            outcomes = [Outcome(work.epoch, [next_token(tokens)] if tokens else []) for work, tokens in rows]
-            self._reports[1].append(Judged(step.batch, outcomes, 0.01))
+            outcomes = [Outcome(work.epoch, next_token(tokens) if tokens else None) for work, tokens in rows]
+            self._reports[1].append(Judged(step.id, outcomes, 0.01))
 
     def _guess(self, work, tokens):
         """A wrong one is always less confident than a right one."""
         is_right = self.rng.random() < self.accuracy
-        return Outcome(work.epoch, [next_token(tokens) + (not is_right)], confidences=[0.9 if is_right else 0.1])
+        return Guess(work.epoch, next_token(tokens) + (not is_right), 0.9 if is_right else 0.1)
 
     def _receive(self, report):
-        for verdict in self.core.receive("target", report, 0.0):
+        for verdict in self.scheduler.receive(report):
             request = verdict.request
             if len(request.tokens) == request.max_length:
                 self.finished.append(request)
                 self.remove(request)
-            while not request.removed and len(request.pages) < request.pages_needed(self.core.policy):
-                request.pages.append(self.free.pop())
+            while not request.removed and len(request.slots) < request.num_slots_needed:
+                request.slots.append(self.free.pop())

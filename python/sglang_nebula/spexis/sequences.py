@@ -1,77 +1,92 @@
-"""The requests that a worker holds, and the device slots that they occupy."""
+"""The requests that a stage holds, and the jobs that a step makes of them."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sgl_kernel_nebula.kv_copy import page_slots
-from sglang_nebula.core.messages import Member, Work
+from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.sampling.rows import SamplingRows
+from sglang_nebula.sampling.sampler import Sampler
+from sglang_nebula.spexis.messages import Step, Work
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Sequence:
-    """A request on this worker. Its lists only grow, so a running batch may read them as the next is prepared."""
+    """A request on this stage."""
 
-    row: int  # in the device's table of slots by position
+    row: Row
     sampling: Sampling
-    tokens: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    num_mapped: int = 0  # slots that the device's table already has
+    tokens: list[int] = field(default_factory=list)  # committed
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One member of a batch."""
+class Job(NamedTuple):
+    """One member of a step. It lasts until the next step."""
 
     sequence: Sequence
     work: Work
-    ends_turn: bool  # whether the work reaches the last committed token
 
     @property
-    def end(self) -> int:
-        """Where its first new token goes."""
-        return self.work.end + len(self.work.assumed or ())
+    def yields_token(self) -> bool:
+        return self.work.end >= len(self.sequence.tokens)
 
     @property
-    def position(self) -> int:
-        """The same in the whole request, of which a drafter may see less."""
-        return self.end + self.sequence.sampling.skipped
+    def tokens(self) -> list[int]:
+        """Those that it computes KV for: committed ones, or the newest guess."""
+        work = self.work
+        return work.assumed[-1:] or self.sequence.tokens[work.start : work.end]
 
-    @property
-    def output(self) -> list[int]:
-        sampling = self.sequence.sampling
-        return self.tokens(max(sampling.prompt_length - sampling.skipped, 0), self.end)
 
-    def tokens(self, start: int, end: int) -> list[int]:
-        """Committed ones, then assumed ones. The sequence may have been told more since this job was given."""
-        known = self.work.end
-        assumed = (self.work.assumed or [])[max(start - known, 0) : max(end - known, 0)]
-        return self.sequence.tokens[start : min(end, known)] + assumed
+def split_passes(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    """The jobs of a step's prefill pass, and those of its decode pass."""
+    prefills: list[Job] = []
+    rounds: list[Job] = []
+    for job in jobs:
+        (rounds if job.yields_token and job.work.end - job.work.start == 1 else prefills).append(job)
+    return prefills, rounds
+
+
+def sampler_for(jobs: list[Job], sampling: SamplingRows) -> Sampler:
+    """For the token after each job's last."""
+    return sampling.sampler(
+        [job.sequence.row.index for job in jobs],
+        [job.work.end for job in jobs],
+        {index: [job.work.mask] for index, job in enumerate(jobs) if job.work.mask},
+        [job.work.assumed for job in jobs],
+    )
 
 
 class SequenceTable:
-    """Hands out rows and slots. The coordinator decides what fits, so running out is a broken protocol."""
+    """The coordinator decides what fits, so running out of rows is a broken protocol."""
 
-    def __init__(self, num_slots: int, num_rows: int, page_size: int) -> None:
-        self._page_size = page_size
-        # Row 0 and page 0 are where SGLang sends a graph's padding.
-        self._free_rows = list(range(num_rows, 0, -1))
-        self._free_pages = list(range(num_slots // page_size, 0, -1))
+    def __init__(self, num_rows: int, sampling: SamplingRows | None) -> None:
+        """It keeps `sampling` up to date. Only the first stage and the last have one."""
+        self._sampling = sampling
+        self._free_rows = list(range(num_rows, 0, -1))  # row 0 is where SGLang sends a graph's padding
         self._sequences: dict[int, Sequence] = {}
 
-    def __getitem__(self, epoch: int) -> Sequence:
-        return self._sequences[epoch]
+    def jobs_of(self, step: Step) -> list[Job]:
+        released = [self._sequences.pop(epoch).row.index for epoch in step.released]
+        self._free_rows += released
+        joined = {epoch: Sequence(Row(self._free_rows.pop()), params) for epoch, params in step.joined.items()}
+        self._sequences |= joined
+        jobs = [Job(self._sequences[work.epoch], work) for work in step.work]
+        if self._sampling:
+            _update_sampling(self._sampling, released, list(joined.values()), jobs)
+        for sequence, work in jobs:
+            sequence.tokens += work.new_tokens
+            row = sequence.row
+            row.slots[work.slots_from :] = work.slots
+            row.num_mapped = min(row.num_mapped, work.slots_from)
+        return jobs
 
-    def __len__(self) -> int:
-        return len(self._sequences)
 
-    def reserve(self, member: Member) -> None:
-        if member.sampling is not None:
-            self._sequences[member.epoch] = Sequence(self._free_rows.pop(), member.sampling)
-        slots = self._sequences[member.epoch].slots
-        missing_pages = -(-(member.num_slots - len(slots)) // self._page_size)
-        slots += page_slots([self._free_pages.pop() for _ in range(missing_pages)], self._page_size)
-
-    def release(self, epoch: int) -> None:
-        sequence = self._sequences.pop(epoch)
-        self._free_rows.append(sequence.row)
-        self._free_pages += [slot // self._page_size for slot in reversed(sequence.slots[:: self._page_size])]
+def _update_sampling(sampling: SamplingRows, released: list[int], joined: list[Sequence], jobs: list[Job]) -> None:
+    """Before the sequences take their new tokens. Of those, only the output counts towards penalties."""
+    for row in released:
+        sampling.release(row)
+    if joined:
+        sampling.assign([each.row.index for each in joined], [each.sampling for each in joined], [()] * len(joined))
+    sampling.count(
+        [sequence.row.index for sequence, _ in jobs],
+        [work.new_tokens[max(sequence.sampling.prompt_length - len(sequence.tokens), 0) :] for sequence, work in jobs],
+    )

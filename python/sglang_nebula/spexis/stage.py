@@ -1,46 +1,66 @@
-"""The loop of one stage of a pipeline. Every stage gets every step, and runs them in order."""
+"""The loop of one rank of a stage. Every stage gets every step, and runs them in order."""
 
+import gc
+import math
 import time
-from functools import partial
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from sglang_nebula.cluster.sockets import Link
-from sglang_nebula.core.messages import Command, Guessed, Judged, Ready, Step, Work
+from sglang_nebula.cluster.hub import Address
+from sglang_nebula.cluster.sockets import Connection
 from sglang_nebula.kv.streams import Stream
-from sglang_nebula.worker.control import Threads
-from sglang_nebula.worker.loop import Compute
-from sglang_nebula.worker.sequences import Job, Sequence
+from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.workers import Heartbeat, Ready
+from sglang_nebula.sampling.rows import SamplingRows
+from sglang_nebula.spexis.messages import Report, Step, Work
+from sglang_nebula.spexis.sequences import Job, Sequence, SequenceTable
+from sglang_nebula.worker.heartbeat import HEARTBEAT_S, start_heartbeats
 
 
 class StageWorker:
     def __init__(
-        self, link: Link, spec: Ready, compute: Compute, stream: Stream, report: type[Guessed | Judged] | None
+        self,
+        compute: Callable[[list[Job]], Any],
+        report: type[Report] | None,
+        sampling: SamplingRows | None,
+        stream: Stream,
     ) -> None:
-        """One rank of the first stage reports, and one of the last."""
-        self._link = link
+        """What `compute` returns goes into the `report`. One rank of the first stage has one, and one of the last."""
         self._compute = compute
-        self._stream = stream
         self._report = report
-        self._sequences: dict[int, Sequence] = {}
-        self._free_rows = list(range(spec.num_rows, 0, -1))  # row 0 is where SGLang sends a graph's padding
-        self.threads = Threads(link, spec, self._on_command)
+        self._sampling = sampling
+        self._stream = stream
+        self._busy_since = math.inf
 
-    def _on_command(self, command: Command) -> None:
-        assert isinstance(command, Step)
-        self.threads.to_compute(partial(self._run, command))
+    def serve(self, address: Address, rank: int, spec: Ready) -> NoReturn:
+        sequences = SequenceTable(spec.num_rows, self._sampling)
+        connection: Connection[Step] = address.connect(Step, rank)
+        # Without this, each full collection walks everything that was imported, and stalls a step.
+        gc.freeze()
+        connection.send(spec)
+        start_heartbeats(address, rank, lambda now, probe: Heartbeat(max(now - self._busy_since, 0.0), probe, now=now))
+        while not connection.dropped_frames:
+            connection.wait(HEARTBEAT_S)
+            for step in connection.receive():
+                self._busy_since = began = time.monotonic()
+                results = self._compute(sequences.jobs_of(step))
+                self._stream.record().synchronize()
+                self._busy_since = math.inf
+                if self._report:
+                    connection.send(self._report(step.id, results, time.monotonic() - began))
+        raise ConnectionError("a step or its report was lost, and the coordinator would wait for it for ever")
 
-    def _run(self, step: Step) -> None:
-        began = time.perf_counter()
-        self._free_rows += [self._sequences.pop(epoch).row for epoch in step.released]
-        self._sequences |= {epoch: Sequence(self._free_rows.pop(), params) for epoch, params in step.joined.items()}
-        outcomes = self._compute([self._job(work) for work in step.work])
-        self._stream.record().synchronize()
-        if self._report:
-            report = self._report(step.batch, outcomes, time.perf_counter() - began)
-            self.threads.to_control(partial(self._link.send, report))
+    # What the timer calls, before `serve`.
 
-    def _job(self, work: Work) -> Job:
-        sequence, slots = self._sequences[work.epoch], work.write_back
-        sequence.tokens += work.new_tokens
-        sequence.slots[slots.start :] = slots.pages
-        sequence.num_mapped = min(sequence.num_mapped, slots.start)
-        return Job(sequence, work, ends_turn=work.end == len(sequence.tokens))
+    def rehearse_round(self, rows: list[Row], context: int, depth: int, sampling: Sampling) -> None:
+        if self._sampling:
+            self._sampling.assign([row.index for row in rows], [sampling] * len(rows), [()] * len(rows))
+        tokens = [0] * context
+        works = [Work(row.index, (), context - 1, context, [], 0, [], wants_guess=depth > 0) for row in rows]
+        self._compute([Job(Sequence(row, sampling, tokens), work) for row, work in zip(rows, works, strict=True)])
+
+    def rehearse_prefill(self, row: Row, num_tokens: int) -> None:
+        """A chunk that stops short of the last token."""
+        sequence = Sequence(row, Sampling(), [0] * (num_tokens + 1))
+        self._compute([Job(sequence, Work(row.index, (), 0, num_tokens, [], 0, []))])

@@ -5,16 +5,15 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count, islice
 
-from sglang_nebula.policy.length_aware import Gate, outlook
-from sglang_nebula.core.messages import Guessed, Judged, Ready, Step
-from sglang_nebula.core.pages import PageLedger
-from sglang_nebula.core.pipeline.scheduler import PipelineScheduler
-from sglang_nebula.core.request import Request
-from sglang_nebula.policy.timeline import Pass
 from sglang_nebula.policy.forecast import Forecast, Outlook
+from sglang_nebula.policy.length_aware import LengthAwareAdmission
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import TARGET
+from sglang_nebula.protocol.workers import Pass, Ready
+from sglang_nebula.spexis.messages import Judged, Report
+from sglang_nebula.spexis.request import Request
+from sglang_nebula.spexis.scheduler import PipelineScheduler
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.records import Clients, Life, Records
 from sglang_nebula.tools.sim.reserve import Reserve
@@ -50,19 +49,19 @@ class PipelineHost:
         )
         self._limit = layout.max_running or MAX_RUNNING_REQUESTS
         self._free = list(range(min(self._capacity, self._limit * longest), 0, -1))
-        self._absent = self._capacity - len(self._free)  # pages that could never be needed
-        self._core = PipelineScheduler(policy, PageLedger(len(self._free)))
+        self._absent = self._capacity - len(self._free)  # slots that could never be needed
+        self._pipeline = PipelineScheduler(policy, len(self._free))
         self._costs = scenario.split.costs(scenario.profile, guesses=speculates)
         spec = Ready(TARGET, layout.target_batch or UNLIMITED, self._capacity, self._limit, 1, self._costs)
-        self._core.receive(_WORKER, spec, 0.0)
+        self._pipeline.add_worker(_WORKER, 1, spec)
         forecast = Forecast(layout.pp_size, PRECISIONS if layout.length_aware == "predictor" else ())
-        self._proxy = None if layout.length_aware == "off" else Gate(self._capacity, forecast)
+        self._by_length = None if layout.length_aware == "off" else LengthAwareAdmission(self._capacity, forecast)
         self._reserve, self._is_full = Reserve(layout.reserve_tokens), False
         self._clock, self._records = Clock(), Records()
         self._stages = Stages(scenario, self._clock, self._receive)
         self._clients = Clients(workload, self._records)
         self._waiting: deque[_Job] = deque()
-        self._running: dict[int, tuple[_Job, list[int]]] = {}  # with their pages, by epoch
+        self._running: dict[int, _Job] = {}  # by epoch
         self._epochs = count()
 
     def run(self) -> Records:
@@ -72,76 +71,75 @@ class PipelineHost:
             while life := self._clients.take(self._clock.now):
                 self._waiting.append(_Job(life, *self._lengths.pop()))
             self._admit()
-            for _, step in self._core.plan(self._clock.now):
-                assert isinstance(step, Step)
+            if step := self._pipeline.plan():
                 self._stages.run(step)
         if self._clients.unfinished:
             raise RuntimeError(f"the scheduler stalled with {self._clients.unfinished} requests unfinished")
-        self._records.counters = self._core.counters
+        self._records.counters = self._pipeline.counters
         return self._records
 
     def _admit(self) -> None:
-        core, free = self._core, len(self._free) + self._absent
+        pipeline, free = self._pipeline, len(self._free) + self._absent
         places = min(self._limit - len(self._running), _LOOK_AHEAD)
-        if self._is_full or not (places and self._waiting and core.wants_prefill):
+        if self._is_full or not (places and self._waiting and pipeline.wants_prefill):
             return
         most = self._workload.max_new_tokens
         waiting = [
             Outlook(job.prompt + job.life.tokens, job.life.tokens, most - job.life.tokens)
             for job in islice(self._waiting, places)
         ]
-        running = core.requests.values()
-        places = self._reserve.count_admissible(waiting, map(outlook, running), free)
+        running, rule = pipeline.requests.values(), self._by_length
+        places = self._reserve.count_admissible(waiting, (each.outlook for each in running), free)
         self._is_full = not places
         for newcomer in waiting[:places]:
-            if not core.wants_prefill:
+            if not pipeline.wants_prefill:
                 break
-            held, others = self._capacity - len(self._free) - self._absent, map(outlook, running)
-            if self._proxy and not self._proxy.admits(newcomer, others, len(running), held, core.accuracy, self._costs):
+            held, others = self._capacity - len(self._free) - self._absent, (each.outlook for each in running)
+            if rule and not rule.admits(newcomer, others, len(running), held, pipeline.accuracy, self._costs):
                 self._is_full = True
                 break
             job, epoch = self._waiting.popleft(), next(self._epochs)
-            pages = [self._free.pop() for _ in range(newcomer.length)]
-            self._running[epoch], self._stages.final_lengths[epoch] = (job, pages), job.prompt + job.output
+            slots = [self._free.pop() for _ in range(newcomer.length)]
+            self._running[epoch], self._stages.final_lengths[epoch] = job, job.prompt + job.output
             tokens = array("B", bytes(newcomer.length))
-            core.admit(Request(epoch, tokens, pages, job.prompt + most, Sampling(job.prompt)), self._clock.now)
+            pipeline.admit(Request(epoch, tokens, slots, job.prompt + most, Sampling(job.prompt)))
 
-    def _receive(self, report: Guessed | Judged) -> None:
-        now, core = self._clock.now, self._core
-        verdicts = core.receive(_WORKER, report, now)
-        answered = [each.request for each in verdicts if each.outcome.tokens]
+    def _receive(self, report: Report) -> None:
+        now, pipeline = self._clock.now, self._pipeline
+        verdicts = pipeline.receive(report)
+        answered = [each.request for each in verdicts if each.outcome.token is not None]
         rounds = len(answered) - sum(each.ends_prefill for each in verdicts)
         if isinstance(report, Judged):
             self._records.passes.append(Pass(_WORKER, TARGET, now - report.seconds, now, len(verdicts), rounds))
         if rounds:
             self._reserve.stepped()
         for request in answered:
-            job, _ = self._running[request.epoch]
+            job = self._running[request.epoch]
             job.life.tokens += 1
             job.life.first_token_at = job.life.first_token_at or now
             if job.life.tokens == job.output:
                 self._release(request)
                 self._clients.finish(job.life, now)
-                if self._proxy and job.output < self._workload.max_new_tokens:
-                    self._proxy.forecast.observe(job.output)
+                if self._by_length and job.output < self._workload.max_new_tokens:
+                    self._by_length.forecast.observe(job.output)
         for request in answered:
-            while not request.removed and len(request.pages) < request.pages_needed(core.policy):
+            while not request.removed and len(request.slots) < request.num_slots_needed:
                 if self._free:
-                    self._running[request.epoch][1].append(self._free.pop())
+                    request.slots.append(self._free.pop())
                 else:
                     self._retract_one()
 
     def _release(self, request: Request) -> _Job:
-        self._core.remove(request.epoch)
-        job, pages = self._running.pop(request.epoch)
-        self._free += self._core.pages.free(pages)
+        self._pipeline.remove(request.epoch)
+        self._pipeline.filled.discard(request.slots)
+        self._free += request.slots
         self._is_full = False
-        return job
+        return self._running.pop(request.epoch)
 
     def _retract_one(self) -> None:
         """As SGLang does: the one with the least output, and then the longest prompt. It queues behind the others."""
-        running = self._core.requests.values()
-        victim = min(running, key=lambda each: (outlook(each).output, -each.sampling.prompt_length))
-        self._core.counters.retracted_tokens += len(victim.tokens)
+        running = self._pipeline.requests.values()
+        victim = min(running, key=lambda each: (each.outlook.output, -each.sampling.prompt_length))
+        self._pipeline.counters.retracted_tokens += len(victim.tokens)
         self._waiting.append(self._release(victim))
-        self._reserve.retracted([outlook(each) for each in running])
+        self._reserve.retracted([each.outlook for each in running])

@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sglang_nebula.core.pipeline.selector import Choice, choices, tokens_per_s
 from sglang_nebula.policy.costs import Load, Profile
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.splitting import Split
+from sglang_nebula.spexis.selector import Choice, choices, tokens_per_s
 from sglang_nebula.tools.sim.scenario import Workload, draw_chance
 
 Method = Literal["TP", "PP", "SP", "selective SP"]

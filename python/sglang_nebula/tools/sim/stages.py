@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from sglang_nebula.core.messages import Guessed, Judged, Outcome, Step, Work
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.forecast import HORIZONS
+from sglang_nebula.spexis.messages import Guess, Guessed, Judged, Outcome, Step, Work
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.scenario import Scenario, draw_chance
 
@@ -36,30 +36,30 @@ class Stages:
         guesses, verdicts, context_tokens, prefill_tokens = [], [], 0, 0
         for work in step.work:
             self._lengths[work.epoch] += len(work.new_tokens)
-            end, ends_turn = work.end + len(work.assumed or ()), work.end == self._lengths[work.epoch]
-            verdicts.append(Outcome(work.epoch, [0] * ends_turn))
-            if ends_turn and end - work.trusted == 1:
-                guesses.append(self._guess(work, end))
-                context_tokens += end
+            yields_token = work.end >= self._lengths[work.epoch]
+            verdicts.append(Outcome(work.epoch, 0 if yields_token else None))
+            if yields_token and work.end - work.start == 1:
+                guesses.append(self._guess(work))
+                context_tokens += work.end
             else:
-                prefill_tokens += end - work.trusted
+                prefill_tokens += work.end - work.start
         load, time = Load(len(guesses), context_tokens, prefill_tokens), self._clock.now
         for stage, free_at in enumerate(self._free_at):
-            is_guessing = stage == 0 and any(each.tokens for each in guesses)
+            is_guessing = stage == 0 and any(each.token is not None for each in guesses)
             seconds = (self._guessing if is_guessing else self._plain).compute_s(load)
             time = self._free_at[stage] = max(time, free_at) + seconds
             if stage == 0:
-                self._clock.at(time, partial(self._report, Guessed(step.batch, guesses, seconds)))
-        self._clock.at(time, partial(self._report, Judged(step.batch, verdicts, seconds)))
+                self._clock.at(time, partial(self._report, Guessed(step.id, guesses, seconds)))
+        self._clock.at(time, partial(self._report, Judged(step.id, verdicts, seconds)))
 
-    def _guess(self, work: Work, end: int) -> Outcome:
-        outcome = Outcome(work.epoch, [])
-        if work.depth:
-            chance = draw_chance(self._scenario.workload.acceptance, self._rng)
-            outcome.tokens, outcome.confidences = [int(self._rng.random() >= chance)], [chance]
+    def _guess(self, work: Work) -> Guess:
+        guess = Guess(work.epoch)
+        if work.wants_guess:
+            guess.confidence = draw_chance(self._scenario.workload.acceptance, self._rng)
+            guess.token = int(self._rng.random() >= guess.confidence)
         if self._scenario.layout.length_aware == "predictor":
-            outcome.ends_within = self._predict(self.final_lengths[work.epoch] - end, *self._luck[work.epoch])
-        return outcome
+            guess.ends_within = self._predict(self.final_lengths[work.epoch] - work.end, *self._luck[work.epoch])
+        return guess
 
     @staticmethod
     def _predict(remaining: int, for_a_hit: float, for_a_false_alarm: float) -> int:

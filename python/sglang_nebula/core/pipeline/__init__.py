@@ -1,1 +1,0 @@
-"""Speculation inside a pipeline, after Spexis. Equation numbers here are that paper's."""

@@ -1,1 +1,0 @@
-"""All that imports SGLang, by the process that it runs in: launcher, coordinator and model runner."""

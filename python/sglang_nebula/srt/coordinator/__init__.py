@@ -1,1 +1,0 @@
-"""SGLang's Scheduler without a model, around the core."""

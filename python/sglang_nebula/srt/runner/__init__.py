@@ -1,1 +1,0 @@
-"""A worker process, on SGLang's ModelRunner."""
