@@ -142,4 +142,5 @@ class Regrouping(Drafting):
     def _forward(self, request: Request) -> None:
         round_, lease = self._rounds.pop(request), request.lane.lease
         assert lease
-        self._outbox.proposals[lease.member.name].add(lease.id, 0, round_.tokens, round_.confidences)
+        if not lease.is_revoked:  # its worker may have been fenced
+            self._outbox.proposals[lease.member.name].add(lease.id, 0, round_.tokens, round_.confidences)
