@@ -232,7 +232,7 @@ class DrafterPolicy:
             return None
         start = request.keep_valid_kv(ask.assumed)
         tokens = request.tokens[start:] + ask.assumed[max(start - len(request.tokens), 0) :]
-        if ask.depth and len(tokens) <= max(self._policy.depth + 1, prefill_budget):
+        if ask.depth and len(tokens) <= max(self._policy.depth + 2, prefill_budget):
             job, request.ask = Job(request, request.copy.row, start, tokens, ask), None
         elif prefill_budget > 0:
             end = min(start + prefill_budget, len(request.tokens) - (not ask.assumed))
@@ -246,8 +246,8 @@ class DrafterPolicy:
         return job if job.tokens else None
 
     def _is_prefill(self, job: Job) -> bool:
-        """A drafter is up to a whole verdict behind in every round."""
-        return job.ask is None or len(job.tokens) > self._policy.depth + 1
+        """A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more."""
+        return job.ask is None or len(job.tokens) > self._policy.depth + 2
 
     def _launch(self, jobs: list[Job], prefill_tokens: int) -> DraftBatch:
         drafting = [job for job in jobs if job.ask]
