@@ -1,7 +1,10 @@
 """Other models and layouts of a pipeline, each on a server of its own."""
 
+import json
+
 import pytest
 
+from support import sabotage
 from support.models import assert_target_chose, chat, small_prompt, smol
 from support.server import concurrently, launch, nebula_flags
 from support.training import train, write_questions
@@ -60,6 +63,16 @@ def test_a_bare_exit_is_exact_with_tensor_parallelism_four_stages_or_qwen3(model
     with tight("--model-path", model, *SPEXIS, "--nebula-length-aware", "off", *flags) as server:
         assert assert_exact(server, model, [small_prompt(5, index) for index in range(8)], 60) > 0
         assert server.status()["pipeline"]["accepted"] > 10
+        server.wait_until_idle()
+
+
+@pytest.mark.long
+def test_stages_that_hang_in_a_step_are_restarted_and_the_request_is_answered(models):
+    flags = "--forward-hooks", json.dumps(sabotage.HOOKS), "--watchdog-timeout", 8
+    with launch("--model-path", models.deep, *SPEXIS, *flags) as server:
+        assert_target_chose(models.deep, sabotage.HANG_ONCE, server.generate(sabotage.HANG_ONCE, 8)["output_ids"])
+        (worker,) = server.status()["workers"]
+        assert (worker["restarts"], worker["last_failure"]) == (1, "did not finish a batch within 8 s")
         server.wait_until_idle()
 
 

@@ -15,9 +15,9 @@ from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.spexis.guesser import Guesser
+from sglang_nebula.spexis.last_stage import LastStage
 from sglang_nebula.spexis.messages import Step, Work
 from sglang_nebula.spexis.sequences import Job, Sequence, SequenceTable
-from sglang_nebula.spexis.verifier import Verifier
 from sglang_nebula.tools.train.adapter import adapt
 from sglang_nebula.tools.train.teacher import Reply
 
@@ -88,11 +88,11 @@ class LastShard:
 def run():
     """Runs a step of one work on a last stage that has one row."""
     sampling = SamplingRows(1, VOCAB, CPU)
-    table, verifier = SequenceTable(1, sampling), Verifier(LastShard(), sampling)
+    table, stage = SequenceTable(1, sampling), LastStage(LastShard(), sampling)
 
     def run(epoch, new_tokens, start, end, assumed=(), mask=None, released=(), joins=None):
         work = Work(epoch, new_tokens, start, end, list(assumed), 0, [], mask=mask)
-        (outcome,) = verifier(table.jobs_of(Step(0, list(released), {epoch: joins} if joins else {}, [work])))
+        (outcome,) = stage(table.jobs_of(Step(0, list(released), {epoch: joins} if joins else {}, [work])))
         return outcome
 
     return run

@@ -54,6 +54,7 @@ if __name__ == "__main__":
     path, rank, place = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     sizes = {"max_total_tokens": 512, "max_running_requests": 4, "context_length": 64, "cuda_graph_bs_decode": [4]}
     flags = {"model_path": path, "device": "cpu", "mem_fraction_static": 0.99, "pp_size": 2, **sizes}
+    flags["disable_overlap_schedule"] = True
     runner = load_runner(flags, rank=rank, meeting_place=place)
     for backend in gpu_stand_ins.BACKENDS.values():
         with torch.no_grad(), pytest.MonkeyPatch.context() as patch:

@@ -17,6 +17,7 @@ from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.spexis.compat.arguments import layers_of_stage, resolved_flags
 
 _MAX_ROWS = {"cuda": 256, "cpu": 64}  # of a step, unless the user sets a limit
+_FIXED_FLAGS = {"page_size": 1, "disable_overlap_schedule": True}  # SGLang has no overlap loop in a pipeline
 
 
 def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
@@ -59,7 +60,7 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
     }
     plan = StagePlan(
         function="sglang_nebula.spexis.compat.stage_main:run_stage",
-        server_args={"cuda_graph_max_bs_decode": max_batch} | flags | {"page_size": 1} | runner_sizes,
+        server_args={"cuda_graph_max_bs_decode": max_batch} | flags | _FIXED_FLAGS | runner_sizes,
         ranks=len(placements),
         weight_bytes=sizes.weight_bytes,
         token_bytes=sizes.token_bytes,

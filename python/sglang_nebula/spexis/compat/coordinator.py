@@ -19,6 +19,7 @@ from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
+from sglang_nebula.compat.admission import gated
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.router.admin import Admin
 from sglang_nebula.router.metrics import Metrics
@@ -28,7 +29,7 @@ from sglang_nebula.sampling.grammar import masks_along
 from sglang_nebula.spexis.compat.commit import LiveRequest, commit
 from sglang_nebula.spexis.compat.followers import Followers
 from sglang_nebula.spexis.compat.headless import HeadlessWorker, LiveBatch
-from sglang_nebula.spexis.compat.lengths import LengthAware, gated
+from sglang_nebula.spexis.compat.lengths import LengthAware
 from sglang_nebula.spexis.compat.queues import BoundedScheduler
 from sglang_nebula.spexis.compat.translation import to_request
 from sglang_nebula.spexis.fleet import PipelineFleet

@@ -1,12 +1,11 @@
 """Length-aware admission, as a last check on each request that SGLang is about to admit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH
-from sglang.srt.managers.schedule_policy import AddReqResult
 
 from sglang_nebula.policy.forecast import Forecast, Outlook
 from sglang_nebula.policy.length_aware import LengthAwareAdmission
@@ -38,19 +37,6 @@ class LengthAware:
         pipeline.counters.delayed_requests += req not in self._delayed
         self._delayed.add(req)
         return False
-
-
-def gated(adder_class: Any, admits: Callable[[Any, Sequence[Any]], bool]) -> Any:
-    """One of SGLang's PrefillAdders that also asks `admits`. A refusal, like its own, stands until memory is freed."""
-
-    class Gated(adder_class):
-        def _select_prefill_admission(self, req: Any, **options: Any) -> Any:
-            admission = super()._select_prefill_admission(req, **options)
-            if isinstance(admission, AddReqResult) or admits(req, self.can_run_list):
-                return admission
-            return AddReqResult.NO_TOKEN
-
-    return Gated
 
 
 def _outlook(req: Any) -> Outlook:

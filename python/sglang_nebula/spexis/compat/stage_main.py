@@ -24,10 +24,10 @@ from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.spexis.compat.first_head import add_first_head
 from sglang_nebula.spexis.compat.shard import SrtShard
 from sglang_nebula.spexis.guesser import Guesser, MiddleStage
+from sglang_nebula.spexis.last_stage import LastStage
 from sglang_nebula.spexis.messages import Guessed, Judged, Report
 from sglang_nebula.spexis.sequences import Job
 from sglang_nebula.spexis.stage import StageWorker
-from sglang_nebula.spexis.verifier import Verifier
 from sglang_nebula.worker.calibration import AT_START_UP, PassTimer
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def run_stage(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None
     sampling = None
     if stage in (0, stages - 1):
         sampling = SamplingRows(num_rows, shard.vocab_size, shard.device)
-        compute = Verifier(shard, sampling) if stage else _guesser(deployment, runner, shard, sampling)
+        compute = LastStage(shard, sampling) if stage else _guesser(deployment, runner, shard, sampling)
         report = Judged if stage else Guessed
     worker = StageWorker(compute, None if peer else report, sampling, stream)
 

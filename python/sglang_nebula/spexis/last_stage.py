@@ -9,7 +9,7 @@ from sglang_nebula.spexis.sequences import Job, sampler_for, split_passes
 from sglang_nebula.spexis.shard import LastShard
 
 
-class Verifier:
+class LastStage:
     def __init__(self, shard: LastShard, sampling: SamplingRows) -> None:
         self._shard = shard
         self._sampling = sampling
