@@ -1,27 +1,19 @@
 """Print the tables of docs/results.md on pools that span machines. It needs an otherwise idle machine.
 
-    python benchmark/cluster.py [unequal] [network] [coordinator]
+    python benchmark/cluster.py [unequal] [network]
 
-The first two are emulated on the built-in profile. The last runs a real server, with models so small that it is busy.
+Both are emulated on the built-in profile.
 """
 
-import json
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import median
 
 import msgspec
-import psutil
-import requests
 from paper import POOLED, PROFILE
 from tables import print_chosen, print_header, print_row
 
-from serving import nebula
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Scenario, Workload
-from sglang_nebula.tools.sweep.servers import launched
 
 # The paper's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))
@@ -79,41 +71,5 @@ def print_network():
         print_row(name, f"{near:,.0f}", *(f"{each / near - 1:+.1%}" for each in remote))
 
 
-def print_coordinator():
-    """Each process's CPU time gives the rate at which it would fill a core."""
-    tiny = {"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8, "intermediate_size": 64}
-    # The two models are the same, so a round of depth 2 gives 3 tokens, near the built-in workload's 2.8.
-    flags = [
-        *(*nebula("135M"), "--load-format", "dummy", "--json-model-override-args", json.dumps(tiny)),
-        *("--nebula-depth", "fixed", "--speculative-num-steps", "2", "--context-length", "65536"),
-        *("--nebula-draft-workers", "2", "--nebula-target-workers", "2", "--log-level", "warning"),
-        *("--nebula-draft-batch", "128", "--nebula-target-batch", "32"),
-    ]
-    with (
-        tempfile.TemporaryDirectory() as logs,
-        launched(["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1", *flags], Path(logs, "log")) as url,
-    ):
-        [launcher] = psutil.Process().children()
-        by_name = {each.name(): each for each in launcher.children()}
-        processes = by_name["sglang::scheduler"], by_name["sglang::detokenizer"], launcher
-
-        def counts():
-            rounds = requests.get(f"{url}/nebula/status", timeout=60).json()["scheduler"]["rounds"]
-            return rounds, *(sum(each.cpu_times()[:2]) for each in processes)
-
-        def generate(index, stream):
-            params = {"temperature": 0, "max_new_tokens": 128, "ignore_eos": True}
-            body = {"input_ids": [100 + index] * 16, "sampling_params": params, "stream": stream}
-            requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
-
-        print_header("Rounds a CPU second", "Coordinator", "Detokenizer", "HTTP server")
-        for name, stream in [("Whole replies", False), ("Streams", True)]:
-            before = counts()
-            with ThreadPoolExecutor(256) as clients:
-                list(clients.map(generate, range(1024), [stream] * 1024))
-            rounds, *seconds = (after - earlier for after, earlier in zip(counts(), before, strict=True))
-            print_row(name, *(f"{rounds / each:,.0f}" for each in seconds))
-
-
 if __name__ == "__main__":
-    print_chosen({"unequal": print_unequal, "network": print_network, "coordinator": print_coordinator}, __doc__)
+    print_chosen({"unequal": print_unequal, "network": print_network}, __doc__)

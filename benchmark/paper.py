@@ -2,8 +2,9 @@
 
     python benchmark/paper.py
 
-Every row uses the built-in profile and the default workload. A row sets only what the paper states for it, but
-that fixed pairs shrink their batch to fit our estimate of device memory.
+Every row uses the built-in profile and the default workload. `--ideal` and full restores both have leases of one round.
+A row sets only what the paper states for it, but that fixed pairs shrink their batch to fit our estimate of device
+memory.
 """
 
 import resource

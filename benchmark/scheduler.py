@@ -1,12 +1,10 @@
 """Print the scheduler's tables in docs/results.md. It needs no model, and a machine that is otherwise idle.
 
-    python benchmark/scheduler.py [emulated] [adaptive] [planning] [growth]
+    python benchmark/scheduler.py [emulated] [leases] [adaptive] [router] [growth]
 
 All use the built-in profile, and the paper's 2D+2T with batch limits of 128 and 32 unless a row says otherwise.
 """
 
-import contextlib
-import statistics
 import time
 import tracemalloc
 from dataclasses import replace
@@ -15,8 +13,7 @@ from unittest import mock
 from paper import AS_BUILT, POOLED, PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.core.messages import Prepare
-from sglang_nebula.core.scheduler import Scheduler
+from sglang_nebula.policy.router.router import Router
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate
@@ -44,6 +41,17 @@ def print_emulated():
         compare(f"{requests} requests of {prompt_tokens:,} + {new_tokens} tokens", "`full`, emulated", workload, full)
 
 
+def print_leases():
+    """Each cell has tokens a second, milliseconds per token, and the GB of KV restored."""
+    layouts = {f"`{each}`": replace(POOLED, lease_rounds=each) for each in ("auto", 16, 4, 1)} | {"`full`": AS_BUILT}
+    print_header("Requests", "Tokens", *layouts)
+    for requests, prompt_tokens, new_tokens in [(512, 16, 128), (512, 16, 256), (512, 16, 512), (128, 2048, 256)]:
+        workload = Workload(requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+        runs = [simulate(Scenario(PROFILE, each, workload))[0] for each in layouts.values()]
+        cells = [f"{s.tokens_per_s:,.0f}; {s.time_per_token_ms:.0f}; {s.restored_bytes / 1e9:,.0f}" for s in runs]
+        print_row(requests, f"{prompt_tokens:,} + {new_tokens}", *cells)
+
+
 def print_adaptive():
     """Batch limits come from the profile here. Plain decoding gets all four GPUs, and then only the targets' two."""
     pooled = replace(POOLED, draft_batch=None, target_batch=None)
@@ -61,49 +69,34 @@ def print_adaptive():
         print_row(clients, f"{speed}x", acceptance, *(f"{simulate(each)[0].tokens_per_s:,.0f}" for each in scenarios))
 
 
-class AllLive(Scenario):
-    """Every request is live from the start and fits, while KV moves and stays resident as it does in a server."""
+def router_s(scenario):
+    """The router's CPU time in a simulated run, and the run's records."""
+    seconds = 0.0
 
-    def costs(self, stage, index=0):
-        return Scenario.costs(replace(self, ideal=False), stage, index)
+    def timed(method):
+        def call(*args):
+            nonlocal seconds
+            began = time.thread_time()
+            result = method(*args)
+            seconds += time.thread_time() - began
+            return result
 
-    def core_policy(self):
-        return replace(super().core_policy(), restore_full=False)
+        return call
 
-
-def planning_step_s(requests, batches=600):
-    """The mean time in `Scheduler.plan`, calls that prepare nothing included, for each batch that it prepares.
-
-    Timing starts once requests have had two rounds each, so that their KV is resident somewhere.
-    """
-    plan, seconds, prepared, untimed_steps = Scheduler.plan, 0.0, 0, 4 * requests
-
-    def timed(core, now):
-        nonlocal seconds, prepared, untimed_steps
-        began = time.perf_counter()
-        commands = plan(core, now)
-        elapsed = time.perf_counter() - began
-        sizes = [len(command.members) for _, command in commands if isinstance(command, Prepare)]
-        if untimed_steps > 0:
-            untimed_steps -= sum(sizes)
-        else:
-            seconds, prepared = seconds + elapsed, prepared + len(sizes)
-        if prepared >= batches:
-            assert len(core.requests) == requests
-            raise StopIteration
-        return commands
-
-    with mock.patch.object(Scheduler, "plan", timed), contextlib.suppress(StopIteration):
-        simulate(AllLive(PROFILE, POOLED, Workload(requests=requests, new_tokens=512), ideal=True))
-    return seconds / prepared
+    with mock.patch.multiple(Router, **{name: timed(getattr(Router, name)) for name in ("submit", "receive", "plan")}):
+        records = simulate(scenario)[1]
+    return seconds, records
 
 
-def print_planning():
-    runs = [(planning_step_s(512), planning_step_s(19_200)) for _ in range(5)]
-    few, many = (1e6 * statistics.median(each) for each in zip(*runs, strict=True))
-    print_header("Live requests", "One planning step, µs")
-    print_row(512, f"{few:,.0f}")
-    print_row("19,200", f"{many:,.0f} ({many / few:.2f}x)")
+def print_router():
+    """The policy alone, without sockets. The larger layout has ten times the workers, so all requests fit in both."""
+    print_header("Leases", "Layout", "Requests", "µs a request", "µs a round")
+    for lease_rounds, scale in [("auto", 1), ("auto", 10), (1, 1)]:
+        layout = replace(POOLED, draft_workers=2 * scale, target_workers=2 * scale, lease_rounds=lease_rounds)
+        requests = 128 * scale
+        seconds, records = router_s(Scenario(PROFILE, layout, Workload(requests=requests, new_tokens=512)))
+        costs = f"{1e6 * seconds / requests:,.0f}", f"{1e6 * seconds / records.totals.rounds:.1f}"
+        print_row(lease_rounds, f"{2 * scale}D+{2 * scale}T", f"{requests:,}", *costs)
 
 
 def print_growth():
@@ -128,8 +121,9 @@ def print_growth():
 if __name__ == "__main__":
     tables = {
         "emulated": print_emulated,
+        "leases": print_leases,
         "adaptive": print_adaptive,
-        "planning": print_planning,
+        "router": print_router,
         "growth": print_growth,
     }
     print_chosen(tables, __doc__)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 
 import msgspec
@@ -22,6 +23,11 @@ def run(layout=PAPER, *, ideal=False, profile=PROFILE, **workload):
     return simulate(Scenario(profile, layout, Workload(**workload), ideal))[0]
 
 
+@cache
+def run_ideal(layout, requests):
+    return run(layout, ideal=True, requests=requests)
+
+
 @pytest.mark.parametrize(
     ("layout", "requests", "published"),
     [
@@ -33,11 +39,11 @@ def run(layout=PAPER, *, ideal=False, profile=PROFILE, **workload):
     ids=["colocated", "paired", "2D+2T", "3D+16T"],
 )
 def test_ideal_rates_are_within_three_percent_of_the_paper(layout, requests, published):
-    assert run(layout, ideal=True, requests=requests).rounds_per_s == pytest.approx(published, rel=0.03)
+    assert run_ideal(layout, requests).rounds_per_s == pytest.approx(published, rel=0.03)
 
 
 def test_ideal_batches_utilisation_and_service_match_the_paper():
-    summary = run(ideal=True)
+    summary = run_ideal(PAPER, 512)
     figures = summary.draft.mean_batch, summary.target.mean_batch, summary.sm_utilization, summary.service_fraction
     assert figures == pytest.approx((96, 32, 0.541, 0.5), rel=0.03)
 
@@ -100,11 +106,15 @@ def test_a_millisecond_each_way_costs_a_loaded_pool_under_five_percent():
 
 
 @pytest.mark.parametrize("method", [simulate, emulate])
-def test_a_lone_request_pays_a_round_trip_at_each_stage(method):
+@pytest.mark.parametrize(("lease_rounds", "round_trips"), [("auto", 1), (1, 3)])
+def test_a_lone_request_pays_a_round_trip_to_its_drafter_unless_leases_are_short(method, lease_rounds, round_trips):
+    """With leases of one round, the verdict waits for its write-back, and both ways lead through the router."""
     workload, round_trip_ms = Workload(requests=1, new_tokens=21, acceptance=1.0), 100
-    summary, records = method(Scenario(PROFILE, Layout(), workload, round_trip_s=round_trip_ms / 1e3))
+    layout = Layout(lease_rounds=lease_rounds)
+    summary, records = method(Scenario(PROFILE, layout, workload, round_trip_s=round_trip_ms / 1e3))
     assert [life.tokens for life in records.lives] == [21]
-    assert 5 * summary.time_per_token_ms == pytest.approx(DRAFT_MS + VERIFY_MS + 2 * round_trip_ms, rel=0.25)
+    round_ms = DRAFT_MS + VERIFY_MS + round_trips * round_trip_ms
+    assert 5 * summary.time_per_token_ms == pytest.approx(round_ms, rel=0.25)
 
 
 def test_small_device_memory_forces_restores_and_shrinks_a_baselines_batch():
@@ -131,6 +141,15 @@ def test_adaptive_depth_gives_up_on_a_slow_draft_and_selection_trims_a_full_targ
     assert run(replace(full, selective=True), new_tokens=30).tokens_per_s > 1.2 * run(full, new_tokens=30).tokens_per_s
 
 
+def test_shorter_leases_move_more_requests(capsys):
+    def migrations(*options):
+        common = "--requests 60 --new-tokens 40 --target-workers 2 --target-batch 8 --json"
+        main(["simulate", *common.split(), *options])
+        return json.loads(capsys.readouterr().out)["migrations"]
+
+    assert migrations() == migrations("--lease-rounds=auto") == 0 < migrations("--lease-rounds=1")
+
+
 def test_a_seed_repeats_a_run():
     workload = {"requests": 20, "new_tokens": 30, "rate": 50.0}
     assert run(**workload) == run(**workload) != run(seed=1, **workload)
@@ -143,8 +162,8 @@ def test_emulation_serves_the_simulated_workload_through_real_processes():
     assert emulated.method == "emulated"
     assert [life.tokens for life in records.lives] == [21] * 32
     assert sum(each.rounds for each in records.passes) == sum(each.rounds for each in expected.passes)
-    # Timing decides whether a drafter has restored a request's 32 tokens by the time its last verification ends it.
-    spared, rest = divmod(simulated.restored_bytes - emulated.restored_bytes, 32 * PROFILE.draft.kv_bytes_per_token)
+    # Timing decides whether a drafter has restored a request's 31 tokens by the time its last verification ends it.
+    spared, rest = divmod(simulated.restored_bytes - emulated.restored_bytes, 31 * PROFILE.draft.kv_bytes_per_token)
     assert (rest, 0 <= spared <= 32) == (0, True)
     assert len({each.worker for each in records.passes}) == 4
 
@@ -182,6 +201,9 @@ def test_a_single_token_needs_no_round(policy, tmp_path, capsys):
         ("--prompt-tokens 40000", "a device has room for 36864"),
         ("--policy paired --target-workers 2", "as many draft workers"),
         ("--policy colocated --adaptive-depth", "need --policy pooled"),
+        ("--lease-rounds 0", "auto or a whole number above 0"),
+        ("--kv-restore full --lease-rounds auto", "needs --lease-rounds 1"),
+        ("--policy plain --lease-rounds 2", "needs --policy pooled"),
         ("--ideal --new-tokens 1", "2 or more"),
         ("--profile missing.json", "built in: rtx4090-qwen3"),
     ],

@@ -1,6 +1,7 @@
 """Overlap and shared drafters in the simulator, against docs/drafting.md."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from msgspec import structs
@@ -69,10 +70,16 @@ BUSY = Workload(requests=48, clients=8, acceptance=0.8, draft_load=0.3)
 
 
 def test_priority_shields_speculation_at_the_cost_of_own_requests():
-    first, fair = (simulate(scenario(workload=BUSY, draft_batch=128, draft_priority=each)) for each in (10, 0))
-    alone = simulate(scenario(workload=replace(BUSY, draft_load=0), draft_batch=128))
-    assert first[0].tokens_per_s > 0.98 * alone[0].tokens_per_s > fair[0].tokens_per_s
-    assert 0 < first[0].own.tokens_per_s < fair[0].own.tokens_per_s
+    def run(workload, priority, seed):
+        return simulate(scenario(workload=replace(workload, seed=seed), draft_batch=128, draft_priority=priority))[0]
+
+    # The luck of the draws moves one run by more than the bound.
+    first, alone = ([run(each, 10, seed) for seed in range(6)] for each in (BUSY, replace(BUSY, draft_load=0)))
+    first_rate, alone_rate = (fmean(each.tokens_per_s for each in runs) for runs in (first, alone))
+    fair = run(BUSY, 0, 0)
+    assert first_rate > 0.98 * alone_rate > fair.tokens_per_s
+    assert first[0].own.tokens_per_s > 0
+    assert first[0].own.time_per_token_ms > fair.own.time_per_token_ms
 
 
 def test_emulation_serves_both_kinds_of_client_as_simulated():

@@ -1,7 +1,7 @@
 """When a long lease should end: a request moves only if that saves more time than the move takes."""
 
 from sglang_nebula.policy.router.pool import Pool
-from sglang_nebula.policy.router.records import LeaseRecord, Member
+from sglang_nebula.policy.router.records import LeaseRecord, Member, Request
 from sglang_nebula.policy.settings import Policy, round_load
 from sglang_nebula.protocol.leases import BLOCK_TOKENS
 
@@ -29,24 +29,43 @@ class Balancer:
             self._overloaded = {each for each in members if excess[each] >= max(1.0, _IMBALANCE * shares[each])}
         moves = []
         for donor in (each for each in members if each in before and each in self._overloaded):
-            gains = {lease: self._gain_s(lease, receiver) for lease in donor.leases.values() if not lease.is_revoked}
-            best = sorted(gains, key=gains.__getitem__, reverse=True)[: int(excess[donor])]
-            moves += [lease for lease in best if gains[lease] > 0]
+            moves += self._worth_moving(donor, receiver, int(excess[donor]))
         return moves
 
-    def _gain_s(self, lease: LeaseRecord, receiver: Member) -> float:
-        request, donor, profile = lease.request, lease.member, receiver.spec.profile
-        length = len(request.tokens)
-        # A reply is expected to go on for about as long as it has run.
-        tokens_left = min(request.max_length - length, max(length - request.sampling.prompt_length, BLOCK_TOKENS))
+    def _worth_moving(self, donor: Member, receiver: Member, most: int) -> list[LeaseRecord]:
         saved_s = self._cycle_s(donor, len(donor.leases)) - self._cycle_s(receiver, len(receiver.leases) + 1)
-        on_host = lease.reservation.num_host_tokens if lease.has_started else 0
-        unwritten = max(len(lease.lane.tokens) - len(lease.reservation.blocks) * BLOCK_TOKENS, 0)
-        move_s = on_host * profile.token_bytes / profile.restore_bytes_per_s + profile.prefill(unwritten)
-        return saved_s * tokens_left / (self._policy.depth + 1) - move_s - receiver.bound.round_s
+        estimates = [
+            (saved_s * self._rounds_left(lease.request) - receiver.bound.round_s, _move_s(lease, receiver), lease)
+            for lease in donor.leases.values()
+            if not lease.is_revoked
+        ]
+        estimates.sort(key=lambda each: each[1] - each[0])
+        moves, delay_s = [], 0.0
+        for gain_s, move_s, lease in estimates[:most]:
+            # The moves share the links, so each waits for those before it.
+            if gain_s <= (delay_s := delay_s + move_s):
+                break
+            moves.append(lease)
+        return moves
+
+    def _rounds_left(self, request: Request) -> float:
+        """A reply is expected to go on for about as long as it has run."""
+        length = len(request.tokens)
+        tokens_left = min(request.max_length - length, max(length - request.sampling.prompt_length, BLOCK_TOKENS))
+        return tokens_left / (self._policy.depth + 1)
 
     def _cycle_s(self, member: Member, num_requests: int) -> float:
         """The time in which each of its requests has a round."""
         size = min(num_requests, member.spec.batch_limit)
         load = round_load(self._pool.stage, size, self._policy.depth)
         return member.spec.profile.compute_s(load) * num_requests / size
+
+
+def _move_s(lease: LeaseRecord, receiver: Member) -> float:
+    """To write back what the host lacks, restore all that it has room for, and compute the rest again."""
+    if not lease.has_started:
+        return 0.0
+    source, sink, length = lease.member.spec.profile, receiver.spec.profile, len(lease.lane.tokens)
+    fitting = min(length, len(lease.reservation.blocks) * BLOCK_TOKENS)
+    write_back_s = (fitting - lease.reservation.num_host_tokens) * source.token_bytes / source.write_back_bytes_per_s
+    return write_back_s + fitting * sink.token_bytes / sink.restore_bytes_per_s + sink.prefill(length - fitting)

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from sglang_nebula.policy.delay_bound import DelayBound
 from sglang_nebula.policy.router.host_cache import HostCache
-from sglang_nebula.policy.router.reconstruction import Candidate, select
+from sglang_nebula.policy.router.reconstruction import Candidate, restore_s, select
 from sglang_nebula.policy.router.records import Lane, Member, Request
 from sglang_nebula.policy.settings import Policy, round_load
 from sglang_nebula.protocol.stage import Stage
@@ -30,6 +30,7 @@ class Pool:
         self.has_changed = False
         self.wake_at = math.inf
         self._policy = policy
+        self._restore_s: dict[str, float] = {}  # that each member's latest group was predicted to take
         # Each with its lane, and when its input was ready or is predicted to be.
         self._ready: OrderedDict[Request, tuple[Lane, float]] = OrderedDict()
         self._pending: OrderedDict[Request, tuple[Lane, float]] = OrderedDict()
@@ -80,14 +81,17 @@ class Pool:
         while 0 < len(self) < size:
             size = len(self)
             # First workers leave requests to the peers that hold their KV, and then they take the rest.
-            for leaves_to_peers in (True, False):
+            for leaves_to_peers in (False,) if self._policy.restore_full else (True, False):
                 places = self._places_in_batch(now, num_requests) if self.lease_rounds == 1 else self._places_in_share()
-                peers = {member.name for member in places} if leaves_to_peers else set()
+                peers = {member.name: member.free_at for member in places} if leaves_to_peers else {}
                 for member, limit in places.items():
+                    peers.pop(member.name, None)
                     if group := select(member, self._window(_WINDOW * limit), limit, peers, self._policy, now):
                         for request, _ in group:
                             self.discard(request)
                         member.granted_at = now
+                        if self.lease_rounds == 1:
+                            self._restore_s[member.name] = restore_s(member, group, self._policy)
                         yield member, group
                     if not self:
                         return
@@ -117,7 +121,8 @@ class Pool:
             # Under light load, one large batch would leave the other workers idle.
             limit = min(member.spec.batch_limit, -(-num_requests // len(self.members)), self.batch_cap or num_requests)
             # A group formed early would miss the requests that are still to come, unless it is full already.
-            plan_by = member.free_at - self._policy.lead * member.bound.round_s - 2 * member.spec.profile.round_trip_s
+            lead_s = self._policy.lead * member.bound.round_s + self._restore_s.get(member.name, 0.0)
+            plan_by = member.free_at - lead_s - 2 * member.spec.profile.round_trip_s
             if now < plan_by and len(self) < member.spec.batch_limit:
                 self.wake_at = min(self.wake_at, plan_by)
             elif limit > member.num_unstarted:

@@ -31,12 +31,18 @@ _OF_A_PIPELINE = (
 )
 _OF_THE_POOLS = (
     *("draft_workers", "target_workers", "draft_batch", "draft_speeds", "target_speeds", "draft_load"),
-    *("depth", "adaptive_depth", "selective", "overlap", "kv_restore", "ideal"),
+    *("depth", "adaptive_depth", "selective", "overlap", "kv_restore", "lease_rounds", "ideal"),
 )
 
 
 def speeds(text: str) -> tuple[float, ...]:
     return tuple(positive(each) for each in text.split(","))
+
+
+def lease_rounds(text: str) -> int | str:
+    if text != "auto" and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected auto or a whole number above 0, not {text!r}")
+    return text if text == "auto" else int(text)
 
 
 def configure_emulate(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +60,12 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
         "--draft-priority", type=whole, default=defaults.draft_priority, help="as the server's; default: %(default)s"
     )
     parser.add_argument("--kv-restore", choices=["missing", "full"], default="missing")
+    parser.add_argument(
+        "--lease-rounds",
+        type=lease_rounds,
+        metavar="N|auto",
+        help="after which a request returns to its pool; default: auto, but 1 with --kv-restore full or --ideal",
+    )
     parser.add_argument("--max-running", type=count, help="the most requests admitted at once")
     parser.add_argument("--prefill-chunk", type=count, default=defaults.prefill_chunk, help="default: %(default)s")
 
@@ -81,7 +93,7 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
 
 
 def run_simulate(args: argparse.Namespace) -> Output:
-    """Run a workload through the scheduler in virtual time."""
+    """Run a workload through the server's own policy in virtual time."""
     summary, records = simulate(_scenario(args))
     if args.plot:
         plot_run(records, summary, args.plot)

@@ -13,10 +13,10 @@ None can share a draft, so each gives up whole devices to a separate server for 
 import math
 from random import Random
 
-from sglang_nebula.policy.timeline import Pass
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import round_load
 from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.records import Clients, Life, Records
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario, ScenarioError
@@ -105,6 +105,8 @@ def simulate_baseline(scenario: Scenario) -> Records:
     layout = scenario.layout
     if layout.adaptive_depth or layout.selective or layout.restore_full or layout.overlap != "off":
         raise ScenarioError("--adaptive-depth, --selective, --overlap and --kv-restore full need --policy pooled")
+    if layout.lease_rounds is not None:
+        raise ScenarioError("--lease-rounds needs --policy pooled")
     clock, records = Clock(), Records()
     clients = Clients(scenario.workload, records)
     replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]

@@ -1,62 +1,74 @@
-"""What a model would do with a batch, and how long it would take. Simulation and emulation share this."""
+"""A modelled worker's hardware: a device and two directions of a link, each of which does one thing at a time."""
 
-from collections.abc import Iterable
-from random import Random
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
 
-from sglang_nebula.core.messages import Outcome, Ready, Work
-from sglang_nebula.policy.costs import Load
-from sglang_nebula.policy.settings import Policy
-from sglang_nebula.tools.sim.scenario import Workload, draw_chance
-
-# For selective speculation, each proposal has a chance of its own, which is also its token, in these units.
-_CERTAIN = 1000
+from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.policy.worker.usage import Usage
 
 
 class Device:
-    def __init__(self, worker_id: str, spec: Ready, workload: Workload, policy: Policy) -> None:
-        self._profile = spec.profile
-        self._draft_lag = policy.depth + 1
-        self._selective = policy.selective
-        self._workload = workload
-        self._rng = Random(f"{workload.seed} {worker_id}")
+    """Workers that share one take turns, in the order in which they launch."""
 
-    def run(self, jobs: Iterable[tuple[Work, bool]]) -> tuple[list[Outcome], float]:
-        """Each job is its work and whether that ends a turn. Returns the outcomes, and the seconds."""
-        outcomes = []
-        rounds = context_tokens = prefill_tokens = proposals = steps = 0
-        for work, ends_turn in jobs:
-            lag = work.end - work.trusted
-            if not ends_turn or lag > (self._draft_lag if work.depth else 1):
-                prefill_tokens += lag
-            if ends_turn and (work.depth or lag == 1):
-                rounds += 1
-                context_tokens += work.end
-            if work.depth or not ends_turn:
-                steps = work.depth if work.depth > steps else steps
-                outcomes.append(self._draft(work))
-            else:
-                proposals += len(work.proposals)
-                outcomes.append(self._verify(work))
-        load = Load(rounds, context_tokens, prefill_tokens, proposals, steps or 1)
-        return outcomes, self._profile.compute_s(load)
+    def __init__(self) -> None:
+        self._free_at = 0.0
 
-    def _draft(self, work: Work) -> Outcome:
-        outcome = self._propose(work)
-        if work.assumed is not None:
-            # A lookahead begins with a guess at the target's own token, which is always 0.
-            outcome.tokens[0] = int(self._rng.random() >= self._workload.acceptance)
-        return outcome
+    def book(self, seconds: float, now: float) -> float:
+        """Returns when that much work will have ended."""
+        self._free_at = max(self._free_at, now) + seconds
+        return self._free_at
 
-    def _propose(self, work: Work) -> Outcome:
-        if not self._selective:
-            return Outcome(work.epoch, [0] * work.depth)
-        chances = [draw_chance(self._workload.acceptance, self._rng) for _ in range(work.depth)]
-        return Outcome(work.epoch, [round(chance * _CERTAIN) for chance in chances], confidences=chances)
 
-    def _verify(self, work: Work) -> Outcome:
-        if self._selective:
-            passed = [self._rng.random() * _CERTAIN < token for token in work.proposals]
-            accepted = [*passed, False].index(False)
-        else:
-            accepted = self._workload.accepted(len(work.proposals), self._rng)
-        return Outcome(work.epoch, [0] * (accepted + 1), accepted)
+class Hardware:
+    def __init__(self, profile: Profile, device: Device, usage: Usage) -> None:
+        self._profile, self._device = profile, device
+        self._batch: tuple[float, float, Callable[[float, float], None]] | None = None
+        self._restores = _Link("restore", profile.restore_bytes_per_s, profile, usage)
+        self._write_backs = _Link("write-back", profile.write_back_bytes_per_s, profile, usage)
+        self.restore, self.write_back = self._restores.carry, self._write_backs.carry
+
+    @property
+    def is_computing(self) -> bool:
+        return self._batch is not None
+
+    @property
+    def wake_at(self) -> float:
+        return min(self._batch[0] if self._batch else math.inf, self._restores.wake_at, self._write_backs.wake_at)
+
+    def compute(self, load: Load, on_end: Callable[[float, float], None], now: float) -> None:
+        """`on_end` takes the batch's seconds, and the time."""
+        seconds = self._profile.compute_s(load)
+        self._batch = self._device.book(seconds, now), seconds, on_end
+
+    def collect(self, now: float) -> None:
+        """Call `on_end` for each copy and batch that has ended."""
+        self._restores.collect(now)
+        self._write_backs.collect(now)
+        if self._batch and self._batch[0] <= now:
+            (_, seconds, on_end), self._batch = self._batch, None
+            on_end(seconds, now)
+
+
+class _Link:
+    def __init__(
+        self, kind: Literal["restore", "write-back"], bytes_per_s: float, profile: Profile, usage: Usage
+    ) -> None:
+        self.wake_at = math.inf
+        self._kind, self._bytes_per_s, self._profile, self._usage = kind, bytes_per_s, profile, usage
+        self._copies: deque[tuple[float, float, int, Callable[[float], None]]] = deque()
+
+    def carry(self, num_tokens: int, on_end: Callable[[float], None], now: float) -> None:
+        num_bytes = num_tokens * self._profile.token_bytes
+        seconds = num_bytes / self._bytes_per_s + self._profile.round_trip_s
+        starts_at = max(self._copies[-1][0], now) if self._copies else now
+        self._copies.append((starts_at + seconds, seconds, num_bytes, on_end))
+        self.wake_at = self._copies[0][0]
+
+    def collect(self, now: float) -> None:
+        while self.wake_at <= now:
+            ended_at, seconds, num_bytes, on_end = self._copies.popleft()
+            self.wake_at = self._copies[0][0] if self._copies else math.inf
+            self._usage.copied(self._kind, num_bytes, seconds, ended_at)
+            on_end(now)

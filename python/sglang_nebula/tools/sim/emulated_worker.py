@@ -1,56 +1,53 @@
-"""An emulated worker's process: the production loop, with a model and a link that only wait."""
+"""An emulated worker's process: a modelled worker behind the real mailbox, in real time."""
 
+import fcntl
+import os
+import struct
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 
-from msgspec.structs import replace
-
-from sglang_nebula.cluster.sockets import Address, Link
-from sglang_nebula.core.messages import Outcome, Ready
-from sglang_nebula.kv.dma import CHUNK_BYTES, Moved
-from sglang_nebula.kv.streams import Event, InlineStream
-from sglang_nebula.policy.costs import Profile
-from sglang_nebula.policy.settings import Policy
+from sglang_nebula.cluster.hub import Address
+from sglang_nebula.protocol.routes import ToWorker
+from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.device import Device
-from sglang_nebula.tools.sim.relay import relay
-from sglang_nebula.tools.sim.scenario import Workload
-from sglang_nebula.worker.loop import Worker
-from sglang_nebula.worker.sequences import Job
+from sglang_nebula.tools.sim.modelled_worker import ModelledWorker
+from sglang_nebula.tools.sim.network import DelayLine
+from sglang_nebula.tools.sim.scenario import Scenario
+from sglang_nebula.worker.mailbox import Mailbox
+from sglang_nebula.worker.ranks import OneRank
+
+# A wait on sockets is rounded up to this, so the last of it is slept.
+POLL_S = 0.001
+_TIME = struct.Struct("d")
 
 
-class _WaitingLink:
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self._in, self._out = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+class _SharedDevice(Device):
+    """The time at which it is free lies in a file that its workers' processes have in common."""
 
-    def restore(self, pages: Sequence[int], slots: Sequence[int]) -> Future[Moved]:
-        return self._in.submit(self._carry, len(pages), self._profile.restore_bytes_per_s)
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._file = descriptor
 
-    def write_back(self, slots: Sequence[int], pages: Sequence[int], after: Event) -> Future[Moved]:
-        return self._out.submit(self._carry, len(pages), self._profile.write_back_bytes_per_s)
+    def book(self, seconds: float, now: float) -> float:
+        fcntl.lockf(self._file, fcntl.LOCK_EX)
+        (free_at,) = _TIME.unpack(os.pread(self._file, _TIME.size, 0) or _TIME.pack(0.0))
+        free_at = max(free_at, now) + seconds
+        os.pwrite(self._file, _TIME.pack(free_at), 0)
+        fcntl.lockf(self._file, fcntl.LOCK_UN)
+        return float(free_at)
 
-    def close(self) -> None:
-        self._in.shutdown()
-        self._out.shutdown()
 
-    def _carry(self, tokens: int, bytes_per_s: float) -> Moved:
-        num_bytes = tokens * self._profile.token_bytes
-        seconds = num_bytes / bytes_per_s + -(-num_bytes // CHUNK_BYTES) * self._profile.round_trip_s
+def sleep_if_soon(until: float) -> None:
+    if 0 < (seconds := until - time.monotonic()) <= POLL_S:
         time.sleep(seconds)
-        return Moved(num_bytes, seconds)
 
 
-def run(argument: tuple[Address, Ready, Workload, Policy]) -> None:
-    address, spec, workload, policy = argument
-    if delay_s := spec.profile.round_trip_s / 2:
-        address = replace(address, endpoint=relay(address.endpoint, delay_s))
-    device = Device(address.worker_id, spec, workload, policy)
-
-    def compute(jobs: list[Job]) -> list[Outcome]:
-        began = time.perf_counter()
-        outcomes, seconds = device.run((job.work, job.ends_turn) for job in jobs)
-        time.sleep(max(began + seconds - time.perf_counter(), 0.0))
-        return outcomes
-
-    Worker(Link(address), spec, compute, _WaitingLink(spec.profile), InlineStream()).run()
+def run(argument: tuple[Address, Scenario, Ready], device: int) -> None:
+    address, scenario, spec = argument
+    worker = ModelledWorker(address.worker_id, scenario, spec, _SharedDevice(device))
+    mailbox = Mailbox(address, spec, worker.usage, OneRank())
+    network: DelayLine[tuple[str, ToWorker]] = DelayLine(spec.profile.round_trip_s / 2)
+    while True:
+        wake_at = min(worker.wake_at, network.wake_at)
+        sleep_if_soon(wake_at)
+        now, mail = mailbox.receive(wake_at - POLL_S)
+        mailbox.send_all(worker.step(network.exchange(mail, now), now))

@@ -1,103 +1,118 @@
-"""Stands where SGLang's Scheduler does in a server: admits requests, ends them, and keeps the records.
+"""The centre of a modelled server: the real `Router`, with the clients and the relay around it.
 
 Host memory is unlimited, and no two requests share a prefix.
 """
 
-from array import array
+import math
 from itertools import count
 
-from sglang_nebula.core.messages import Report
-from sglang_nebula.core.outbox import Commands
-from sglang_nebula.core.pages import VALID, PageLedger
-from sglang_nebula.core.request import Request
-from sglang_nebula.core.scheduler import Scheduler
-from sglang_nebula.policy.timeline import Timeline
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
-from sglang_nebula.protocol.stage import DRAFT, Stage
+from sglang_nebula.policy.router.admission import QueueLimits
+from sglang_nebula.policy.router.records import Request
+from sglang_nebula.policy.router.router import Router
+from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.protocol.leases import Progress
+from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.routes import Message, Outbox
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
+from sglang_nebula.protocol.streams import Finished, Output
+from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.protocol.workers import Endpoint, Heartbeat
 from sglang_nebula.tools.sim.background import Background
+from sglang_nebula.tools.sim.modelled_target import RIGHT
 from sglang_nebula.tools.sim.records import Clients, Life, Records
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario
 
+# Leases keep timers running, so a run that has stalled would otherwise never end.
+_STALL_S = 3600.0
+
 
 class Host:
-    def __init__(self, scenario: Scenario) -> None:
-        workload = scenario.workload
-        self._scenario = scenario
-        self._length = workload.prompt_tokens + workload.new_tokens
+    def __init__(self, scenario: Scenario, relay: Endpoint | None = None) -> None:
+        policy = scenario.policy()
+        limits = {TARGET: QueueLimits(running=scenario.layout.max_running or UNLIMITED), DRAFT: QueueLimits()}
+        # Where KV moves for nothing, it need not pass through an arena.
+        arena_tokens = 0 if scenario.ideal else UNLIMITED
+        self.router = Router(policy, arena_tokens, {stage: limits[stage] for stage in policy.answering_stages}, relay)
         self.records = Records()
-        last_page = self._pages(workload.requests - 1)[-1]
-        num_own = MAX_RUNNING_REQUESTS if workload.draft_load else 0
-        own_pages = range(last_page + 1, last_page + 1 + num_own * self._length)
-        self.core = Scheduler(scenario.core_policy(), PageLedger(own_pages.stop - 1))
-        self._background = Background(scenario, self.core.pages, own_pages, self.records.own_lives)
-        for stage in Stage if scenario.ideal else ():
-            self.core.pages.mark(stage, self._pages(0), VALID)
+        self._scenario, self._workload = scenario, scenario.workload
+        self._sampling = Sampling(prompt_length=scenario.workload.prompt_tokens)
+        self._ids = count(1)
         self._lives: dict[int, Life] = {}
-        self._epochs, self._own_epochs = count(), count(workload.requests)
-        self._timeline = Timeline()
+        self._counters: dict[str, Counters] = {}
 
     def start(self, now: float) -> None:
-        self.clients = Clients(self._scenario.workload, self.records, now)
-        self._background.start(now)
+        self.clients = Clients(self._workload, self.records, now)
+        self._background = Background(self._scenario, self.records.own_lives, now)
+        self._served_at = now
 
-    def receive(self, worker_id: str, report: Report, now: float) -> None:
-        if worker := self.core.workers.get(worker_id):
-            self._timeline.observe(worker, report, now)
-        for verdict in self.core.receive(worker_id, report, now):
-            request = verdict.request
-            if request.author is DRAFT:
-                if verdict.outcome.tokens and self._background.answered(request, now):
-                    self.core.remove(request.epoch)
-                continue
-            if verdict.ends_prefill:
-                self._lives[request.epoch].first_token_at = now
-            if len(request.tokens) >= request.max_length:
-                self._finish(request, now)
+    @property
+    def wake_at(self) -> float:
+        """When to call `plan` again, even if no message has come."""
+        arrival = self.clients.next_arrival()
+        return min(self.router.wake_at, self._background.next_burst_at, math.inf if arrival is None else arrival)
 
-    def commands(self, now: float) -> Commands:
-        limit = self._scenario.layout.max_running or UNLIMITED
-        core = self.core
-        while len(self._lives) < limit and core.wants_prefill and not core.num_parked:
-            if (life := self.clients.take(now)) is None:
-                break
-            self._admit(life, now)
-        if self._background.next_burst_at is not None:
-            for request in self._background.arrivals(self._own_epochs, now):
-                core.admit(request, now)
-        return core.plan(now)
+    def receive(self, sender: str, message: Message, now: float) -> None:
+        """A message to the router or to the relay."""
+        if isinstance(message, Output):
+            self._stream(message, now)
+        elif isinstance(message, Progress | Proposals):
+            self.router.receive(message, now)
+        elif isinstance(message, Heartbeat):
+            self._counters[sender] = message.counters
+            self.records.passes += [each for each in message.passes if each.end > each.start]
+            self.records.copies += message.copies
 
-    def wake_at(self, now: float) -> float | None:
-        """When to call `commands` again, even if no report has come."""
-        times = (self.core.wake_at, self.clients.next_arrival(), self._background.next_burst_at)
-        return min((time for time in times if time is not None and time > now), default=None)
+    def plan(self, now: float) -> Outbox:
+        while life := self.clients.take(now):
+            self._submit(life, TARGET, now)
+            self._served_at = now
+        for life in self._background.arrivals(now):
+            self._submit(life, DRAFT, now)
+        if now - self._served_at > _STALL_S and self.router.models[TARGET].requests:
+            self.check_finished()
+        return self.router.plan(now)
+
+    def check_finished(self) -> None:
+        if self.clients.unfinished:
+            raise RuntimeError(f"the policy stalled with {self.clients.unfinished} requests unfinished")
 
     def close(self) -> Records:
-        if self.clients.unfinished:
-            raise RuntimeError(f"the scheduler stalled with {self.clients.unfinished} requests unfinished")
-        self.records.passes, self.records.copies = list(self._timeline.passes), list(self._timeline.copies)
-        self.records.restored_bytes = self.core.counters.restored_bytes
-        self.records.migrations = self.core.counters.migrations
-        return self.records
+        """Call this when every worker's last heartbeat has been received."""
+        records = self.records
+        records.passes.sort(key=lambda each: each.start)
+        records.copies.sort(key=lambda each: each.start)
+        records.totals = sum(self._counters.values(), self.router.counters)
+        records.restored_bytes, records.migrations = records.totals.restored_bytes, records.totals.migrations
+        return records
 
-    def _pages(self, epoch: int) -> range:
-        """If KV moves for nothing, the host always has it, and one set of pages can stand for every request's."""
-        first = 1 if self._scenario.ideal else 1 + epoch * self._length
-        return range(first, first + self._length)
+    def _submit(self, life: Life, stage: Stage, now: float) -> None:
+        number, workload = next(self._ids), self._workload
+        self._lives[number] = life
+        prompt = pack([number]) + pack([RIGHT]) * (workload.prompt_tokens - 1)
+        max_length = workload.prompt_tokens + workload.new_tokens
+        speculate = stage is TARGET
+        self.router.submit(Request(number, prompt, max_length, self._sampling, stage=stage, speculate=speculate), now)
 
-    def _admit(self, life: Life, now: float) -> None:
-        epoch, prompt_tokens = next(self._epochs), self._scenario.workload.prompt_tokens
-        # A byte a token, as a large run spends much of its time waiting for memory.
-        request = Request(epoch, array("B", bytes(prompt_tokens)), self._pages(epoch), self._length)
-        self._lives[epoch] = life
-        if self._scenario.ideal:
-            request.commit([0], self.core.policy)
-            life.first_token_at = now
-        self.core.admit(request, now)
-
-    def _finish(self, request: Request, now: float) -> None:
-        self.core.remove(request.epoch)
-        life = self._lives.pop(request.epoch)
-        life.tokens = len(request.tokens) - self._scenario.workload.prompt_tokens
-        self.clients.finish(life, now)
+    def _stream(self, output: Output, now: float) -> None:
+        if not self.clients.unfinished:
+            return
+        finished, is_own = [], output.stage is DRAFT
+        for request, num_tokens in zip(output.requests, memoryview(output.body).cast("q"), strict=True):
+            life = self._lives[request]
+            if not life.tokens:
+                life.first_token_at = now
+            life.tokens += num_tokens
+            if is_own:
+                self._background.answered(life, now)
+            if life.tokens >= self._workload.new_tokens:
+                finished.append(request)
+                del self._lives[request]
+                if not is_own:
+                    self.clients.finish(life, now)
+        if finished:
+            self.router.receive(Finished(finished), now)
+        if not is_own:
+            self._served_at = now
         if not self.clients.unfinished:
             self._background.stop(now)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.policy.worker.depth import tokens_per_round
 from sglang_nebula.policy.worker.overlap import tokens_per_step
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.tools.sim.baselines import num_replicas, replica_capacity
@@ -175,12 +175,10 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
         seconds = round_s(Stage.TARGET, batch) + (round_s(Stage.DRAFT, batch) if scenario.depth else 0.0)
         return gain * min(running, batch * num_replicas(scenario)) / seconds
 
-    # A device holds the running batch and the prepared one.
-    batches = {
-        stage: min(scenario.batch_limit(stage), max(scenario.requests_that_fit(scenario.kv_tokens(stage)) // 2, 1))
-        for stage in Stage
-    }
-    batches = {stage: min(batch, running) for stage, batch in batches.items()}
+    # A request keeps its slots on its target for its whole lease. A drafter needs them only for a batch.
+    fitting = {stage: scenario.requests_that_fit(scenario.kv_tokens(stage)) for stage in Stage}
+    running = min(running, scenario.layout.target_workers * fitting[Stage.TARGET])
+    batches = {stage: min(scenario.batch_limit(stage), fitting[stage], running) for stage in Stage}
     seconds_by_stage = {stage: round_s(stage, batches[stage]) for stage in Stage}
     workers = {
         Stage.DRAFT: scenario.layout.draft_workers - workload.draft_load,

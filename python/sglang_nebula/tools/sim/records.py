@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from sglang_nebula.protocol.counters import Counters
-from sglang_nebula.policy.timeline import Copy, Pass
+from sglang_nebula.protocol.workers import Copy, Pass
 from sglang_nebula.tools.sim.scenario import Workload
 
 
@@ -28,6 +28,7 @@ class Records:
     restored_bytes: int = 0
     migrations: int = 0
     counters: Counters | None = None  # of a pipeline
+    totals: Counters = field(default_factory=Counters)  # of the pools
 
 
 class Clients:

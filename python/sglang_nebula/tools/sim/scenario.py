@@ -7,17 +7,19 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sglang_nebula.core.messages import Ready
-from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.policy.costs import Curve, Load, Profile
 from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS, Overlap, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.profiles.splitting import Split
 from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.protocol.workers import Ready
 
 Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
 LengthAware = Literal["off", "observed", "predictor"]
 UNLIMITED = 1 << 40
+_FREE = Curve((1,), (0.0,))
+_PAGE_SIZE = 32  # of a drafter. Handing out single slots would take a quarter of a run's time.
 _CONCENTRATION = 2.0  # the sum of the beta distribution's two parameters
 _LONGEST = 4  # times the mean, where lengths are spread
 
@@ -86,6 +88,7 @@ class Layout:
     overlap: Overlap = "off"
     draft_priority: int = DRAFT_PRIORITY
     restore_full: bool = False
+    lease_rounds: int | Literal["auto"] | None = None  # None: 1 with full restores or in an ideal run, otherwise auto
     max_running: int | None = None
     prefill_chunk: int = 2048
     draft_speeds: tuple[float, ...] = (1.0,)  # relative to the profile, repeated across the workers
@@ -117,6 +120,16 @@ class Scenario:
         return 0 if self.layout.policy == "plain" else self.layout.depth
 
     @property
+    def lease_rounds(self) -> int | None:
+        """None if a lease lasts until a move pays."""
+        given = self.layout.lease_rounds
+        if self.layout.restore_full and given not in (None, 1):
+            raise ScenarioError("--kv-restore full needs --lease-rounds 1")
+        if given is None:
+            return 1 if self.layout.restore_full or self.ideal else None
+        return None if given == "auto" else given
+
+    @property
     def split(self) -> Split:
         return Split(self.layout.pp_size, self.layout.tp_size, self.layout.interconnect)
 
@@ -145,14 +158,16 @@ class Scenario:
         if stage is Stage.TARGET and self.profile.device == "cuda":
             costs = replace(costs, verify_width=self.depth + 1)
         costs = replace(costs, round_trip_s=self.round_trip_s)
-        return replace(costs, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf) if self.ideal else costs
+        if self.ideal:
+            return replace(costs, prefill=_FREE, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf)
+        return costs
 
     def batch_limit(self, stage: Stage) -> int:
         return self._limits(stage)[0]
 
     def _limits(self, stage: Stage) -> tuple[int, int]:
         given = self.layout.draft_batch if stage is Stage.DRAFT else self.layout.target_batch
-        return self.core_policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
+        return self.policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
 
     def kv_tokens(self, stage: Stage) -> int:
         return UNLIMITED if self.ideal else model_of(self.profile, stage).kv_tokens
@@ -164,7 +179,7 @@ class Scenario:
             raise ScenarioError(f"a request needs KV for {length} tokens, but a device has room for {kv_tokens}")
         return kv_tokens // length
 
-    def core_policy(self) -> Policy:
+    def policy(self) -> Policy:
         return Policy(
             depth=self.depth,
             adaptive=self.layout.adaptive_depth,
@@ -172,7 +187,9 @@ class Scenario:
             overlap=self.layout.overlap,
             draft_priority=self.layout.draft_priority if self.workload.draft_load else None,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
-            prefill_chunk=self.layout.prefill_chunk,
+            prefill_chunk=UNLIMITED if self.ideal else self.layout.prefill_chunk,
+            lease_rounds=self.lease_rounds,
+            plain_batch_limit=self.layout.target_batch,
             # When moving is free, there is no reason to keep a request where its KV is.
             restore_full=self.layout.restore_full or self.ideal,
         )
@@ -186,6 +203,6 @@ class Scenario:
             for index in range(self.num_workers(stage)):
                 devices = (str(index % min(cores, self.layout.target_workers)),) if cores else ()
                 workers[f"{stage}-{index}"] = Ready(
-                    stage, batch_limit, slots, rows, 1, self.costs(stage, index), token_limit, devices
+                    stage, batch_limit, slots, rows, _PAGE_SIZE, self.costs(stage, index), token_limit, devices
                 )
         return workers

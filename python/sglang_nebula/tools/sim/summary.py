@@ -12,10 +12,10 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from sglang_nebula.protocol.counters import Counters
-from sglang_nebula.policy.timeline import Pass
 from sglang_nebula.profiles.scaling import model_of, sm_active
+from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.records import Life, Records
 from sglang_nebula.tools.sim.scenario import Scenario
 

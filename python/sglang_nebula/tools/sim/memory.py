@@ -1,0 +1,68 @@
+"""A modelled target's pool of KV slots, with SGLang's rules of admission and retraction, and its prefix cache."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from sglang_nebula.policy.forecast import Outlook
+from sglang_nebula.policy.settings import headroom
+from sglang_nebula.policy.worker.target_request import WAITING, TargetRequest
+from sglang_nebula.tools.sim.reserve import Reserve
+
+
+class Memory:
+    """No two requests share a prefix, so the cache only ever serves a request that comes back."""
+
+    def __init__(self, num_slots: int, depth: int, reserve_tokens: int) -> None:
+        self.num_used_slots = 0
+        self.reserve = Reserve(reserve_tokens)
+        self._num_slots, self._headroom, self._width = num_slots, headroom(depth), depth + 1
+        self._longest: dict[TargetRequest, int] = {}  # that each admitted request can get within its lease
+        self._num_promised_slots = 0  # if all got that long
+        self._cached: OrderedDict[int, int] = OrderedDict()  # tokens by request, the least recently used first
+        self._num_cached_slots = 0
+
+    def admit(self, request: TargetRequest) -> int | None:
+        """Returns how many of its tokens the cache has, or None if it must wait."""
+        length = len(request.tokens)
+        longest = int(min(request.max_length, length + request.rounds_left * self._width))
+        if self._longest and self._num_promised_slots + longest + self._headroom > self._num_slots:
+            newcomer = Outlook(length + self._headroom, 0, longest - length)
+            if not self.reserve.count_admissible([newcomer], self._outlooks(), self._num_slots - self.num_used_slots):
+                return None
+        self._longest[request] = longest
+        self._num_promised_slots += longest + self._headroom
+        num_cached_tokens = self._cached.pop(request.request, 0)
+        self._num_cached_slots -= num_cached_tokens
+        self.grow(length + self._headroom)
+        return num_cached_tokens
+
+    def grow(self, num_tokens: int) -> None:
+        self.num_used_slots += num_tokens
+        while self._cached and self.num_used_slots + self._num_cached_slots > self._num_slots:
+            self._num_cached_slots -= self._cached.popitem(last=False)[1]
+
+    def release(self, request: TargetRequest, *, caches: bool) -> None:
+        if (longest := self._longest.pop(request, None)) is None:
+            return
+        self._num_promised_slots -= longest + self._headroom
+        self.num_used_slots -= len(request.tokens) + self._headroom
+        if caches:
+            self._cached[request.request] = request.num_kv_tokens
+            self._num_cached_slots += request.num_kv_tokens
+
+    def retract_one(self) -> TargetRequest | None:
+        """If the next step might not fit, the running request with the least output gives its slots up."""
+        if self.num_used_slots <= self._num_slots:
+            return None
+        running = [each for each in self._longest if each.state is not WAITING]
+        if len(running) < 2:
+            return None
+        request = min(reversed(running), key=lambda each: len(each.tokens) - each.sampling.prompt_length)
+        self.release(request, caches=False)
+        self.reserve.retracted(list(self._outlooks()))
+        return request
+
+    def _outlooks(self) -> Iterable[Outlook]:
+        for request, longest in self._longest.items():
+            length = len(request.tokens)
+            yield Outlook(length, length - request.sampling.prompt_length, longest - length)

@@ -1,0 +1,67 @@
+"""A drafter around the real `DrafterPolicy`. Its model only takes time, and each proposal is right by chance."""
+
+from functools import partial
+from random import Random
+
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.drafter import DraftBatch, DrafterPolicy
+from sglang_nebula.policy.worker.usage import Usage
+from sglang_nebula.protocol.leases import Reroute
+from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.routes import ROUTER, Outbox, ToWorker
+from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.tools.sim.device import Hardware
+from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG
+from sglang_nebula.tools.sim.scenario import UNLIMITED, Workload, draw_chance
+
+
+class ModelledDrafter:
+    def __init__(
+        self, name: str, workload: Workload, policy: Policy, spec: Ready, hardware: Hardware, usage: Usage
+    ) -> None:
+        self.policy = DrafterPolicy(name, policy, spec, usage)
+        self._workload, self._hardware = workload, hardware
+        self._is_selective = policy.selective
+        self._rng = Random(f"{workload.seed} {name}")
+
+    def receive(self, sender: str, message: ToWorker, now: float) -> None:
+        if not isinstance(message, Reroute | Proposals):
+            self.policy.receive(sender, message, now)
+
+    def start_copies(self, now: float) -> None:
+        policy = self.policy
+        if copies := policy.plan_write_back(now, UNLIMITED):
+            self._hardware.write_back(sum(len(slots) for _, slots in copies), policy.holdings.write_back_ended, now)
+        if spans := policy.plan_restores(now):
+            self._hardware.restore(sum(end - start for _, start, end in spans), partial(policy.restored, spans), now)
+
+    def launch(self, now: float) -> bool:
+        """Returns whether there was a batch."""
+        if batch := self.policy.next_batch(now):
+            self._hardware.compute(batch.load, partial(self._commit, batch), now)
+        return batch is not None
+
+    def take(self) -> Outbox:
+        messages = self.policy.take()
+        if progress := self.policy.holdings.take_progress():
+            messages.append((ROUTER, progress))
+        return messages
+
+    def acceptance(self, request: int, now: float) -> float:
+        """The chance that a proposal is right, if those before it are."""
+        return self._workload.acceptance
+
+    def _commit(self, batch: DraftBatch, seconds: float, now: float) -> None:
+        drafts = [
+            self._draft(job.ask.depth, self.acceptance(job.request.request, now)) if job.ask else ([], [])
+            for job in batch.jobs
+        ]
+        self.policy.commit(batch, drafts, seconds, now)
+
+    def _draft(self, depth: int, acceptance: float) -> tuple[list[int], list[float]]:
+        """The proposals, and for selective speculation the chance of each."""
+        random = self._rng.random
+        if not self._is_selective:
+            return [RIGHT if random() < acceptance else WRONG for _ in range(depth)], []
+        chances = [draw_chance(acceptance, self._rng) for _ in range(depth)]
+        return [RIGHT if random() < chance else WRONG for chance in chances], chances
