@@ -36,4 +36,16 @@ class ReadyQueue(Generic[T]):
         if (expected_at := self.next_expected_at(now)) is None:
             return None
         deadline = self._bound.latest_start(next(iter(self.ready.values())), free_at)
-        return min(expected_at + self._bound.slack_s, deadline) if max(expected_at, now) < deadline else None
+        if max(expected_at, now) >= deadline or not self._waiting_pays(now, deadline):
+            return None
+        return min(expected_at + self._bound.slack_s, deadline)
+
+    def _waiting_pays(self, now: float, deadline: float) -> bool:
+        """Whether those to come would lose more time behind a batch that starts now than the ready lose by waiting."""
+        ends_at, num_ready = now + self._bound.round_s, len(self.ready)
+        for count, expected_at in enumerate(self.expected.values(), start=1):
+            if expected_at >= deadline:
+                break
+            if count * (ends_at - expected_at) > num_ready * (expected_at - now):
+                return True
+        return False
