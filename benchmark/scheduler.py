@@ -1,4 +1,4 @@
-"""Print the scheduler's tables in docs/results.md. It needs no model, and a machine that is otherwise idle.
+"""Print the scheduling policy's tables in docs/results.md. It needs no model, and an otherwise idle machine.
 
     python benchmark/scheduler.py [emulated] [leases] [adaptive] [router] [growth]
 

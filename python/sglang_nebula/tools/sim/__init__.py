@@ -1,1 +1,1 @@
-"""The production core without models: simulated in virtual time, or emulated in real time, and a planner on top."""
+"""The server's policy without models: simulated in virtual time, or emulated in real time, and a planner on top."""
