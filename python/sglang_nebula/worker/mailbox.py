@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import zmq
@@ -16,7 +17,7 @@ from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.rounds import Asks, Proposals
 from sglang_nebula.protocol.routes import RELAY, ROUTER, Message, Outbox, ToWorker
 from sglang_nebula.protocol.stage import DRAFT, TARGET
-from sglang_nebula.protocol.workers import Configure, Heartbeat, Ready
+from sglang_nebula.protocol.workers import Configure, Endpoint, Heartbeat, Ready
 from sglang_nebula.worker.heartbeat import HEARTBEAT_S, start_heartbeats
 from sglang_nebula.worker.ranks import Ranks
 
@@ -32,6 +33,7 @@ class Mailbox:
         self._router: Connection[ToWorker] = address.connect(ToWorker, ranks.index)
         self._relay: Connection[Any] | None = None
         self._drafters: dict[str, Connection[Proposals]] = {}
+        self._attempts = count()  # to connect to a drafter, each under a name of its own
         self._targets: Listener[Asks] | None = None
         self._poller = zmq.Poller()
         for source in (self._router.socket, self.doorbell):
@@ -105,18 +107,23 @@ class Mailbox:
         ]
 
     def _connect(self, configure: Configure) -> None:
-        name = self._address.name
         if configure.relay and not self._relay:
-            self._relay = Connection(configure.relay, name, None)
+            self._relay = Connection(configure.relay, self._address.name, None)
         endpoints = {worker: spec.endpoint for worker, spec in configure.workers.items() if self._stage is TARGET}
         for worker, connection in list(self._drafters.items()):
             if endpoints.get(worker) != connection.endpoint:
-                self._poller.unregister(connection.socket)
-                self._drafters.pop(worker).close()
+                self._drop_drafter(worker)
         for worker, endpoint in endpoints.items():
             if endpoint and worker not in self._drafters:
-                self._drafters[worker] = Connection(endpoint, name, Proposals)
-                self._poller.register(self._drafters[worker].socket, zmq.POLLIN)
+                self._reach_drafter(worker, endpoint)
+
+    def _reach_drafter(self, worker: str, endpoint: Endpoint) -> None:
+        self._drafters[worker] = Connection(endpoint, f"{self._address.name}/{next(self._attempts)}", Proposals)
+        self._poller.register(self._drafters[worker].socket, zmq.POLLIN)
+
+    def _drop_drafter(self, worker: str) -> None:
+        self._poller.unregister(self._drafters[worker].socket)
+        self._drafters.pop(worker).close()
 
     def _check(self, now: float) -> None:
         """Heartbeats alone would not show that another of its connections has broken."""
@@ -126,6 +133,11 @@ class Mailbox:
             socket.dropped_frames = 0
             if isinstance(socket, Connection) and socket in (self._router, self._relay) and socket.is_broken:
                 raise ConnectionError(f"the connection to {socket.endpoint.address} has broken")
+        # A lost ask or draft costs only speed.
+        for worker, connection in list(self._drafters.items()):
+            if connection.is_broken:
+                self._drop_drafter(worker)
+                self._reach_drafter(worker, connection.endpoint)
 
     def _heartbeat(self, now: float, probe: int) -> Heartbeat:
         stalled_s = max(now - min(self._turned_at + HEARTBEAT_S, self.copying_since()), 0.0)
