@@ -79,17 +79,17 @@ class Device:
         self.dma = DmaWorker(self.planes, self.arena)
         self.stream = current_stream(device)
         self.stream.record().synchronize()
-        self.slots = random.Random(seed).sample(range(tokens), tokens)
+        self.slots = torch.tensor(random.Random(seed).sample(range(tokens), tokens), device=device)
         self.layouts = {
             "contiguous": list(range(1, tokens + 1)),
             "scattered": random.Random(0).sample(range(tokens + 1, 2 * tokens + 1), tokens),
         }
 
     def write_back(self, pages: list[int]) -> None:
-        self.dma.write_back(self.slots, pages, after=self.stream.record()).result()
+        self.dma.write_back(self.slots, pages, self.stream).result()
 
     def restore(self, pages: list[int]) -> None:
-        self.dma.restore(pages, self.slots).result()
+        self.dma.restore(pages, self.slots, self.stream).result()
 
     def close(self) -> None:
         self.dma.close()

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def arena():
 
 
 @pytest.fixture
-def gate(arena, monkeypatch):
+def proxy(arena, monkeypatch):
     for name, value in ucx_settings("127.0.0.1").items():
         monkeypatch.setenv(name, value)
     reader, writer = os.pipe()
@@ -43,7 +44,7 @@ def gate(arena, monkeypatch):
 
 
 def device_with_dma(arena, make_stream):
-    """`arena` is a descriptor to map, or a gate's permit."""
+    """`arena` is a descriptor to map, or a proxy's permit."""
     planes = KVPlanes([torch.zeros(PAGES, 8) for _ in range(4)])
     size = PAGES, planes.token_shape
     mapping = HostArena(arena, *size, CPU) if isinstance(arena, int) else RemoteArena(arena, *size)
@@ -57,7 +58,7 @@ def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateSt
     """Compute KV late on one device, write it back, and restore it into other slots of another."""
     source, writer = device_with_dma(arena, writer_stream)
     destination, reader = device_with_dma(read_from or arena, reader_stream)
-    old_slots, new_slots = (random.sample(range(PAGES), len(pages)) for _ in range(2))
+    old_slots, new_slots = (torch.randperm(PAGES)[: len(pages)] for _ in range(2))
     kv = torch.randint(1, 256, (4, len(pages), 32), dtype=torch.uint8)
 
     def forward():
@@ -66,10 +67,10 @@ def migrates_intact(arena, pages, writer_stream=LateStream, reader_stream=LateSt
 
     compute = LateStream(longest_s=0.2)
     compute.submit(forward)
-    written = writer.write_back(old_slots, pages, after=compute.record()).result()
-    for rows in source.rows:
-        rows.zero_()  # the slots go to another request
-    restored = reader.restore(pages, new_slots).result()
+    writing = writer.write_back(old_slots, pages, compute)
+    compute.submit(lambda: [rows.zero_() for rows in source.rows])  # the slots go to another request at once
+    written = writing.result()
+    restored = reader.restore(pages, new_slots, LateStream()).result()
     assert written.num_bytes == restored.num_bytes == len(pages) * TOKEN_BYTES
     return torch.equal(torch.stack([rows[new_slots] for rows in destination.rows]), kv)
 
@@ -86,34 +87,42 @@ def test_kv_migrates_intact_on_late_streams(arena, pages):
     assert migrates_intact(arena, pages)
 
 
-def test_kv_migrates_intact_between_a_mapping_and_nixl(arena, gate):
+def test_kv_migrates_intact_between_a_mapping_and_nixl(arena, proxy):
     for pages in (*LAYOUTS.values(), [9], []):
-        assert migrates_intact(gate[1], pages, read_from=arena)
-        assert migrates_intact(arena, pages, read_from=gate[1])
+        assert migrates_intact(proxy[1], pages, read_from=arena)
+        assert migrates_intact(arena, pages, read_from=proxy[1])
 
 
-def test_no_write_lands_once_the_gate_is_dead(arena, gate):
-    (planes, dma), now = device_with_dma(gate[1], LateStream), LateStream().record()
+def test_no_write_lands_once_the_proxy_is_dead(arena, proxy):
+    (planes, dma), slots = device_with_dma(proxy[1], LateStream), torch.tensor([1])
     planes.rows[0].fill_(1)
-    dma.write_back([1], [1], after=now).result()
-    stop(gate[0])
-    assert dma.write_back([1], [2], after=now).exception()
+    dma.write_back(slots, [1], LateStream()).result()
+    stop(proxy[0])
+    assert dma.write_back(slots, [2], LateStream()).exception()
     assert HostArena(arena, PAGES, planes.token_shape, CPU).pages[1:3, 0, 0].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "scattered"])
-@pytest.mark.parametrize(
-    "fault", [{"writer_stream": DeafStream}, {"writer_stream": HastyStream}, {"reader_stream": HastyStream}]
-)
-def test_each_missing_wait_is_noticed(arena, layout, fault):
-    assert not migrates_intact(arena, LAYOUTS[layout], **fault)
+@pytest.mark.parametrize("stream", ["writer_stream", "reader_stream"])
+def test_each_missing_wait_is_noticed(arena, layout, stream):
+    assert not migrates_intact(arena, LAYOUTS[layout], **{stream: partial(HastyStream, longest_s=0.5)})
+
+
+@pytest.mark.parametrize(("stream", "is_intact"), [(LateStream, True), (DeafStream, False)])
+def test_a_restore_waits_for_a_pass_of_its_slots_last_owner(arena, stream, is_intact):
+    planes, dma = device_with_dma(arena, stream)
+    compute = LateStream(longest_s=1)
+    compute.submit(lambda: planes.rows[0].fill_(1))
+    dma.restore([1], torch.tensor([5]), compute).result()
+    compute.record().synchronize()
+    assert (planes.rows[0][5] == 0).all() == is_intact
 
 
 def test_a_transfer_takes_one_launch_for_each_bounded_chunk(arena, monkeypatch):
     launches = defaultdict(list)
     monkeypatch.setattr(dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots)))
     planes, dma = device_with_dma(arena, LateStream)
-    dma.restore(range(1, 41), range(40)).result()
+    dma.restore(range(1, 41), torch.arange(40), LateStream()).result()
     assert launches[planes] == [CHUNK_TOKENS, CHUNK_TOKENS, 8]
 
 
@@ -121,9 +130,15 @@ def test_a_stalled_write_back_does_not_hold_up_a_restore(arena):
     _, dma = device_with_dma(arena, LateStream)
     stall = LateStream(longest_s=4)
     stall.submit(lambda: None)
-    stalled = dma.write_back([1], [1], after=stall.record())
-    dma.restore([2], [2]).result()
+    stalled = dma.write_back(torch.tensor([1]), [1], stall)
+    dma.restore([2], torch.tensor([2]), LateStream()).result()
     assert not stalled.done()
+
+
+def test_pages_and_slots_must_pair_up(arena):
+    _, dma = device_with_dma(arena, LateStream)
+    with pytest.raises(ValueError, match="2 pages with 1 slots"):
+        dma.restore([1, 2], torch.tensor([1]), LateStream())
 
 
 def test_an_arena_too_small_for_the_model_is_refused(arena):

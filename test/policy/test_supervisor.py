@@ -1,29 +1,33 @@
 """When workers are started and killed."""
 
+import math
 from itertools import groupby, pairwise
 
 import pytest
 
-from sglang_nebula.core.messages import Heartbeat
-from sglang_nebula.policy.router.supervisor import Kill, Limits, ResizeError, Start, State, Supervisor
-from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.router.admission import QueueLimits
+from sglang_nebula.policy.router.router import Router
+from sglang_nebula.policy.router.supervisor import Kill, Limits, ResizeError, Start, Supervisor, WorkerState
 from sglang_nebula.policy.router.throttle import Throttle
+from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import Stage
-from support.frontend import Frontend, ready
+from sglang_nebula.protocol.workers import Heartbeat
+from support.specs import ready
 
 
 class Watch:
     """One ready target, reviewed ten times a second."""
 
     def __init__(self):
-        self.frontend = Frontend(Policy())
-        self.supervisor, self.now = Supervisor(self.frontend.core, Limits(outage_s=20, start_s=100)), 0.0
+        router = Router(Policy(), 0, {Stage.TARGET: QueueLimits()})
+        self.supervisor = Supervisor(router, Limits(outage_s=20, start_s=100), [Stage.TARGET])
+        self.now, self.batch_began = 0.0, math.inf
         self.supervisor.add(Stage.TARGET)
         assert self.next_order(1) == Start("target-0")
         self.load()
 
     def load(self, name="target-0"):
-        self.supervisor.receive(name, ready(Stage.TARGET), self.now)
+        self.supervisor.receive(name, 1, ready(Stage.TARGET))
 
     def die(self, name="target-0"):
         self.supervisor.exited(name, "died", self.now)
@@ -31,8 +35,8 @@ class Watch:
     def next_order(self, seconds, beating=True):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
-            for name in self.frontend.core.workers if beating else ():
-                self.supervisor.receive(name, Heartbeat(), self.now)
+            for name in filter(self.supervisor.is_serving, self.supervisor.workers) if beating else ():
+                self.supervisor.receive(name, 1, Heartbeat(max(self.now - self.batch_began, 0.0)))
             if orders := self.supervisor.review(self.now):
                 (order,) = orders
                 return order
@@ -66,14 +70,13 @@ def test_a_silent_worker_is_not_replaced_until_it_is_dead(watch):
     assert watch.next_order(1) == Start("target-0")
 
 
-def test_a_stall_of_the_coordinator_is_not_held_against_workers(watch):
+def test_a_stall_of_the_router_is_not_held_against_workers(watch):
     assert watch.supervisor.review(watch.now + 3600) == []
 
 
 def test_a_batch_that_never_ends_gets_its_worker_killed_despite_heartbeats(watch):
     assert watch.next_order(400) is None
-    watch.frontend.admit([1], 5)
-    assert watch.frontend.core.plan(watch.now)
+    watch.batch_began = watch.now
     assert (watch.next_order(9), watch.supervisor.is_responsive(Stage.TARGET)) == (None, True)
     assert (watch.next_order(290), watch.supervisor.is_responsive(Stage.TARGET)) == (None, False)
     assert watch.next_order(2) == Kill("target-0", "did not finish a batch within 300 s")
@@ -90,16 +93,16 @@ def test_a_worker_that_freezes_while_loading_is_tried_again_only_if_it_has_ever_
     name = watch.supervisor.add(Stage.DRAFT)
     assert [watch.next_order(101) for _ in range(2)] == [Start(name), Kill(name, "did not load within 100 s")]
     watch.die(name)
-    assert (watch.next_order(100), watch.supervisor.posts[name].state) == (None, State.FAILED)
+    assert (watch.next_order(100), watch.supervisor.workers[name].state) == (None, WorkerState.FAILED)
     watch.supervisor.drain(name, watch.now)
-    assert list(watch.supervisor.posts) == ["target-0"]
+    assert list(watch.supervisor.workers) == ["target-0"]
 
 
 def test_batches_that_kill_workers_shrink_and_grow_back_ever_more_slowly():
     def limits(batches):
         seen = []
         for _ in range(batches):
-            throttle.survived(full_limit=8)
+            throttle.survived(1, full_limit=8)
             seen.append(throttle.limit)
         return [(limit, len(list(run))) for limit, run in groupby(seen)]
 
@@ -131,4 +134,4 @@ def test_the_last_target_is_drained_only_once_another_is_ready(watch):
     watch.supervisor.drain("target-0", watch.now)
     assert watch.next_order(1) == Kill("target-0", "is drained")
     watch.die()
-    assert (watch.next_order(60), list(watch.supervisor.posts)) == (None, ["target-1"])
+    assert (watch.next_order(60), list(watch.supervisor.workers)) == (None, ["target-1"])
