@@ -14,7 +14,8 @@ from sglang_nebula.protocol.workers import Endpoint
 
 MAX_FRAME_BYTES = 1 << 29
 # As plain integers, since combining pyzmq's own flags costs more than a send.
-_NOBLOCK, _MORE, _EVENTS, _POLLIN, _POLLOUT = map(int, (zmq.NOBLOCK, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN, zmq.POLLOUT))
+_NOBLOCK, _MORE, _EVENTS = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS)
+_POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 M = TypeVar("M")
 

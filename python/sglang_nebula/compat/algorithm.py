@@ -28,11 +28,10 @@ def algorithm_flags(depth: int) -> dict[str, Any]:
         "speculative_num_steps": depth,
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": depth + 1,
-        "disable_overlap_schedule": True,
     }
 
 
 def register_algorithm() -> None:
-    @SpeculativeAlgorithm.register(NAME, spec_class=NebulaAlgorithm)
+    @SpeculativeAlgorithm.register(NAME, supports_overlap=True, spec_class=NebulaAlgorithm)
     def _stock_scheduler_cannot_draft(server_args: Any) -> NoReturn:
         raise LaunchError(f"use --spec-mode nebula instead of --speculative-algorithm {NAME}")

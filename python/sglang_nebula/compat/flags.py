@@ -5,10 +5,11 @@ import sys
 from typing import Annotated, Any, Literal
 
 from sglang.srt.arg_groups.arg_utils import Arg
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.server_args import ServerArgs
 
-from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.errors import LaunchError
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS
 
 
@@ -70,6 +71,12 @@ class NebulaServerArgs(ServerArgs):
     nebula_profile: Annotated[
         str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
     ] = None
+    nebula_lease_rounds: Annotated[
+        int | None,
+        Arg(
+            help="The rounds after which a request returns to its stage's pool. Default: when a move pays."
+        ),
+    ] = None
     nebula_kv_restore: Annotated[
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"
@@ -124,6 +131,16 @@ class NebulaServerArgs(ServerArgs):
 
 
 NEBULA_FIELDS = tuple(NebulaServerArgs.__annotations__)
+
+
+def resolved(server_args: Any) -> Any:
+    """The flags as SGLang has resolved them. `server_args` itself keeps what the user gave."""
+    return resolving_view(server_args)
+
+
+def settle(server_args: Any, **values: object) -> None:
+    """Give flags their resolved values."""
+    declare_resolution(server_args, "nebula", **values)
 
 
 def flag_name(field: str) -> str:

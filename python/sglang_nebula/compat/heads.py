@@ -8,9 +8,9 @@ import torch
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.adapter import Adapter
 from sglang_nebula.heads.format import Base
+from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.heads.storage import check_mark, load_adapter, load_predictor, mark_tokens
 from sglang_nebula.kv.streams import upload
-from sglang_nebula.heads.hints import LengthHints
 
 
 def adapter_for(runner: Any, folder: Path) -> Adapter:

@@ -1,11 +1,13 @@
 """Loads a model into a worker's process."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import setproctitle
 import torch
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.disaggregation.kv_events import KVEventsConfig, ZmqEventPublisher
 from sglang.srt.distributed import bootstrap
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe import initialize_moe_config
@@ -15,11 +17,11 @@ from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
 from sglang.srt.model_executor.hook_manager import register_forward_hooks
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
-from sglang.srt.utils import configure_logger, suppress_other_loggers
+from sglang.srt.runtime_context import get_device, get_observability
 
-from sglang_nebula.compat import graphs, rendezvous
-from sglang_nebula.compat.flags import NebulaServerArgs
+from sglang_nebula.compat import graphs, process, rendezvous, scheduler
+from sglang_nebula.compat.cpu import slots
+from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import StagePlan, WorkerPlan
@@ -36,6 +38,20 @@ HOOKS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _enter_sglang(flags: dict[str, Any], log_prefix: str, rank: int, meeting_place: int | None) -> Any:
+    """Set this process up as one of SGLang's schedulers would be. Returns its ServerArgs."""
+    load_plugins()
+    install_hooks(HOOKS)
+    rendezvous.keep_local(meeting_place)
+    # One rank's GPU may hold another worker too. The budget has allowed for that, and the pool's size is checked.
+    envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.set(False)
+    server_args = process.resolve_flags(flags)
+    # Our CPU platform turns the overlap loop off for a plain server. A worker runs what it would on a GPU.
+    settle(server_args, disable_overlap_schedule=flags.get("disable_overlap_schedule", False))
+    process.enter(server_args, log_prefix, rank, 0 if flags["device"] == "cpu" else rank)  # it sees only its own GPUs
+    return server_args
+
+
 def load_runner(
     flags: dict[str, Any],
     log_prefix: str = "",
@@ -44,17 +60,7 @@ def load_runner(
     before_graphs: Callable[[Any], None] = lambda runner: None,
 ) -> Any:
     """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
-    load_plugins()
-    install_hooks(HOOKS)
-    rendezvous.keep_local(meeting_place)
-    # One rank's GPU may hold another worker too. The budget has allowed for that, and the pool's size is checked.
-    envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.set(False)
-    server_args = NebulaServerArgs(**flags)
-    server_args.resolve_once()
-    configure_logger(server_args, prefix=log_prefix)
-    suppress_other_loggers()
-    gpu_id = 0 if flags["device"] == "cpu" else rank  # a worker sees only its own GPUs
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=gpu_id))
+    server_args = _enter_sglang(flags, log_prefix, rank, meeting_place)
     config = ModelConfig.from_server_args(server_args)
     bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=0)
     bootstrap.init_layer_runtime(model_config=config)
@@ -66,7 +72,7 @@ def load_runner(
     runner = ModelRunner(
         model_config=config,
         mem_fraction_static=flags["mem_fraction_static"],
-        gpu_id=gpu_id,
+        gpu_id=get_device().gpu_id,
         nccl_port=0,
         server_args=server_args,
     )
@@ -89,12 +95,47 @@ def load_plan(
     """`size_flag` is how the user sets the size of its pool."""
     setproctitle.setproctitle(f"sglang::nebula_{name}")
     runner = load_runner(plan.server_args, f" {name}", rank, meeting_place, before_graphs)
+    _check_pool(runner, plan, name, size_flag)
+    return runner
+
+
+def load_scheduler(
+    plan: StagePlan,
+    name: str,
+    size_flag: str,
+    rank: int,
+    meeting_place: int | None,
+    before_graphs: Callable[[Any], None],
+) -> scheduler.TargetScheduler:
+    """As `load_plan`, but with SGLang's Scheduler around the runner."""
+    setproctitle.setproctitle(f"sglang::nebula_{name}")
+    install_hooks(scheduler.HOOKS | (slots.HOOKS if plan.server_args["device"] == "cpu" else {}))
+    server_args = _enter_sglang(_with_own_event_ports(plan.server_args, name), f" {name}", rank, meeting_place)
+    loaded = scheduler.TargetScheduler(server_args, before_graphs)
+    _check_pool(loaded.runner, plan, name, size_flag)
+    return loaded
+
+
+def worker_name(plan: StagePlan, worker_id: str, rank: int) -> str:
+    return f"{worker_id} TP{rank}" if plan.ranks > 1 else worker_id
+
+
+def _with_own_event_ports(flags: dict[str, Any], name: str) -> dict[str, Any]:
+    """Each target publishes its cache's events, at a port as far past the given one as its number, like a DP rank."""
+    if not flags.get("kv_events_config"):
+        return flags
+    config, number = KVEventsConfig.from_cli(flags["kv_events_config"]), int(re.sub(r"\D", "", name.split()[0]) or 0)
+    for field in ("endpoint", "replay_endpoint"):
+        setattr(config, field, ZmqEventPublisher.offset_endpoint_port(getattr(config, field), number))
+    return flags | {"kv_events_config": config.model_dump_json()}
+
+
+def _check_pool(runner: Any, plan: StagePlan, name: str, size_flag: str) -> None:
     if runner.max_total_num_tokens < plan.pool_tokens:
         raise LaunchError(
             f"too little memory: {name} has room for {runner.max_total_num_tokens} tokens of KV, not "
             f"{plan.pool_tokens}; lower {size_flag}"
         )
-    return runner
 
 
 def add_user_hooks(runner: Any) -> None:

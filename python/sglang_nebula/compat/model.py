@@ -28,6 +28,8 @@ class SrtModel:
         self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
         self.device: torch.device = self.slot_table.device
         self.vocab_size: int = runner.model_config.vocab_size
+        self.context_length: int = runner.model_config.context_len
+        self.page_size: int = runner.page_size
         self.decode_rows: int = runner.max_running_requests
         self.verify_width = depth + 1
         self.used_graph = False  # in the latest pass

@@ -61,6 +61,11 @@ def new_stream(device: torch.device) -> Stream:
     return CudaStream(torch.cuda.Stream(device)) if device.type == "cuda" else InlineStream()
 
 
+def as_stream(stream: object) -> Stream:
+    """From one of torch's, for a CPU or a GPU."""
+    return CudaStream(stream) if isinstance(stream, torch.cuda.Stream) else InlineStream()
+
+
 def current_stream(device: torch.device) -> Stream:
     return CudaStream(torch.cuda.current_stream(device)) if device.type == "cuda" else InlineStream()
 

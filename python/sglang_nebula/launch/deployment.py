@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.stage import Stage
 
@@ -43,6 +43,8 @@ def on_gpus(stage: Stage, names: Sequence[str], environment: dict[str, str]) -> 
 class Service:
     """A further HTTP server, whose requests another stage than the targets answers."""
 
+    name: str  # of its process
+    function: str  # that its process runs, as `module:name`
     server_args: dict[str, Any]
     max_running_requests: int  # of the deployment's
 
@@ -62,6 +64,7 @@ class Predictor:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    function: str = "sglang_nebula.router.main:run_router"  # that the central process runs
     policy: Policy
     limits: Limits
     stages: dict[Stage, StagePlan]
@@ -74,6 +77,11 @@ class Deployment:
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
     adapter: Path | None = None
     predictor: Predictor | None = None
+
+    def running_limit(self, stage: Stage) -> int:
+        """For the requests that this stage's model answers."""
+        limits = {each: service.max_running_requests for each, service in self.services.items()}
+        return limits.get(stage, self.max_running_requests - sum(limits.values()))
 
     def arena_pages(self, stage: Stage) -> int:
         return self.arena_tokens + self.stages[stage].spare_pages

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from sglang.srt import platforms
 
 from sglang_nebula.cluster.budget import Placement
-from sglang_nebula.compat.cpu.platform import CpuPlatform
+from sglang_nebula.compat.machine import device_type
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import WorkerPlan, on_gpus
 from sglang_nebula.protocol.stage import Stage
@@ -24,8 +23,8 @@ def visible_gpus() -> list[str]:
 
 def checked_gpus(args: Any) -> list[str]:
     """Those that workers could use: none on a CPU."""
-    on_cpu = isinstance(platforms.current_platform, CpuPlatform)
-    if args.device != ("cpu" if on_cpu else "cuda") or not (on_cpu or platforms.current_platform.is_cuda()):
+    on_cpu = device_type() == "cpu"
+    if args.device != device_type():
         raise LaunchError(
             f"--device {args.device} is not supported with --spec-mode here: it needs an NVIDIA GPU, or a machine "
             "with no accelerator visible"

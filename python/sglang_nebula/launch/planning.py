@@ -4,14 +4,14 @@ import logging
 import math
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import resolving_view
-
 from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint
-from sglang_nebula.compat.algorithm import algorithm_flags
+from sglang_nebula.compat.configs import check_tokenizers, footprint, load_config
+from sglang_nebula.compat.flags import resolved
+from sglang_nebula.draft import lookup
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.dma import CHUNK_BYTES
-from sglang_nebula.launch import draft_port, ray_cluster
-from sglang_nebula.launch.deployment import Deployment, DraftService, StagePlan, WorkerPlan
+from sglang_nebula.launch import ray_cluster
+from sglang_nebula.launch.deployment import Deployment, StagePlan, WorkerPlan
 from sglang_nebula.launch.devices import (
     checked_gpus,
     gpu_reserve,
@@ -20,16 +20,13 @@ from sglang_nebula.launch.devices import (
     plan_workers,
 )
 from sglang_nebula.launch.heads import plan_predictor
-from sglang_nebula.launch.models import check_tokenizers, footprint, load_config
-from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
+from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, scheduler_flags, settle_budget
 from sglang_nebula.launch.supported import given_flags
 from sglang_nebula.policy.costs import Profile
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy, headroom
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, Policy, headroom
 from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.worker import lookup
-from sglang_nebula.worker.drafter import USUAL_LAG
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +34,17 @@ logger = logging.getLogger(__name__)
 _MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
 
 
-def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> Deployment:
-    """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers."""
-    args, given = resolving_view(server_args), given_flags(server_args)
+def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other_processes: int = 0) -> Deployment:
+    """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers.
+
+    Host memory is set aside for `other_processes` too.
+    """
+    args, given = resolved(server_args), given_flags(server_args)
     visible = checked_gpus(args)
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
     modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
     flags = {stage: model_flags(stage, args, given) for stage in modelled}
-    flags[Stage.TARGET] |= algorithm_flags(depth)
+    flags[Stage.TARGET] |= scheduler_flags(args, given, depth)
     rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
     if "use_ray" in given:
         paths = {stage: flags[stage]["model_path"] for stage in modelled}
@@ -64,7 +64,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
     profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
     host_bytes = host_room(args, given)
-    host_bytes -= (lookups + draft_port.NUM_PROCESSES * bool(args.nebula_draft_port)) * PROCESS_BYTES
+    host_bytes -= (lookups + other_processes) * PROCESS_BYTES
     host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
     budget = settle_budget(
         given, placements, footprints, host_bytes, rooms, given.get("max_total_tokens"), ray.gpu_names if ray else ()
@@ -73,8 +73,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
         raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
 
     # SGLang allows one request for every two tokens at most.
-    own_running = min(args.nebula_draft_running_requests, budget.arena_tokens // 4) if args.nebula_draft_port else 0
-    max_running = min((args.max_running_requests or MAX_RUNNING_REQUESTS) + own_running, budget.arena_tokens // 2)
+    max_running = min(args.max_running_requests or MAX_RUNNING_REQUESTS, budget.arena_tokens // 2)
     context = configs[Stage.TARGET].context_len
     stages = {
         stage: _plan_stage(
@@ -94,12 +93,6 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     if lookups:
         stages[Stage.DRAFT] = _plan_lookup(args, stages[Stage.TARGET], len(workers), max_running)
         workers += [WorkerPlan(stage=Stage.DRAFT, devices=(), environment={"CUDA_VISIBLE_DEVICES": ""})] * lookups
-    service = None
-    if args.nebula_draft_port:
-        # SGLang's scheduler applies the target's limit to every request.
-        longest = min(*(plan.max_length for plan in stages.values()), budget.arena_tokens)
-        front, config = draft_port.plan_front(args, given, flags[Stage.DRAFT], longest), configs[Stage.DRAFT]
-        service = DraftService(front, config.vocab_size, config.hf_eos_token_id, longest, own_running)
     if args.nebula_draft_prompt_tokens and args.nebula_draft_prompt_tokens + depth >= stages[Stage.DRAFT].max_length:
         raise LaunchError(
             f"--nebula-draft-prompt-tokens must leave room for output in the {stages[Stage.DRAFT].max_length} tokens "
@@ -110,19 +103,20 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
     )
     if args.nebula_overlap == "on" and (shared := drafting & verifying):
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
-    adaptive = args.nebula_depth == "adaptive"
+    adaptive, restore_full = args.nebula_depth == "adaptive", args.nebula_kv_restore == "full"
     return Deployment(
         policy=Policy(
             depth=depth,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=args.nebula_overlap,
-            draft_priority=args.nebula_draft_priority if service else None,
             draft_context=stages[Stage.DRAFT].max_length,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
             length_aware=args.nebula_length_aware == "on",
-            restore_full=args.nebula_kv_restore == "full",
+            lease_rounds=args.nebula_lease_rounds or (1 if restore_full else None),
+            restore_full=restore_full,
+            plain_batch_limit=args.nebula_target_batch,
         ),
         limits=limits(args),
         stages=stages,
@@ -131,16 +125,25 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int]) -> De
         arena_tokens=budget.arena_tokens,
         max_running_requests=max_running,
         target_vocab_size=configs[Stage.TARGET].vocab_size,
-        draft_service=service,
+        services={},
         ray=ray.plan if ray else None,
         predictor=plan_predictor(args, configs[Stage.TARGET], None),
     )
+
+
+def longest_request(flags: dict[str, Any], pool_tokens: int, depth: int, size_flag: str) -> int:
+    """That a pool holds, with room for the rounds in flight and for rounding to pages."""
+    spare = max(headroom(depth), 2 * flags["page_size"])
+    if pool_tokens < (least := max(MIN_TOKENS, 2 * spare)):
+        raise LaunchError(f"{size_flag} must be at least {least} in whole pages, not {pool_tokens}")
+    return int(min(flags["context_length"], pool_tokens - spare))
 
 
 def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: int) -> StagePlan:
     """Its pool only limits the tokens that it keeps, so it has room for all that the targets hold."""
     pages = -(-target.pool_tokens * num_targets // lookup.PAGE_SIZE) + max_running
     return StagePlan(
+        function="sglang_nebula.draft.lookup:run",
         server_args={},
         ranks=1,
         weight_bytes=0,
@@ -191,9 +194,7 @@ def _plan_stage(
 ) -> StagePlan:
     page_size = flags.setdefault("page_size", 1)
     pool_tokens -= pool_tokens % page_size
-    least = max(MIN_TOKENS, 2 * headroom(args.speculative_num_steps))
-    if pool_tokens < least:
-        raise LaunchError(f"--nebula-{stage}-kv-tokens must be at least {least} in whole pages, not {pool_tokens}")
+    max_length = longest_request(flags, pool_tokens, args.speculative_num_steps, f"--nebula-{stage}-kv-tokens")
     # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
     width = args.speculative_num_steps + 1
     rows_per_request = USUAL_LAG if stage is Stage.DRAFT else width
@@ -202,7 +203,7 @@ def _plan_stage(
     if (batch_limit or 0) > fitting:
         raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
     max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
-    if args.nebula_kv_restore == "full":
+    if args.nebula_kv_restore == "full" or args.nebula_lease_rounds:
         rows_per_request = width  # a restored draft lacks its whole last verdict
     pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
     sizes = {
@@ -214,13 +215,14 @@ def _plan_stage(
         "mem_fraction_static": 0.99,
     }
     return StagePlan(
+        function=f"sglang_nebula.{stage}.main:run",
         server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
         ranks=sizes_in_bytes.ranks,
         weight_bytes=sizes_in_bytes.weight_bytes,
         token_bytes=sizes_in_bytes.token_bytes,
         pool_tokens=pool_tokens,
         spare_pages=min(max(CHUNK_BYTES // sizes_in_bytes.token_bytes, 1), pool_tokens),
-        max_length=min(flags["context_length"], pool_tokens - headroom(args.speculative_num_steps)),
+        max_length=max_length,
         max_batch=max_batch,
         batch_limit=batch_limit,
         costs=costs,

@@ -10,16 +10,15 @@ from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.arg_groups.overrides import resolving_view
-from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cluster.processes import spawn, stop
-from sglang_nebula.compat.flags import NebulaServerArgs
+from sglang_nebula.compat.configs import count_parameters, footprint, load_config
+from sglang_nebula.compat.flags import resolved
+from sglang_nebula.compat.process import resolve_flags
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.arena import create_arena
-from sglang_nebula.launch.deployment import Deployment, WorkerPlan
+from sglang_nebula.launch.deployment import Assignment, Deployment, WorkerPlan
 from sglang_nebula.launch.devices import gpu_room
-from sglang_nebula.launch.models import count_parameters, footprint, load_config
 from sglang_nebula.profiles.estimate import Shape
 from sglang_nebula.profiles.format import FORMAT, VERSION, ModelProfile, PairProfile
 from sglang_nebula.profiles.scaling import timings
@@ -37,10 +36,8 @@ def read_shape(flags: dict[str, Any]) -> Shape:
 
 def measure_pair(flags: dict[str, Any]) -> PairProfile:
     """Time each model alone, as a worker of a server with one drafter and one target would run it."""
-    load_plugins()
-    server_args = NebulaServerArgs(**flags, spec_mode="nebula", nebula_draft_workers=1, nebula_target_workers=1)
-    server_args.resolve_once()
-    args, deployment = resolving_view(server_args), server_args._deployment
+    server_args = resolve_flags(flags | {"spec_mode": "nebula", "nebula_draft_workers": 1, "nebula_target_workers": 1})
+    args, deployment = resolved(server_args), server_args._deployment
     on_cpu = args.device == "cpu"
 
     models = {}
@@ -83,8 +80,8 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
 def _measure(deployment: Deployment, worker: WorkerPlan) -> Measurement:
     with tempfile.TemporaryFile() as result, _arena(deployment, worker.stage) as arena:
         process = spawn(
-            "sglang_nebula.srt.runner.main:measure_worker",
-            (deployment, worker.stage),
+            f"sglang_nebula.{worker.stage}.main:measure",
+            Assignment(deployment, worker, None),
             os.environ | worker.environment,
             [arena, result.fileno()],
         )

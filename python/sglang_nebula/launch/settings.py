@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sglang.srt.utils.common import get_free_cpu_memory
-
 from sglang_nebula.cluster.budget import (
     Budget,
     BudgetError,
@@ -13,16 +11,32 @@ from sglang_nebula.cluster.budget import (
     Placement,
     split_memory,
 )
+from sglang_nebula.compat.algorithm import algorithm_flags
 from sglang_nebula.compat.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS
-from sglang_nebula.policy.router.supervisor import Limits
+from sglang_nebula.compat.machine import free_host_bytes
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.supported import flag_group
+from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.protocol.stage import Stage
 
 # Those whose verify pass takes a plain causal chain. The first replaces an unsupported default.
 _GPU_BACKENDS = ("flashinfer", "fa3", "triton")
 _WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "enable_p2p_check", "random_seed", "forward_hooks"}
 _DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
+# What a worker's own Scheduler reads, beyond the groups "schedule" and "memory". No API key is among them.
+_SCHEDULER_FLAGS = (
+    *("tokenizer_path", "tokenizer_mode", "tokenizer_backend", "skip_tokenizer_init", "served_model_name"),
+    *("stream_interval", "weight_version", "reasoning_parser", "enable_strict_thinking", "strip_thinking_cache"),
+    *(f"constrained_json_{name}" for name in ("whitespace_pattern", "disable_any_whitespace", "max_whitespace_cnt")),
+    *("decode_log_interval", "enable_request_time_stats_logging", "kv_events_config", "stat_loggers"),
+    *("enable_metrics", "enable_metrics_for_all_schedulers", "extra_metric_labels"),
+    *("enable_trace", "otlp_traces_endpoint", "otlp_service_name", "trace_modules"),
+)
+# The router applies these, or the budget does. A worker's radix cache is how restored KV reaches a prefill.
+_NOT_FOR_A_SCHEDULER = (
+    *("max_queued_requests", "max_running_requests", "max_total_tokens", "mem_fraction_static"),
+    *("abort_on_priority_when_disabled", "disable_radix_cache", "enable_mixed_chunk"),
+)
 
 
 def prefill_chunk(args: Any) -> int:
@@ -66,6 +80,21 @@ def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any
     return flags
 
 
+def scheduler_flags(args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
+    """The further flags of a worker that answers requests, and so is one of SGLang's Schedulers."""
+    flags = {
+        name: value
+        for name, value in given.items()
+        if flag_group(name) in ("schedule", "memory") and name not in _NOT_FOR_A_SCHEDULER
+    }
+    flags |= {name: getattr(args, name) for name in _SCHEDULER_FLAGS}
+    if "use_ray" in given and os.path.exists(args.tokenizer_path):
+        flags["tokenizer_path"] = os.path.abspath(args.tokenizer_path)
+    if args.enable_priority_scheduling:
+        flags["disable_priority_preemption"] = True  # the router preempts
+    return flags | algorithm_flags(depth) | {"disable_overlap_schedule": "disable_overlap_schedule" in given}
+
+
 def limits(args: Any) -> Limits:
     return Limits(
         silence_s=args.nebula_heartbeat_timeout,
@@ -76,7 +105,7 @@ def limits(args: Any) -> Limits:
 
 
 def host_room(args: Any, given: dict[str, Any]) -> int:
-    return int(get_free_cpu_memory() * (given.get("mem_fraction_static", 0.9) if args.device == "cpu" else 0.9))
+    return int(free_host_bytes() * (given.get("mem_fraction_static", 0.9) if args.device == "cpu" else 0.9))
 
 
 def settle_budget(

@@ -59,7 +59,6 @@ _REFUSED = {
     "delete_ckpt_after_loading",
     "checkpoint_engine_wait_weights_before_ready",
     "remote_instance_weight_loader_start_seed_via_transfer_engine",
-    "tokenizer_worker_num",
     "grpc_mode",
     "smg_grpc_mode",
     "grpc_port",
@@ -87,7 +86,7 @@ _NEED_A_DRAFT_MODEL = (
 _NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
 _OF_A_PIPELINE = ("pp_size", "spexis_")
 # A pipeline has one target and no drafter, and its pages are single tokens.
-_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size")
+_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size", "tokenizer_worker_num")
 _OF_BOTH = (
     "nebula_target_devices",
     "nebula_target_batch",
@@ -135,6 +134,8 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
     if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
         raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
+    if server_args.tokenizer_worker_num > 1 and (server_args.api_key or server_args.admin_api_key):
+        raise LaunchError("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
         raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")

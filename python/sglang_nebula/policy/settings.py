@@ -8,6 +8,7 @@ from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
 DRAFT_PRIORITY = 10
+USUAL_LAG = 2  # after a fully accepted round, a drafter lacks its last proposal and the target's own token
 MAX_RUNNING_REQUESTS = 1024  # by default, for each model that has clients
 
 

@@ -27,6 +27,8 @@ class Counters(Struct, array_like=True):
     dropped_proposals: int = 0  # drafted, but not worth verifying
     delayed_requests: int = 0  # that length-aware admission kept waiting
     retracted_tokens: int = 0  # of KV, given up for lack of room
+    prompt_tokens: int = 0  # of prefills
+    cached_tokens: int = 0  # those of them that were not computed
     # Of a pipeline.
     steps: int = 0
     step_rows: int = 0  # other than of prefills, void ones included

@@ -26,8 +26,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_new_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()  # forbidden until `min_new_tokens` are out
     logprobs: LogprobQuery | None = None
-    is_own: bool = False  # a drafter's tokens are its answer, not proposals
     skipped: int = 0  # tokens of the prompt that this worker is not told, which still count for positions
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.frequency_penalty != 0 or self.presence_penalty != 0 or self.repetition_penalty != 1
 
 
 class Logprobs(Struct, array_like=True):

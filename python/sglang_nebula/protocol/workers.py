@@ -29,7 +29,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     token_limit: int = 1 << 31  # in one verification, so that a batch of shallow rounds can be larger
     devices: tuple[str, ...] = ()  # workers that have one in common take turns
     endpoint: Endpoint | None = None  # at which a drafter takes asks
-    details: bytes = b""  # SGLang's description of a scheduler, in JSON
+    details: bytes = b""  # of a worker that answers requests: SGLang's description of its model, in JSON
 
 
 class Configure(Struct, array_like=True, tag=True):
@@ -39,6 +39,7 @@ class Configure(Struct, array_like=True, tag=True):
     relay: Endpoint | None
     paused: bool
     batch_cap: int | None  # after large batches have crashed workers of its stage
+    weight_version: str | None = None  # the label that replies carry, if a client has changed it
 
 
 class Flush(Struct, array_like=True, tag=True):

@@ -9,15 +9,11 @@ from typing import Any
 from sglang_nebula.errors import UnsupportedError
 from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.policy.timeline import activities, trace_events
+from sglang_nebula.protocol.calls import PREFIX, error_body
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.router.fleet import Fleet
 
-PREFIX = "nebula_"
 Reply = tuple[HTTPStatus, object]
-
-
-def error_body(message: str) -> object:
-    return {"error": {"message": message}}
 
 
 class Admin:

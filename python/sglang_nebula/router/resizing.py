@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from sglang.srt.utils.common import get_free_cpu_memory
-
 from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES, SHARED_GPU_BYTES
+from sglang_nebula.compat.machine import free_host_bytes
 from sglang_nebula.launch.deployment import Deployment, WorkerPlan, on_gpus
 from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.protocol.stage import Stage
@@ -18,7 +17,7 @@ def plan_new_worker(
         raise ResizeError('with --use-ray, Ray chooses the "device"')
     if gpu is not None and gpu >= len(deployment.gpus):
         raise ResizeError(f"there is no GPU {gpu}: {len(deployment.gpus)} are visible")
-    needed, free = sum(_host_bytes(deployment, each) for each in (stage, *loading)), get_free_cpu_memory()
+    needed, free = sum(_host_bytes(deployment, each) for each in (stage, *loading)), free_host_bytes()
     if needed > free and not (deployment.ray and deployment.ray.address):
         raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
 

@@ -61,7 +61,7 @@ class SamplingRows:
         for row, each in new.items():
             self._describe(row, each)
 
-        seen = {row: tokens for row, each, tokens in zip(rows, params, outputs, strict=True) if _has_penalties(each)}
+        seen = {row: tokens for row, each, tokens in zip(rows, params, outputs, strict=True) if each.has_penalties}
         biases = {row: self._known_biases(each) for row, each in new.items() if each.logit_bias}
         stops = {row: each.stop_tokens for row, each in new.items() if each.min_new_tokens and each.stop_tokens}
         count_slots, bias_slots = self._counts.take(seen), self._biases.take(biases)
@@ -197,15 +197,11 @@ class SamplingRows:
         self._counts.table.view(-1).index_add_(0, cells, torch.ones_like(cells, dtype=torch.float32))
 
 
-def _has_penalties(params: Sampling) -> bool:
-    return params.frequency_penalty != 0 or params.presence_penalty != 0 or params.repetition_penalty != 1
-
-
 def _is_plain(params: Sampling) -> bool:
     return not (
         params.temperature
         or params.logit_bias
         or params.min_new_tokens
         or params.logprobs is not None
-        or _has_penalties(params)
+        or params.has_penalties
     )

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from sglang_nebula.cluster.budget import MIN_TOKENS
+from sglang_nebula.compat.configs import footprint, load_config
+from sglang_nebula.compat.launcher import refuse_variables
 from sglang_nebula.errors import LaunchError, as_launch_error
 from sglang_nebula.heads.format import WEIGHTS, AdapterShape
 from sglang_nebula.launch.deployment import Deployment, StagePlan
 from sglang_nebula.launch.devices import checked_gpus, gpu_room, place_workers, plan_workers
 from sglang_nebula.launch.heads import plan_adapter, plan_predictor
-from sglang_nebula.launch.models import footprint, load_config
 from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
 from sglang_nebula.launch.supported import given_flags
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
@@ -21,6 +22,7 @@ _FIXED_FLAGS = {"page_size": 1, "disable_overlap_schedule": True}  # SGLang has 
 
 
 def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
+    refuse_variables(("SGLANG_ENABLE_WEIGHT_LOADER_V2",), "spexis")  # it leaves a last stage's tied head unloaded
     args, given = resolved_flags(server_args), given_flags(server_args)
     visible, ranks = checked_gpus(args), {TARGET: stages * tp_size}
     flags = model_flags(TARGET, args, given)
@@ -72,6 +74,7 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
         costs=None,
     )
     return Deployment(
+        function="sglang_nebula.spexis.compat.main:run_coordinator",
         policy=Policy(
             depth=stages - 1,
             stages=stages,

@@ -73,7 +73,8 @@ class Mailbox:
             self.send(address, message)
 
     def _listen(self, spec: Ready, host: str | None) -> Ready:
-        self._targets = listener = Listener(Asks)
+        listener: Listener[Asks] = Listener(Asks)
+        self._targets = listener
         self._poller.register(listener.socket, zmq.POLLIN)
         scheme, place = self._address.endpoint.split("://")
         if scheme == "tcp":

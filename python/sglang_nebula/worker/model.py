@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.policy.worker.slots import Row
 
 
@@ -21,11 +22,18 @@ class Model(Protocol):
 
     device: torch.device
     vocab_size: int
+    context_length: int
+    page_size: int
     decode_rows: int  # the most tokens that `decode` takes
     verify_width: int  # SGLang's GPU backends and graphs know only one
 
     def map_slots(self, rows: list[Row]) -> None:
         """Bring the device's table up to date with rows whose slots are kept on the host."""
+
+    def slots(self, rows: list[int], starts: list[int], widths: list[int]) -> torch.Tensor:
+        """Of these positions, as the device's table has them at this point of the current stream."""
+
+    def kv_planes(self) -> KVPlanes: ...
 
     def extend(self, segments: Segments) -> torch.Tensor:
         """`[segments, vocab]` after each one's last token."""

@@ -23,7 +23,8 @@ class QueueLimits:
 
 class Admission:
     def __init__(self, limits: QueueLimits) -> None:
-        self.queued: set[Request] = set()
+        self.queued: dict[Request, int] = {}  # with its tokens
+        self.num_queued_tokens = 0
         self.running: dict[Request, None] = {}  # the oldest first
         self._limits = limits
         self._heap: list[tuple[int, float, int, Request]] = []  # it keeps removed requests until they surface
@@ -34,7 +35,8 @@ class Admission:
         return len(self.running) >= self._limits.running
 
     def push(self, request: Request) -> None:
-        self.queued.add(request)
+        self.queued[request] = len(request.tokens)
+        self.num_queued_tokens += len(request.tokens)
         heapq.heappush(self._heap, (request.rank, request.order, request.id, request))
 
     def first(self) -> Request | None:
@@ -43,13 +45,13 @@ class Admission:
         return self._heap[0][3] if self._heap else None
 
     def admit(self, request: Request) -> None:
-        self.queued.remove(request)
+        self.num_queued_tokens -= self.queued.pop(request)
         self.first()
         self.running[request] = None
         self._ranks[request.rank] += 1
 
     def remove(self, request: Request) -> None:
-        self.queued.discard(request)
+        self.num_queued_tokens -= self.queued.pop(request, 0)
         if request in self.running:
             del self.running[request]
             self._ranks[request.rank] -= 1

@@ -83,7 +83,7 @@ class Pool:
             # First workers leave requests to the peers that hold their KV, and then they take the rest.
             for leaves_to_peers in (False,) if self._policy.restore_full else (True, False):
                 places = self._places_in_batch(now, num_requests) if self.lease_rounds == 1 else self._places_in_share()
-                peers = {member.name: member.free_at for member in places} if leaves_to_peers else {}
+                peers = {member.name: self._free_at(member) for member in places} if leaves_to_peers else {}
                 for member, limit in places.items():
                     peers.pop(member.name, None)
                     if group := select(member, self._window(_WINDOW * limit), limit, peers, self._policy, now):
@@ -95,6 +95,10 @@ class Pool:
                         yield member, group
                     if not self:
                         return
+
+    def _free_at(self, member: Member) -> float:
+        """Beside a lease of many rounds, the wait for one batch does not count."""
+        return member.free_at if self.lease_rounds == 1 else 0.0
 
     def _window(self, size: int) -> Iterator[Candidate]:
         """Those that are ready by age, then the others by when they will be."""

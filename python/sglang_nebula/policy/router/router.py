@@ -36,6 +36,7 @@ class Router:
         self.caches = {stage: HostCache(arena_tokens) for stage in Stage}
         self.is_paused = False
         self._relay = relay
+        self._weight_version: str | None = None
         self._outbox = outbox = RouterOutbox()
         self._leases = leases = LeaseTable(policy, outbox, self.counters)
 
@@ -94,6 +95,9 @@ class Router:
 
     def resume(self) -> None:
         self.is_paused, self._is_reconfigured = False, True
+
+    def relabel(self, weight_version: str) -> None:
+        self._weight_version, self._is_reconfigured = weight_version, True
 
     def flush(self) -> None:
         """Drop all cached KV. No lease may be out."""
@@ -201,7 +205,8 @@ class Router:
         for pool in self.pools:
             pool.batch_cap = self._throttles[pool.stage].limit
         for name, ((pool, _), *_) in self._workers.items():
-            self._outbox.first.append((name, Configure(ready, self._relay, self.is_paused, pool.batch_cap)))
+            message = Configure(ready, self._relay, self.is_paused, pool.batch_cap, self._weight_version)
+            self._outbox.first.append((name, message))
 
     def _progressed(self, progress: Progress, now: float) -> None:
         leases = self._leases

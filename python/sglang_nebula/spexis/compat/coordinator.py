@@ -20,6 +20,7 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cache, release_kv_cache
 
 from sglang_nebula.compat.admission import gated
+from sglang_nebula.compat.front_end import RouteCalls
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.router.admin import Admin
 from sglang_nebula.router.metrics import Metrics
@@ -66,6 +67,7 @@ class Coordinator(BoundedScheduler):
             self.spec_algorithm,
         )
         self.max_prefill_tokens = self.pipeline.policy.prefill_chunk
+        self._routes = RouteCalls(port_args)
         self._admin = Admin(fleet, self._describe)
         metrics = Metrics({"model_name": self.server_args.served_model_name}) if server_args.enable_metrics else None
         self._monitor = Monitor(self._describe, metrics, time.monotonic())
@@ -98,13 +100,15 @@ class Coordinator(BoundedScheduler):
 
     def event_loop_normal(self) -> None:
         poller = zmq.Poller()
-        for socket in (self.fleet.hub.socket, self.ipc_channels.recv_from_tokenizer, self.ipc_channels.recv_from_rpc):
+        inputs = self.ipc_channels.recv_from_tokenizer, self.ipc_channels.recv_from_rpc, self._routes.socket
+        for socket in (self.fleet.hub.socket, *inputs):
             poller.register(socket, zmq.POLLIN)
         while not self.gracefully_exit:
             poller.poll(math.ceil(self._longest_sleep_s() * 1e3))
             self._read_reports()
             self._plan()
             self.ingest_requests()
+            self._routes.answer(self._admin.answer)
             if not self._engine_paused:
                 self._admit()
             self._plan()

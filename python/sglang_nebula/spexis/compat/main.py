@@ -1,5 +1,6 @@
 """The coordinator's process."""
 
+from collections.abc import Mapping
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -10,6 +11,7 @@ from sglang.srt.managers import scheduler
 
 from sglang_nebula.compat import rendezvous
 from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.protocol.stage import TARGET, Stage
 from sglang_nebula.spexis.compat.coordinator import Coordinator
 from sglang_nebula.spexis.fleet import PipelineFleet
 
@@ -28,7 +30,7 @@ HOOKS = {
 
 def run_coordinator(
     server_args: Any,
-    port_args: Any,
+    port_args: Mapping[Stage, Any],
     environment: dict[str, str],
     directory: str,
     lease: Connection,
@@ -44,7 +46,7 @@ def run_coordinator(
         rendezvous.keep_local()
         torch.set_num_threads(1)
         scheduler.Scheduler = partial(Coordinator, fleet=fleet)
-        scheduler.run_scheduler_process(server_args, port_args, 0, 0, 0, None, ready)
+        scheduler.run_scheduler_process(server_args, port_args[TARGET], 0, 0, 0, None, ready)
     finally:
         fleet.stop()
         lease.close()

@@ -1,4 +1,4 @@
-"""Our HTTP routes. They ask the coordinator, over the socket that SGLang keeps for calls to its scheduler."""
+"""Our HTTP routes. They ask the router."""
 
 import asyncio
 import json
@@ -17,8 +17,8 @@ from sglang.srt.managers.io_struct import RpcReqInput, async_sock_recv, async_so
 from sglang.srt.utils.auth import AuthLevel, auth_level
 
 from sglang_nebula.errors import UnsupportedError
+from sglang_nebula.protocol.calls import PREFIX, error_body
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.router.admin import PREFIX, error_body
 
 _TIMEOUT_S = 10.0
 
@@ -41,23 +41,22 @@ class _Caller:
         call = RpcReqInput(rid=str(next(self._ids)), method=PREFIX + method, parameters=parameters)
         try:
             async with asyncio.timeout(_TIMEOUT_S), self._lock:
-                # Not before a route is used: in a program that runs `sgl.Engine`, that binds the endpoint.
                 if self._socket is None:
                     self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
                     self._socket.linger = 0
-                    self._socket.bind(self._endpoint)
+                    self._socket.connect(self._endpoint)
                 await async_sock_send(self._socket, call)
                 while (reply := await async_sock_recv(self._socket)).rid != call.rid:
                     pass  # the answer to a call that timed out
         except TimeoutError:
-            message = f"the coordinator did not answer within {_TIMEOUT_S:g} s; it may yet act on this call"
+            message = f"the router did not answer within {_TIMEOUT_S:g} s; it may yet act on this call"
             return Response(json.dumps(error_body(message)), HTTPStatus.SERVICE_UNAVAILABLE, None, "application/json")
         status, body = reply.message.split(" ", 1)
         return Response(body, int(status), media_type="application/json")
 
 
-def add_routes(http_server: ModuleType, rpc_endpoint: str, author: Stage) -> None:
-    router, call = APIRouter(), _Caller(rpc_endpoint)
+def add_routes(http_server: ModuleType, endpoint: str, stage: Stage) -> None:
+    router, call = APIRouter(), _Caller(endpoint)
     for_admins = auth_level(AuthLevel.ADMIN_OPTIONAL)
 
     @router.get("/nebula/status")
@@ -81,7 +80,7 @@ def add_routes(http_server: ModuleType, rpc_endpoint: str, author: Stage) -> Non
 
     # SGLang takes any message from its scheduler as a sign of health, even a refusal for want of a worker.
     async def if_serving(check: Callable[[], Awaitable[Response]]) -> Response:
-        reply = await call("health", role=str(author))
+        reply = await call("health", role=str(stage))
         return await check() if reply.status_code == HTTPStatus.OK else reply
 
     @router.get("/health", include_in_schema=False)

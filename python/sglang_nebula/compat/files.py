@@ -27,11 +27,11 @@ def make_private(port_args: Any) -> tuple[str, Connection]:
     return directory, lease
 
 
-def beside(port_args: Any) -> Any:
-    """Sockets for the draft port, in the same directory. It reads the same load reports."""
+def beside(port_args: Any, label: str) -> Any:
+    """Sockets for a further HTTP server, in the same directory. It reads the same load reports."""
     twin = copy.copy(port_args)
     for name in _SOCKETS:
-        setattr(twin, f"{name}_ipc_name", getattr(port_args, f"{name}_ipc_name") + "-draft")
+        setattr(twin, f"{name}_ipc_name", getattr(port_args, f"{name}_ipc_name") + f"-{label}")
     return twin
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
+from sglang_nebula.compat.requests import SPECULATE_PARAM
 from sglang_nebula.errors import UnsupportedError
-from sglang_nebula.srt.coordinator.translation import SPECULATE_PARAM
 
 Hook = Callable[..., Any]
 
@@ -28,7 +28,7 @@ _REFUSED_FIELDS = (
     "multi_item_delimiter_indices",
     "token_indices_to_pool",
 )
-# These act on the scheduler's own model, and the coordinator has none.
+# These act on the model of one scheduler, and here there are many.
 _REFUSED_CALLS = (
     "open_session",
     "load_lora_adapter",

@@ -1,0 +1,176 @@
+"""SGLang's record of one request on a target, with our stop check and a way to go on from another worker's reply."""
+
+from concurrent.futures import Future
+from dataclasses import fields
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+import numpy as np
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, Req
+
+from sglang_nebula.compat.outputs import decode_other, encode_other
+from sglang_nebula.compat.requests import speculates
+from sglang_nebula.policy.forecast import Outlook
+from sglang_nebula.policy.worker.target_request import TargetRequest
+from sglang_nebula.protocol.leases import Abort, Resume
+from sglang_nebula.protocol.sampling import Logprobs
+from sglang_nebula.sampling.grammar import masks_along
+
+
+class Reply(Req):
+    request: TargetRequest
+    row = 0  # of the device's table of slots. SGLang forgets it at the end, before the last write-back.
+    ends_within = 0  # by the length predictor
+    was_delayed = False
+    # SGLang's own.
+    grammar: Any
+    finished_reason: Any
+    finished_len: int | None
+    spec_verify_ct: int
+    spec_num_correct_drafts: int
+    spec_num_cap_tokens: int
+
+    def take_up(self, request: TargetRequest, resume: Resume | None, processor: Any) -> None:
+        """`processor` is SGLang's SchedulerBatchResultProcessor."""
+        self.request, self._processor = request, processor
+        params = self.sampling_params
+        self._speculates = speculates(params)
+        self._stops_at_text = bool(params.stop_strs or params.stop_regex_strs)
+        if output := request.tokens[len(self.origin_input_ids) :]:
+            self.output_ids.extend(output)
+            processor._maybe_update_reasoning_tokens(self, list(output))
+            self.retracted_stain = True  # so that no later prefill counts its tokens as cached
+        if resume:
+            self._resume(resume)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finished_reason is not None
+
+    @property
+    def has_stopped_by_itself(self) -> bool:
+        return not isinstance(self.finished_reason, FINISH_ABORT | FINISH_LENGTH | None)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.grammar is not None
+
+    @property
+    def most_reusable_tokens(self) -> int:
+        """The rest must be computed, for their logits."""
+        return int(self._compute_max_prefix_len(self.seqlen))
+
+    def outlook(self, num_shared_tokens: int = 0) -> Outlook:
+        output = len(self.output_ids)
+        most_left = self.sampling_params.max_new_tokens - output
+        return Outlook(self.seqlen - num_shared_tokens, output, most_left, self.ends_within)
+
+    def masks(self, proposals: list[int]) -> list[bytes]:
+        return masks_along(self.grammar, proposals, self.vocab_size)
+
+    def catch_up_grammar(self) -> None:
+        """Once it has been compiled, for a reply that began elsewhere."""
+        if self.grammar is not None and self.output_ids:
+            self._processor._accept_grammar_tokens(self, list(self.output_ids))
+
+    def commit(self, run: list[int], num_proposals: int, logprobs: list[Logprobs] | None) -> None:
+        """Append a verdict's tokens as plain decoding would have, and cut `run` where the reply ends."""
+        accepted = len(run) - 1
+        if self._stops_at_text or self.grammar is not None:
+            self._append_singly(run)
+        else:
+            self.output_ids.extend(run)
+            self.update_finish_state(len(run))
+            if self.finished_len is not None:
+                del run[len(run) - len(self.output_ids) + self.finished_len :], self.output_ids[self.finished_len :]
+            self._processor._maybe_update_reasoning_tokens(self, run)
+        if logprobs:
+            self._add_logprobs(run, logprobs)
+        self.kv.kv_committed_len = len(self.origin_input_ids) + len(self.output_ids) - 1
+        if self._speculates:
+            if accepted >= len(run):  # proposals past a stop count as never made
+                accepted = num_proposals = len(run)
+            self.spec_verify_ct += 1
+            self.spec_num_correct_drafts += accepted
+            self.spec_num_cap_tokens += 1 + num_proposals
+            self.update_spec_correct_drafts_histogram(accepted)
+
+    def end(self, abort: Abort | None) -> None:
+        """With no `abort`, SGLang drops it without a word to the client."""
+        if isinstance(self.grammar, Future):
+            self.grammar.cancel()
+        status = HTTPStatus(abort.status) if abort and abort.status else None
+        self.finished_reason = FINISH_ABORT(abort and abort.message, status)
+        self.finished_output = abort is None
+
+    def hand_over(self) -> Resume:
+        counts = self.spec_verify_ct, self.spec_num_correct_drafts, self.spec_num_cap_tokens
+        resume = Resume(self.send_token_offset, self.cached_tokens, self.retraction_count, *counts)
+        resume.accepted_histogram = self.spec_correct_drafts_histogram
+        if self.return_logprob and self.send_token_offset < len(self.output_ids):
+            unsent = {
+                name: value[self.send_token_offset :] if name.startswith("output") else value
+                for name, value in self._logprob_lists().items()
+                if name.startswith("output") or not self.input_logprob_sent
+            }
+            resume.logprobs = msgspec.msgpack.encode(unsent, enc_hook=encode_other)
+        return resume
+
+    def _resume(self, resume: Resume) -> None:
+        self.cached_tokens = resume.cached_tokens if self.output_ids else 0
+        self.retraction_count, self.spec_correct_drafts_histogram = resume.retractions, resume.accepted_histogram
+        self.spec_verify_ct, self.spec_num_correct_drafts = resume.rounds, resume.accepted
+        self.spec_num_cap_tokens = resume.verified_tokens
+        if sent := resume.num_sent_tokens:
+            self.send_token_offset = self.send_output_token_logprobs_offset = sent
+            # The detokenizer has the end of the prompt too.
+            self.send_decode_id_offset = self.init_incremental_detokenize()[1] + sent
+            self.input_logprob_sent = True
+        if not self.return_logprob:
+            return
+        for name, value in self._logprob_lists().items():
+            if name.startswith("output"):
+                value.extend([None] * sent * self._records(name))
+        for name, value in (msgspec.msgpack.decode(resume.logprobs) if resume.logprobs else {}).items():
+            if name.startswith("output"):
+                getattr(self.logprob, name).extend(value)
+            else:
+                setattr(self.logprob, name, decode_other(np.ndarray, value) if name.endswith("_flat") else value)
+
+    def _records(self, name: str) -> bool:
+        """Whether this list of SGLang's grows with the output."""
+        if name.startswith("output_top"):
+            return bool(self.logprob.top_logprobs_num)
+        return not name.startswith("output_token_ids") or self.logprob.token_ids_logprob is not None
+
+    def _logprob_lists(self) -> dict[str, Any]:
+        values = {each.name: getattr(self.logprob, each.name) for each in fields(self.logprob)}
+        return {
+            name: value for name, value in values.items() if name.startswith(("input", "output")) and value is not None
+        }
+
+    def _append_singly(self, run: list[int]) -> None:
+        """SGLang's check of a whole run takes stop strings in the order of their list, not of the text."""
+        for count, token in enumerate(run, 1):
+            self.output_ids.append(token)
+            self._processor._maybe_update_reasoning_tokens(self, token)
+            self.update_finish_state()
+            if self.grammar is not None:
+                self._processor._accept_grammar_tokens(self, token)
+                self.grammar.finished = self.is_finished
+            if self.is_finished:
+                del run[count:]
+                return
+
+    def _add_logprobs(self, run: list[int], logprobs: list[Logprobs]) -> None:
+        lists = self.logprob
+        for token, each in zip(run, logprobs, strict=False):
+            lists.output_token_logprobs_val.append(each.value)
+            lists.output_token_logprobs_idx.append(token)
+            if lists.top_logprobs_num:
+                lists.output_top_logprobs_val.append(each.top_values)
+                lists.output_top_logprobs_idx.append(each.top_ids)
+            if lists.token_ids_logprob is not None:
+                lists.output_token_ids_logprobs_val.append(each.queried_values)
+                lists.output_token_ids_logprobs_idx.append(lists.token_ids_logprob)

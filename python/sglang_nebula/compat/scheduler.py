@@ -1,0 +1,399 @@
+"""SGLang's Scheduler as a target's engine.
+
+SGLang keeps its event loop, the prefill queue, chunked prefill, the radix cache, retraction, grammars, streaming and
+its metrics. Its loop asks the `Driver` what to run, in place of reading the tokenizer's socket.
+"""
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+import torch
+from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
+from sglang.srt.mem_cache.common import evict_from_tree_cache, release_kv_cache
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.observability.req_time_stats import set_time_batch
+from sglang.srt.runtime_context import get_observability
+
+from sglang_nebula.compat.admission import gated
+from sglang_nebula.compat.outputs import encode_outputs
+from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.requests import stop_tokens_of
+from sglang_nebula.compat.server_state import Details
+from sglang_nebula.kv.streams import Stream, as_stream
+from sglang_nebula.policy.worker.target_request import TargetRequest
+from sglang_nebula.protocol.leases import Abort, Lease
+from sglang_nebula.protocol.sampling import Logprobs
+
+
+class Prefill(NamedTuple):
+    replies: list[Reply]
+    unfinished: Reply | None  # the one whose prompt goes on in a later batch
+    ends: list[int]  # of each one's chunk
+    num_tokens: int
+    scores_prompts: bool
+
+
+class Driver(Protocol):
+    """What SGLang's loop calls. It may launch one batch before it has the last one committed."""
+
+    def step(self) -> bool:
+        """Returns whether it has planned a batch, with `plan_prefill` or `plan_rounds`."""
+
+    def verify(self) -> torch.Tensor:
+        """Launch the planned rounds, and return their verdicts."""
+
+    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Launch the planned prefill, which returns its logits, and return the verdicts."""
+
+    def commit(self, verdicts: list[list[int]]) -> None:
+        """Of the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
+
+    def validated(self, reply: Reply) -> None:
+        """Its grammar is ready, or it is finished because SGLang has refused it."""
+
+    def retracted(self, reply: Reply) -> None:
+        """It has lost its slots, which nothing has overwritten yet."""
+
+    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool: ...
+
+
+class _Unused:
+    """Stands in for the sampling state and the relays that SGLang carries from batch to batch. We keep our own."""
+
+    penalizer_orchestrator = SimpleNamespace(is_required=False)
+    spec_algo = SimpleNamespace(is_none=lambda: False)
+    dsa_topk_indices = None
+    has_watermark_candidates = False
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> "_Unused":
+        return self
+
+    filter_batch = merge_batch = copy_for_forward = _ignore
+    resolve_seq_lens_cpu = _resolve_spec_extras = publish = publish_load_stat = _ignore
+
+
+UNUSED = _Unused()
+HOOKS: dict[str, Callable[..., Any]] = {
+    "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": lambda *args: UNUSED,
+    # SGLang leaves a row this much room for slots that it takes ahead, but only where a page has several.
+    "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": lambda original: (
+        original() + get_alloc_reserve_per_decode()
+    ),
+    # The router watches over workers, and SGLang's watchdog would signal it to stop.
+    "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
+}
+
+
+class SpeculativeWorker:
+    """What SGLang runs a batch with."""
+
+    def __init__(self, target_worker: Any, driver: Driver, used_graph: Callable[[], bool]) -> None:
+        self.last_shared_read_runner = target_worker.model_runner
+        self._target_worker, self._driver, self._used_graph = target_worker, driver, used_graph
+
+    def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
+        result = GenerationBatchResult(next_draft_input=UNUSED)
+
+        def prefill() -> torch.Tensor:
+            output = self._target_worker.forward_batch_generation(batch, is_verify=True)  # and so without sampling
+            result.logits_output, result.can_run_cuda_graph = output.logits_output, output.can_run_cuda_graph
+            logits: torch.Tensor = output.logits_output.next_token_logits
+            return logits
+
+        if batch.forward_mode.is_extend():
+            result.next_token_ids = self._driver.sample(prefill)
+        else:
+            result.next_token_ids, result.can_run_cuda_graph = self._driver.verify(), self._used_graph()
+        return result
+
+
+class TargetScheduler(Scheduler):
+    running_batch: Any
+    last_batch: Any
+    chunked_req: Reply | None
+    waiting_queue: list[Reply]
+
+    def __init__(self, server_args: Any, before_graphs: Callable[[Any], None]) -> None:
+        self._before_graphs = before_graphs
+        self._outputs: list[tuple[list[str], bytes]] = []
+        self._opening: tuple[TargetRequest, Lease, Callable[[Reply], None]] | None = None
+        self._may_admit = False
+        self._planned: Any = None  # the batch to launch
+        self._unmerged: Any = None  # the one before, whose requests SGLang has yet to add to its running batch
+        self._committing: tuple[Any, Any] | None = None  # a batch and its result
+        self.result_queue: deque[Any] = deque()
+        super().__init__(server_args, SimpleNamespace(nccl_port=0))
+        self.max_req_input_len = self.max_total_num_tokens  # the router has applied the limit
+        self.runner = self.tp_worker.model_runner
+        self.compute_stream: Stream = as_stream(self.forward_stream if self.enable_overlap else self.schedule_stream)
+
+    def serve(self, driver: Driver, used_graph: Callable[[], bool]) -> None:
+        self._driver = driver
+        self._adder_class = gated(super().get_prefill_adder_class(), driver.admits)
+        self.model_worker = SpeculativeWorker(self.tp_worker, driver, used_graph)
+        self.run_event_loop()
+
+    def describe(self) -> bytes:
+        """For `Ready.details`."""
+        state, config = self.get_internal_state(None).internal_state, self.model_config
+        stop_tokens = stop_tokens_of(config.hf_eos_token_id, self.tokenizer)
+        details = Details(stop_tokens, config.context_len, state["memory_usage"], state["startup_time"])
+        return msgspec.json.encode(details, enc_hook=float)
+
+    def set_aside(self, num_rows: int, num_slots: int) -> None:
+        """Keep SGLang off the first rows and slots. Call it before any is in use."""
+        self.token_to_kv_pool_allocator.alloc(num_slots)
+        del self.req_to_token_pool.free_slots[:num_rows]
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """For device work between SGLang's batches, on the stream that those run on."""
+        self.order_compute_after_planning()
+        with self.forward_stream_ctx if self.enable_overlap else nullcontext():
+            yield
+
+    # Requests.
+
+    def open(self, request: TargetRequest, lease: Lease, on_made: Callable[[Reply], None]) -> None:
+        """SGLang checks it and compiles its grammar, and then the driver is told that it is `validated`."""
+        message = pickle.loads(lease.body)  # the router wrote it
+        message.input_ids, message.extra_key = lease.tokens[: lease.sampling.prompt_length], lease.namespace or None
+        if len(lease.tokens) > lease.sampling.prompt_length:
+            message.logprob_start_len = -1
+        self._opening = request, lease, on_made
+        self.handle_generate_request(message)
+
+    def enqueue(self, reply: Reply) -> None:
+        super()._add_request_to_queue(reply)
+
+    def withdraw(self, reply: Reply, abort: Abort | None) -> None:
+        """It keeps its slots until `release`. No batch of it may be in flight."""
+        reply.end(abort)
+        for queue in (self.waiting_queue, self.grammar_manager.grammar_queue):
+            if reply in queue:
+                queue.remove(reply)
+        if self.chunked_req is reply:
+            self.chunked_req = None
+        if abort:
+            self.output_streamer.stream_output([reply], reply.return_logprob)
+
+    def release(self, reply: Reply) -> None:
+        """The radix cache takes over its KV."""
+        if reply.kv.holds_kv:
+            release_kv_cache(reply, self.tree_cache, checkpoint=True)
+        self.running_batch.batch_is_full = False
+
+    def take_outputs(self) -> list[tuple[list[str], bytes]]:
+        """Batches for the detokenizer, each with its requests' `rid`s."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def relabel(self, weight_version: str | None) -> None:
+        self.record_weight_version_change(weight_version)
+
+    def flush(self) -> None:
+        evict_from_tree_cache(self.tree_cache, self.max_total_num_tokens)
+        self.grammar_manager.clear()
+
+    @property
+    def has_prefill(self) -> bool:
+        return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
+
+    @property
+    def is_compiling(self) -> bool:
+        return bool(self.grammar_manager.grammar_queue)
+
+    @property
+    def num_free_slots(self) -> int:
+        return int(self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size())
+
+    def running(self) -> Iterator[Reply]:
+        return (reply for reply in self.running_batch.reqs if not reply.is_finished)
+
+    # Batches.
+
+    def plan_prefill(self, *, may_admit: bool) -> Prefill | None:
+        """Call it once in each step: it also brings SGLang's running batch up to date."""
+        self._may_admit = may_admit
+        plan = super().get_next_batch_to_run(self.running_batch, self._unmerged)
+        self.running_batch, self._planned = plan.running_batch, plan.batch_to_run
+        if (batch := plan.batch_to_run) is None:
+            return None
+        for reply in batch.reqs:
+            reply.row = reply.kv.req_pool_idx
+        ends = [reply.extend_end for reply in batch.reqs]
+        return Prefill(batch.reqs[:], batch.chunked_req, ends, batch.extend_num_tokens, batch.return_logprob)
+
+    def has_slots(self, replies: list[Reply], width: int) -> bool:
+        """For `width` tokens after those that are committed, and after a plain step that may be in flight."""
+        return all(each.kv.kv_committed_len + width < each.kv.kv_allocated_len for each in replies)
+
+    def can_take_slots(self) -> bool:
+        self.running_batch.filter_batch()
+        return bool(self.running_batch.check_decode_mem())
+
+    def take_slots(self) -> None:
+        """For two rounds of every running request. When memory is short, SGLang retracts some."""
+        super().update_running_batch(self.running_batch)
+
+    def plan_rounds(self, replies: list[Reply]) -> None:
+        self.new_token_ratio_tracker.decay_step()
+        self._planned = ScheduleBatch(
+            reqs=replies,
+            forward_mode=ForwardMode.DECODE,
+            spec_algorithm=self.spec_algorithm,
+            enable_overlap=self.enable_overlap,
+        )
+
+    def commit_now(self) -> None:
+        """Wait for the batch in flight, if there is one, and have it committed before the next is planned."""
+        if self.result_queue:
+            self.last_batch = None
+            self.process_batch_result(*self.result_queue.popleft())
+
+    def commit_prefill(self, tokens: list[int], logprobs: dict[int, list[Logprobs]]) -> None:
+        assert self._committing
+        batch, result = self._committing
+        result.next_token_ids = np.array(tokens)
+        if batch.return_logprob:
+            rows = [logprobs.get(index, [Logprobs(0.0, [], [], [])])[0] for index in range(len(tokens))]
+            output = result.logits_output
+            output.next_token_logprobs = np.array([row.value for row in rows])
+            output.next_token_top_logprobs_val = [np.array(row.top_values) for row in rows]
+            output.next_token_top_logprobs_idx = [np.array(row.top_ids) for row in rows]
+            output.next_token_token_ids_logprobs_val = [np.array(row.queried_values) for row in rows]
+            output.next_token_token_ids_logprobs_idx = [each.logprob.token_ids_logprob or [] for each in batch.reqs]
+        super().process_batch_result(batch, result)
+
+    def commit_rounds(self, replies: list[Reply], finished: list[Reply], num_tokens: int) -> None:
+        """Free, stream and count, once each of `replies` has taken its tokens."""
+        assert self._committing
+        reporter = self.metrics_reporter
+        if reporter.enable_metrics:
+            set_time_batch(replies, "set_last_decode_finish_time")
+        for reply in finished:
+            self.release(reply)
+            reply.time_stats.set_completion_time()
+        if replies:
+            self.output_streamer.stream_output(replies, any(each.return_logprob for each in replies))
+            reporter.num_generated_tokens += num_tokens
+            reporter.update_spec_metrics(len(replies), num_tokens - len(replies), num_accept_tokens=num_tokens)
+            reporter.forward_ct_decode += 1
+            reporter.report_decode_stats(self._committing[1].can_run_cuda_graph, self.running_batch, num_tokens)
+
+    def order_compute_after_planning(self) -> None:
+        """Work that is put on the compute stream from now on sees the tables as they are."""
+        if self.enable_overlap:
+            self.forward_stream.wait_stream(self.schedule_stream)
+
+    # What SGLang's loop calls.
+
+    def ingest_requests(self) -> None:
+        """The driver reads its mail in `step`."""
+
+    def get_next_batch_to_run(self, running_batch: Any, last_batch: Any) -> Any:
+        self._unmerged = last_batch
+        batch = self._planned if self._driver.step() else None
+        return NextBatchPlan(batch_to_run=batch, running_batch=self.running_batch)
+
+    def get_new_batch_prefill(self, running_batch: Any) -> Any:
+        if self._may_admit:
+            return super().get_new_batch_prefill(running_batch)
+        return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+
+    def get_prefill_adder_class(self) -> Any:
+        return self._adder_class
+
+    def update_running_batch(self, batch: Any) -> None:
+        """Only the requests that are ready run, and the driver chooses them."""
+
+    def is_disable_overlap_for_batch(self, batch: Any, last_batch: Any) -> bool:
+        return False  # the driver knows when it needs a result, and calls `commit_now`
+
+    def process_batch_result(self, batch: Any, result: Any) -> None:
+        result.copy_done.synchronize()
+        self._committing = batch, result
+        self._driver.commit(result.next_token_ids.tolist())
+        self._committing = None
+
+    def is_fully_idle(self, *args: Any, **kwargs: Any) -> bool:
+        """SGLang checks an idle pool for leaks, but a request that is arriving or leaving has slots too."""
+        rows = self.req_to_token_pool
+        return bool(rows.available_size() == rows.size and super().is_fully_idle(*args, **kwargs))
+
+    def init_req_max_new_tokens(self, req: Any) -> None:
+        """The router has applied the limits."""
+
+    def send_abort_output(self, abort_req: Any, req: Reply) -> None:
+        req.to_finish = None
+        self.withdraw(req, Abort(abort_req.finished_reason["message"], abort_req.finished_reason["status_code"]))
+        self._driver.validated(req)
+
+    def _create_generation_req(self, message: Any, *args: Any, **kwargs: Any) -> Reply:
+        assert self._opening
+        (request, lease, on_made), reply = self._opening, Reply(*args, **kwargs)
+        reply.take_up(request, lease.resume, self.batch_result_processor)
+        on_made(reply)
+        return reply
+
+    def _add_request_to_queue(self, req: Reply, is_retracted: bool = False) -> None:
+        if is_retracted:
+            req.retraction_count -= 1  # the router counts it
+            self._driver.retracted(req)
+            return
+        req.catch_up_grammar()
+        if req.to_finish:
+            req.update_finish_state()
+            self.output_streamer.stream_output([req], req.return_logprob)
+        self._driver.validated(req)
+
+    def _reqs_finishing_inflight(self, batch: Any) -> list[Reply]:
+        return []  # the driver gives those no further step
+
+    def _relay_forward_payload(self, *args: Any) -> None:
+        """The verifier keeps the last tokens on the device."""
+
+    # The parts of SGLang's start-up that differ.
+
+    def init_ipc_channels(self, port_args: Any) -> None:
+        def keep(outputs: Any, *args: Any) -> None:
+            self._outputs.append((outputs.rids, encode_outputs(outputs)))
+
+        sender = SimpleNamespace(send_output=keep)
+        sockets = dict.fromkeys(("recv_from_tokenizer", "recv_from_rpc", "send_metrics_from_scheduler"))
+        self.ipc_channels = SimpleNamespace(send_to_tokenizer=sender, send_to_detokenizer=sender, **sockets)
+        self.load_snapshot_writer = self.recv_from_tokenizer = None
+
+    def init_metrics_collector(self) -> None:
+        super().init_metrics_collector()
+        if self.metrics_collector:  # the router sets the gauges, for the whole server
+            self.metrics_collector.log_stats = self.metrics_collector.emit_constants = lambda *args, **kwargs: None
+
+    def init_load_publisher(self) -> None:
+        self.load_publisher = UNUSED  # and publishes the load
+
+    def init_idle_sleeper(self) -> None:
+        self.idle_sleeper = None  # the driver sleeps on its own sockets
+
+    def maybe_init_draft_worker(self) -> None:
+        self.draft_worker = self.external_corpus_manager = None
+
+    def init_all_cuda_graphs(self) -> None:
+        runner = self.tp_worker.model_runner
+        runner.prewarm_sampling = lambda: None  # of SGLang's own sampler
+        self._before_graphs(runner)
+        with get_observability().override(forward_hooks=None):  # they must not be captured, and more graphs follow
+            super().init_all_cuda_graphs()
+
+    def init_overlap(self) -> None:
+        super().init_overlap()
+        self.future_map = UNUSED

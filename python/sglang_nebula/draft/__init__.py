@@ -1,0 +1,1 @@
+"""A draft worker: it proposes tokens for the requests of all targets. Start with `drafter.py`."""

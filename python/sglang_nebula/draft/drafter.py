@@ -1,0 +1,112 @@
+"""A drafter's step, whatever makes its proposals."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.drafter import DraftBatch, DrafterPolicy, Job
+from sglang_nebula.policy.worker.usage import Usage
+from sglang_nebula.protocol.leases import AddBlocks, Grant, Revoke
+from sglang_nebula.protocol.rounds import Asks
+from sglang_nebula.protocol.routes import ROUTER, ToWorker
+from sglang_nebula.protocol.workers import Configure, Flush, Ready
+from sglang_nebula.worker.mailbox import Mailbox
+from sglang_nebula.worker.ranges import marked
+from sglang_nebula.worker.ranks import Ranks
+
+Draft = tuple[list[int], list[float]]  # proposals, and their probabilities if speculation is selective
+
+
+class Pending(NamedTuple):
+    """A batch that has been launched."""
+
+    has_ended: Callable[[], bool]
+    read: Callable[[], tuple[list[Draft], float]]  # each job's draft, and the seconds. It waits for the end.
+
+
+class Proposer(Protocol):
+    def launch(self, jobs: list[Job]) -> Pending: ...
+
+
+class Copier(Protocol):
+    """Moves the KV of a drafter's pool. Each copy calls `on_end` with the time, from `collect`."""
+
+    @property
+    def room(self) -> int:
+        """For write-backs, in tokens."""
+
+    def restore(self, pages: list[int], slots: list[int], on_end: Callable[[float], None]) -> None: ...
+    def write_back(self, slots: list[int], pages: list[int], on_end: Callable[[float], None]) -> None: ...
+    def collect(self, now: float) -> None: ...
+
+
+class Drafter:
+    def __init__(
+        self,
+        name: str,
+        policy: Policy,
+        spec: Ready,
+        proposer: Proposer,
+        copier: Copier,
+        mailbox: Mailbox,
+        ranks: Ranks,
+        usage: Usage,
+    ) -> None:
+        self.policy = DrafterPolicy(name, policy, spec, usage)
+        self._proposer, self._copier, self._mailbox, self._ranks = proposer, copier, mailbox, ranks
+        self._running: tuple[DraftBatch, Pending] | None = None
+
+    def run(self) -> None:
+        while True:
+            self.step()
+
+    @marked("nebula.draft_step")
+    def step(self) -> None:
+        """Mail and copies are seen to while the device computes."""
+        has_ended = self._running[1].has_ended if self._running else None
+        now, mail = self._mailbox.receive(self.policy.wake_at, has_ended)
+        if has_ended and self._ranks.share(has_ended()):
+            self.commit()
+        for sender, message in mail:
+            self.receive(sender, message, now)
+        self.move_kv(now)
+        self.launch(now)
+
+    def receive(self, sender: str, message: ToWorker, now: float) -> None:
+        if isinstance(message, Asks | Grant | Revoke | AddBlocks | Configure | Flush):
+            self.policy.receive(sender, message, now)
+
+    def move_kv(self, now: float) -> None:
+        policy, copier = self.policy, self._copier
+        copier.collect(now)
+        if copies := policy.plan_write_back(now, copier.room):
+            slots = [slot for _, own in copies for slot in own]
+            pages = [page for (request, start, end), _ in copies for page in request.pages_to_write(start, end)]
+            copier.write_back(slots, pages, policy.holdings.write_back_ended)
+        if spans := policy.plan_restores(now):
+            pages = [page for request, start, end in spans for page in request.pages_to_read(start, end)]
+            slots = [slot for each, start, end in spans if each.copy for slot in each.copy.row.slots[start:end]]
+            copier.restore(pages, slots, partial(policy.restored, spans))
+        self._report()
+
+    def launch(self, now: float) -> bool:
+        if (batch := self.policy.next_batch(now)) is None:
+            return False
+        self._report()
+        self._running = batch, self._proposer.launch(batch.jobs)
+        return True
+
+    def commit(self) -> None:
+        """It waits for the batch to end."""
+        assert self._running
+        (batch, pending), self._running = self._running, None
+        drafts, seconds = pending.read()
+        now, seconds, drafts = self._ranks.share((time.monotonic(), seconds, drafts))
+        self.policy.commit(batch, drafts, seconds, now)
+        self._mailbox.send_all(self.policy.take())
+
+    def _report(self) -> None:
+        if progress := self.policy.holdings.take_progress():
+            self._mailbox.send(ROUTER, progress)

@@ -1,0 +1,103 @@
+"""The router's side of one HTTP server: the requests of one model's clients, and their calls."""
+
+import logging
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any, Protocol
+
+from sglang_nebula.compat.front_end import Caller, FrontEnd
+from sglang_nebula.compat.intake import Intake, timeouts
+from sglang_nebula.policy.router.records import Request, State
+from sglang_nebula.policy.router.router import Router
+from sglang_nebula.policy.router.supervisor import Supervisor
+from sglang_nebula.protocol.leases import Abort
+from sglang_nebula.protocol.stage import TARGET, Stage
+
+logger = logging.getLogger(__name__)
+
+_WAITED = Abort("Request waiting timeout reached.", HTTPStatus.SERVICE_UNAVAILABLE)
+_RAN = Abort("Request running timeout reached.", HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+class Server(Protocol):
+    """The calls that concern all models."""
+
+    router: Router
+    supervisor: Supervisor
+    numbers: Iterator[int]
+
+    def flush_when_idle(self, timeout_s: float) -> bool: ...
+    def describe(self) -> dict[str, Any]: ...
+    def call(self, method: str, parameters: dict[str, Any]) -> tuple[bool, str]: ...
+    def shut_down(self) -> None: ...
+
+
+class Clients:
+    def __init__(self, stage: Stage, front_end: FrontEnd, intake: Intake, server: Server) -> None:
+        self.front_end, self.intake = front_end, intake
+        self.describe, self.call = server.describe, server.call
+        self._stage, self._server, self._router = stage, server, server.router
+        self._model = server.router.models[stage]
+        self._callers: dict[int, Caller] = {}  # by request
+        self._health_checks: list[Caller] = []
+
+    def generate(self, caller: Caller, message: Any) -> None:
+        request = self.intake.take(next(self._server.numbers), message)
+        if isinstance(request, Abort):
+            self.front_end.refuse(caller, request)
+            return
+        self._callers[request.id] = caller
+        self._router.submit(request, time.monotonic())
+
+    def check_health(self, caller: Caller, message: Any) -> None:
+        """An idle server runs the probe. A busy one answers for itself, as SGLang's does."""
+        if self._model.requests or self._stage is not TARGET:
+            self._health_checks.append(caller)
+        else:
+            self.generate(caller, message)
+
+    def abort(self, prefix: str, abort: Abort) -> None:
+        requests = self._model.requests
+        self._abort(
+            [each for each in requests.values() if (self._callers[each.id].rid or "").startswith(prefix)], abort
+        )
+
+    def flush(self, caller: Caller, timeout_s: float) -> None:
+        self.front_end.confirm_flush(caller, success=self._server.flush_when_idle(timeout_s))
+
+    def pause(self, *, retract: bool) -> None:
+        self._router.pause(time.monotonic(), retract=retract)
+
+    def resume(self) -> None:
+        self._router.resume()
+
+    def relabel(self, weight_version: str) -> None:
+        self._router.relabel(weight_version)
+
+    def shut_down(self) -> None:
+        if self._stage is TARGET:
+            self._server.shut_down()
+
+    def refuse(self, request: Request) -> None:
+        """It has ended in the router, so no worker will tell its client."""
+        assert request.abort
+        self.front_end.refuse(self._callers[request.id], request.abort)
+
+    def tick(self, now: float) -> None:
+        supervisor, requests = self._server.supervisor, self._model.requests
+        while self._health_checks and supervisor.is_responsive(self._stage):
+            self.front_end.confirm_health(self._health_checks.pop())
+        if len(self._callers) > 2 * len(requests):
+            self._callers = {number: self._callers[number] for number in requests}
+        if self._stage in supervisor.out_of_service:
+            message = f"No {self._stage} worker has been ready for {supervisor.limits.outage_s:g} s."
+            self._abort(list(requests.values()), Abort(message, HTTPStatus.SERVICE_UNAVAILABLE))
+        for seconds, abort in zip(timeouts(), (_WAITED, _RAN), strict=True):
+            overdue = (each for each in requests.values() if now - each.since > seconds) if seconds > 0 else ()
+            self._abort([each for each in overdue if (each.state is State.QUEUED) is (abort is _WAITED)], abort)
+
+    def _abort(self, requests: list[Request], abort: Abort) -> None:
+        for request in requests:
+            if request.abort is None:
+                self._router.abort(request, abort, time.monotonic())

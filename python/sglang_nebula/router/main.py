@@ -1,0 +1,224 @@
+"""The router's process. It hands out leases and watches over the workers, and takes no part in a round."""
+
+import gc
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import setproctitle
+import zmq
+
+from sglang_nebula.cluster.processes import describe_exit, stop
+from sglang_nebula.compat import process
+from sglang_nebula.compat.front_end import FrontEnd
+from sglang_nebula.compat.intake import Intake, queue_limits
+from sglang_nebula.compat.server_state import Details, Occupancy, ServerState
+from sglang_nebula.launch.deployment import Deployment
+from sglang_nebula.policy.router.router import Router
+from sglang_nebula.protocol.leases import Progress
+from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.routes import RELAY, ToRouter
+from sglang_nebula.protocol.stage import TARGET, Stage
+from sglang_nebula.protocol.streams import Fenced, Finished
+from sglang_nebula.router.admin import Admin
+from sglang_nebula.router.clients import Clients
+from sglang_nebula.router.fleet import Fleet, local_site
+from sglang_nebula.router.metrics import Metrics
+from sglang_nebula.router.monitor import Monitor
+from sglang_nebula.router.relay import RelayHandle, RelayPlan, start_relay
+from sglang_nebula.router.status import Gauges, Status, describe
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.1  # the longest sleep: timeouts and the workers' exits ring no socket
+_PROBE_S = 0.25  # the longest that a status waits for fresh counters
+_FLUSH_WAIT_S = 5.0  # for the last copies of requests that have finished
+
+
+def run_router(
+    server_args: Any,
+    port_args: Mapping[Stage, Any],
+    environment: dict[str, str],
+    directory: str,
+    lease: Connection,
+    ready: Connection,
+) -> None:
+    """`port_args` has the sockets of each model's HTTP server. `directory` lasts while `lease` is open.
+
+    `environment` is the launcher's, in which the GPUs are still visible.
+    """
+    deployment: Deployment = server_args._deployment
+    site = local_site(deployment, environment)
+    outputs = "tokenizer_ipc_name" if server_args.skip_tokenizer_init else "detokenizer_ipc_name"
+    detokenizers = {stage: getattr(each, outputs) for stage, each in port_args.items()}
+    host = deployment.ray.host if deployment.ray else None
+    relay = start_relay(RelayPlan(f"{directory}/relay", host, detokenizers))
+    setproctitle.setproctitle("sglang::nebula_router")
+    process.enter(server_args, " router")
+    limits = {stage: queue_limits(deployment.running_limit(stage)) for stage in port_args}
+    router = Router(deployment.policy, deployment.arena_tokens, limits, relay.endpoint)
+    fleet: Fleet[ToRouter] = Fleet(deployment, site, router, ToRouter, environment, directory)
+    try:
+        server = Server(router, fleet, relay)
+        ready.send(server.open(server_args, port_args))
+        server.run()
+    except Exception:
+        logger.exception("The router has failed")
+        os.kill(os.getppid(), signal.SIGQUIT)  # as SGLang's scheduler tells its launcher
+    finally:
+        fleet.stop()
+        stop(relay.process)
+        lease.close()
+
+
+class Server:
+    def __init__(self, router: Router, fleet: Fleet[ToRouter], relay: RelayHandle) -> None:
+        self.router, self.supervisor = router, fleet.supervisor
+        self.numbers: Iterator[int] = count(1)
+        self._fleet, self._relay = fleet, relay
+        fleet.on_batches = router.survived
+        self.call = Admin(fleet, self._fresh_status).answer
+        self._clients: dict[Stage, Clients] = {}
+        self._workers = zmq.Poller()
+        for socket in (fleet.hub.socket, relay.connection.socket):
+            self._workers.register(socket, zmq.POLLIN)
+        self._tick_at, self._is_stopping = 0.0, False
+
+    def open(self, server_args: Any, port_args: Mapping[Stage, Any]) -> dict[str, Any]:
+        """Wait for all workers to load, and connect to the HTTP servers. Returns the greeting for the launcher."""
+        self._work_until(self._fleet.is_loaded, math.inf)
+        deployment = self._fleet.deployment
+        specs = {each.stage: each.spec for each in self.supervisor.workers.values() if each.spec}
+        details = {stage: msgspec.json.decode(specs[stage].details, type=Details) for stage in port_args}
+        for stage, sockets in port_args.items():
+            intake = Intake(
+                stage, deployment.stages[stage].max_length, details[stage].stop_tokens, self.router.caches[stage]
+            )
+            front_end = FrontEnd(sockets, has_detokenizer=not server_args.skip_tokenizer_init)
+            self._clients[stage] = Clients(stage, front_end, intake, self)
+        sizes = deployment.arena_tokens, deployment.max_running_requests
+        self._state = ServerState(server_args, port_args[TARGET], details[TARGET], *sizes)
+        labels = self._state.metric_labels
+        self._monitor = Monitor(self._status, Metrics(labels) if labels else None, time.monotonic())
+        self._publish(time.monotonic())
+        return self._state.greeting(self._clients[TARGET].intake.max_input_length)
+
+    def run(self) -> None:
+        poller, readers = zmq.Poller(), {}
+        for socket, _ in self._workers.sockets:
+            poller.register(socket, zmq.POLLIN)
+        for clients in self._clients.values():
+            for socket in clients.front_end.sockets:
+                poller.register(socket, zmq.POLLIN)
+                readers[socket] = clients
+        gc.freeze()
+        while not self._is_stopping:
+            ready = poller.poll(self._sleep_ms(math.inf))
+            self._read_workers()
+            for socket, _ in ready:
+                if reader := readers.get(socket):
+                    reader.front_end.read(socket, reader)
+            self._plan()
+
+    def flush_when_idle(self, timeout_s: float) -> bool:
+        """A client that has all of its replies expects this to succeed, but their last copies may be in flight."""
+        router = self.router
+
+        def has_requests() -> bool:
+            return any(each.admission.running if router.is_paused else each.requests for each in router.models.values())
+
+        self._read_workers()
+        self._work_until(lambda: not has_requests(), timeout_s)
+        self._work_until(lambda: has_requests() or not router.has_leases, _FLUSH_WAIT_S)
+        if has_requests() or router.has_leases:
+            logger.warning("The cache was not flushed, because there are pending requests")
+            return False
+        router.flush()
+        return True
+
+    def describe(self) -> dict[str, Any]:
+        status = self._fresh_status()
+        return self._state.describe(self._fleet.reports.counters) | {"nebula": status}
+
+    def shut_down(self) -> None:
+        self._is_stopping = True
+
+    def _sleep_ms(self, until: float) -> int:
+        return math.ceil(max(min(self.router.wake_at, self._tick_at, until) - time.monotonic(), 0.0) * 1e3)
+
+    def _work_until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        """Go on with the workers, but take nothing new from clients."""
+        deadline = time.monotonic() + seconds
+        while not is_done() and time.monotonic() < deadline:
+            self._plan()
+            self._workers.poll(self._sleep_ms(deadline))
+            self._read_workers()
+
+    def _read_workers(self) -> None:
+        for message in [*(each for _, each in self._fleet.receive()), *self._relay.connection.receive()]:
+            if isinstance(message, Progress | Proposals | Finished | Fenced):
+                self.router.receive(message, time.monotonic())
+
+    def _plan(self) -> None:
+        self._refuse_aborted()
+        if (now := time.monotonic()) >= self._tick_at:
+            self._tick_at = now + _TICK_S
+            self._tick(now)
+            self._refuse_aborted()
+        for address, message in self.router.plan(now):
+            if address == RELAY:
+                self._relay.connection.send(message)
+                continue
+            self._fleet.hub.send(address, message)
+
+    def _refuse_aborted(self) -> None:
+        for request in self.router.take_aborted():
+            self._clients[request.stage].refuse(request)
+
+    def _tick(self, now: float) -> None:
+        if (code := self._relay.process.poll()) is not None:
+            raise RuntimeError(f"the relay {describe_exit(code)}")
+        self._fleet.supervise()
+        for clients in self._clients.values():
+            clients.tick(now)
+        if self._clients:
+            self._monitor.tick(now)
+            self._publish(now)
+
+    def _publish(self, now: float) -> None:
+        queues = [model.admission for model in self.router.models.values()]
+        occupancy = Occupancy(
+            running=sum(len(each.running) for each in queues),
+            queued=sum(len(each.queued) for each in queues),
+            queued_tokens=sum(each.num_queued_tokens for each in queues),
+            used_tokens=self.router.caches[TARGET].num_used_tokens,
+            counters=self._fleet.reports.counters,
+        )
+        self._state.publish(occupancy, now)
+
+    def _fresh_status(self) -> Status:
+        self._fleet.probe()
+        self._work_until(lambda: self._fleet.reports.is_fresh, _PROBE_S)
+        return self._status()
+
+    def _status(self) -> Status:
+        router = self.router
+        depths = dict.fromkeys(Stage, 0)
+        for pool in router.pools:
+            depths[pool.stage] += len(pool)
+        gauges = Gauges(
+            active=sum(len(model.admission.running) for model in router.models.values()),
+            queued=sum(len(model.admission.queued) for model in router.models.values()),
+            parked=0,
+            host_tokens_in_use=max(cache.num_used_tokens for cache in router.caches.values()),
+            pool_depths=depths,
+            counters=router.counters,
+        )
+        return describe(self._fleet, gauges)

@@ -1,0 +1,73 @@
+"""Requests between their lease and SGLang's batches. Each gets the KV that the host has and the device lacks."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.restores import RestoreGroup
+from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.worker.model import Model
+from sglang_nebula.worker.ranges import marked
+from sglang_nebula.worker.transfers import Transfers
+
+
+class Arrivals:
+    def __init__(
+        self,
+        scheduler: TargetScheduler,
+        model: Model,
+        transfers: Transfers,
+        on_arrival: Callable[[Reply, bool, bool, float], None],
+    ) -> None:
+        """`on_arrival` is told whether the request was restored, whether it needs no prefill, and the time."""
+        self.waiting: deque[Reply] = deque()  # for memory, in order, so that new requests cannot starve a moved one
+        self.restoring: dict[Reply, None] = {}
+        self._scheduler, self._model, self._transfers, self._on_arrival = scheduler, model, transfers, on_arrival
+
+    @marked("nebula.restore")
+    def advance(self, now: float) -> None:
+        """Start one copy for all that have room."""
+        group = None
+        while self.waiting:
+            reply = self.waiting[0]
+            request = reply.request
+            end = min(request.num_restorable_tokens, reply.most_reusable_tokens)
+            if end or _has_output(reply):
+                others = [*self._scheduler.running(), *self.restoring] if group is None else []
+                group = group or RestoreGroup(self._scheduler, others, self._model.verify_width)
+                start = group.match(reply)
+                if start < end or _needs_no_prefill(reply, start):
+                    if not group.add(reply, max(start, end)):
+                        break
+                    self.restoring[self.waiting.popleft()] = None
+                    continue
+            self._on_arrival(self.waiting.popleft(), False, False, now)
+        if group and group.members:
+            self._restore(group, now)
+
+    def _restore(self, group: RestoreGroup, now: float) -> None:
+        group.take_slots()
+        lacking = [(reply, start, end) for reply, start, end in group.members if start < end]
+        if not lacking:
+            self._finish(group, now)
+            return
+        pages = [page for reply, start, end in lacking for page in reply.request.pages_to_read(start, end)]
+        rows, starts, widths = zip(*((reply.row, start, end - start) for reply, start, end in lacking), strict=True)
+        slots = self._model.slots(list(rows), list(starts), list(widths))
+        self._scheduler.order_compute_after_planning()
+        self._transfers.restore(pages, slots, self._scheduler.compute_stream, partial(self._finish, group))
+
+    def _finish(self, group: RestoreGroup, now: float) -> None:
+        group.finish([reply for reply, _, end in group.members if _needs_no_prefill(reply, end)])
+        for reply, start, end in group.members:
+            del self.restoring[reply]
+            self._on_arrival(reply, start < end, _needs_no_prefill(reply, end), now)
+
+
+def _has_output(reply: Reply) -> bool:
+    return len(reply.request.tokens) > reply.request.sampling.prompt_length
+
+
+def _needs_no_prefill(reply: Reply, num_kv_tokens: int) -> bool:
+    return _has_output(reply) and num_kv_tokens == len(reply.request.tokens) - 1

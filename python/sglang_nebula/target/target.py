@@ -1,0 +1,311 @@
+"""A target's step. SGLang's event loop calls `step`, launches what that has planned, and later calls `commit`."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.target import Batch, TargetPolicy
+from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
+from sglang_nebula.protocol.leases import Abort, AddBlocks, End, Grant, Reroute, Revoke
+from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.routes import RELAY, ToWorker
+from sglang_nebula.protocol.streams import Output
+from sglang_nebula.protocol.workers import Configure, Flush
+from sglang_nebula.target.arrivals import Arrivals
+from sglang_nebula.target.lengths import Lengths
+from sglang_nebula.target.verifier import UNREAD, Result, Rounds, Verifier
+from sglang_nebula.worker.ranges import marked
+from sglang_nebula.worker.services import Services
+
+_GRAMMAR_POLL_S = 0.002  # a grammar compiles on a thread that rings no socket
+
+
+@dataclass(slots=True)
+class _Launch:
+    """A batch, from its planning to its commit."""
+
+    batch: Batch
+    replies: list[Reply]
+    work: Rounds
+    prefill: Prefill | None = None
+    result: Result | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.prefill is None and not any(self.work.proposals)
+
+
+class Target:
+    def __init__(
+        self,
+        scheduler: TargetScheduler,
+        verifier: Verifier,
+        services: Services,
+        policy: Policy,
+        precisions: Sequence[float] = (),
+    ) -> None:
+        """`precisions` are a length predictor's."""
+        self.policy = TargetPolicy(policy, services.spec, services.usage)
+        self._scheduler, self._verifier = scheduler, verifier
+        self._spec, self._model, self._mailbox, self._transfers, self._ranks, self._usage = services
+        self._arrivals = Arrivals(scheduler, self._model, self._transfers, self._arrived)
+        self._lengths = (
+            Lengths(scheduler, self._spec, precisions, self._usage.counters) if policy.length_aware else None
+        )
+        self._replies: dict[TargetRequest, Reply] = {}
+        self._ids: dict[str, int] = {}  # the router's, by SGLang's
+        self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
+        self._launches: deque[_Launch] = deque()
+        self._has_progressed = self._rounds_are_due = False
+
+    @marked("nebula.target_step")
+    def step(self) -> bool:
+        """Returns whether a batch has been planned. The one before it may still be running."""
+        now, mail = self._mailbox.receive(*self._wait())
+        self._has_progressed = False
+        if self._launches and self._needs_result(self._launches[0]):
+            self._scheduler.commit_now()
+        for sender, message in mail:
+            self.receive(sender, message, now)
+        self._transfers.collect(now)
+        self._arrivals.advance(now)
+        has_batch = self.plan(now)
+        self._send(now)
+        self._has_progressed |= has_batch
+        return has_batch
+
+    def receive(self, sender: str, message: ToWorker, now: float) -> None:
+        match message:
+            case Proposals() | Reroute() | AddBlocks():
+                self.policy.receive(message, now)
+            case Configure():
+                self.policy.receive(message, now)
+                self._scheduler.relabel(message.weight_version)
+            case Grant():
+                for lease in message.leases:
+                    self._scheduler.open(self.policy.add(lease, now), lease, self._opened)
+            case Revoke():
+                for lease_id, abort in message.leases.items():
+                    if request := self.policy.holdings.by_lease.get(lease_id):
+                        self._revoke(self._replies[request], abort)
+            case Flush():
+                self._scheduler.flush()
+
+    def plan(self, now: float, *, may_compute: bool = True) -> bool:
+        """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
+        may_compute = may_compute and self.policy.may_compute
+        yields = self._rounds_are_due and self.policy.has_ready
+        if prefill := self._scheduler.plan_prefill(may_admit=may_compute and not yields):
+            self._plan_prefill(prefill, now)
+            return True
+        self._has_progressed |= yields
+        self._rounds_are_due = False
+        requests = self.policy.next_batch(now)
+        if not (may_compute and requests):
+            return False
+        replies = [self._replies[each] for each in requests]
+        if not self._scheduler.has_slots(replies, self._model.verify_width):
+            if not self._make_room(now):
+                return False
+            requests = self.policy.next_batch(now)
+            replies = [self._replies[each] for each in requests]
+        if requests:
+            self._plan_rounds(requests, replies, now)
+        return bool(requests)
+
+    def verify(self) -> torch.Tensor:
+        launch = self._launches[-1]
+        launch.result = self._verifier.verify(launch.work)
+        return launch.result.verdicts
+
+    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
+        launch = self._launches[-1]
+        launch.result = self._verifier.sample(prefill, launch.work.rows, launch.work.positions, launch.work.masks)
+        return launch.result.verdicts
+
+    @marked("nebula.commit")
+    def commit(self, verdicts: list[list[int]]) -> None:
+        launch = self._launches.popleft()
+        assert launch.result
+        now, seconds = self._ranks.share((time.monotonic(), launch.result.stopwatch.seconds()))
+        runs, finished = (self._commit_prefill if launch.prefill else self._commit_rounds)(launch, verdicts)
+        if launch.result.hints is not None:
+            for reply, hint in zip(launch.replies, launch.result.hints.tolist(), strict=True):
+                reply.ends_within = hint
+        expired = self.policy.commit(launch.batch, runs, {each.request for each in finished}, seconds, now)
+        for reply in finished:
+            self._close(reply, End.FINISHED)
+        for request in expired:
+            self._leave(self._replies[request], End.EXPIRED)
+        self._send(now)
+        self._has_progressed = True
+
+    def validated(self, reply: Reply) -> None:
+        if reply.is_finished:
+            self._close(reply, End.FINISHED)
+        else:
+            self._arrivals.waiting.append(reply)
+            self._has_progressed = True
+
+    def retracted(self, reply: Reply) -> None:
+        self._usage.counters.retracted_tokens += len(reply.request.tokens)
+        self._close(reply, End.RETRACTED)
+
+    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool:
+        return self._lengths is None or self._lengths.admits(reply, chosen)
+
+    @property
+    def wake_at(self) -> float:
+        polls = self._scheduler.is_compiling and self.policy.may_compute
+        return min(self.policy.wake_at, time.monotonic() + _GRAMMAR_POLL_S if polls else math.inf)
+
+    def _wait(self) -> tuple[float, Callable[[], bool] | None]:
+        """Until when to wait for mail, and what else ends the wait."""
+        if not self._launches:
+            return 0.0 if self._has_progressed else self.wake_at, None
+        if self.policy.has_ready or self._scheduler.has_prefill or not self.policy.drafts.awaited:
+            return 0.0, None
+        # Proposals that come while the device is busy can be queued behind its batch.
+        assert self._launches[0].result
+        return self.wake_at, self._launches[0].result.stopwatch.has_ended
+
+    def _needs_result(self, launch: _Launch) -> bool:
+        """Whether to commit a batch before the next is planned, and not beside it."""
+        if launch.work.masks or (launch.prefill and launch.prefill.scores_prompts):
+            return True
+        # Its requests' next drafts can begin sooner. After plain steps, the device's next batch matters more.
+        assert launch.result
+        return not launch.is_plain and self._ranks.share(launch.result.stopwatch.has_ended())
+
+    def _opened(self, reply: Reply) -> None:
+        self._replies[reply.request], self._ids[reply.rid] = reply, reply.request.request
+
+    def _arrived(self, reply: Reply, was_restored: bool, joins: bool, now: float) -> None:
+        request = reply.request
+        if was_restored:
+            self.policy.restored(request, now)
+        if reply in self._revoked:
+            self._leave(reply, End.REVOKED, self._revoked.pop(reply))
+        elif joins:
+            self._assign_row(reply)
+            self.policy.join(request, now)
+        else:
+            self._scheduler.enqueue(reply)
+
+    def _assign_row(self, reply: Reply) -> None:
+        sampling = reply.request.sampling
+        self._verifier.assign(reply.row, sampling, reply.request.tokens[sampling.prompt_length :])
+
+    def _plan_prefill(self, prefill: Prefill, now: float) -> None:
+        replies, unfinished = prefill.replies, prefill.unfinished
+        whole = [each for each in replies if each is not unfinished]
+        for reply in whole:
+            self._assign_row(reply)
+            self._usage.counters.prompt_tokens += len(reply.request.tokens)
+            self._usage.counters.cached_tokens += reply.cached_tokens
+        requests = [each.request for each in whole]
+        batch = self.policy.launch_prefill(requests, unfinished and unfinished.request, prefill.num_tokens, now)
+        masks = {index: each.masks([]) for index, each in enumerate(replies) if each.has_grammar and each in whole}
+        work = Rounds([each.row for each in replies], prefill.ends, [], [], masks)
+        self._launches.append(_Launch(batch, replies, work, prefill))
+        self._rounds_are_due = unfinished is not None
+
+    def _make_room(self, now: float) -> bool:
+        """Get slots for all running requests. False while some that are leaving or arriving may yet free enough."""
+        if not self._scheduler.can_take_slots():
+            self._scheduler.commit_now()
+            is_settled = not self._arrivals.restoring and len(self._replies) == len(self.policy.holdings.by_lease)
+            if not (is_settled or self._scheduler.can_take_slots()):
+                return False
+        self._scheduler.take_slots()
+        self._has_progressed = True
+        return True
+
+    def _plan_rounds(self, requests: list[TargetRequest], replies: list[Reply], now: float) -> None:
+        last_tokens = [UNREAD if each.num_unread_tokens else each.tokens[-1] for each in requests]
+        proposals = [each.proposals for each in requests]
+        masks = {index: each.masks(proposals[index]) for index, each in enumerate(replies) if each.has_grammar}
+        batch = self.policy.launch(requests, now)
+        work = Rounds([each.row for each in replies], batch.positions, last_tokens, proposals, masks)
+        self._launches.append(_Launch(batch, replies, work))
+        self._scheduler.plan_rounds(replies)
+
+    def _commit_prefill(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
+        assert launch.prefill
+        assert launch.result
+        tokens, tables = [verdict[0] for verdict in verdicts], launch.result.logprobs
+        self._scheduler.commit_prefill(tokens, tables.read() if tables else {})
+        pairs = [pair for pair in zip(launch.replies, tokens, strict=True) if pair[0] is not launch.prefill.unfinished]
+        return [[token] for _, token in pairs], [reply for reply, _ in pairs if reply.is_finished]
+
+    def _commit_rounds(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
+        assert launch.result
+        logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
+        runs = [verdict[: verdict[-1] + 1] for verdict in verdicts]
+        live, num_tokens = [], 0
+        for index, (reply, run, proposals) in enumerate(zip(launch.replies, runs, launch.work.proposals, strict=True)):
+            if reply.request.state is not CLOSED:
+                reply.commit(run, len(proposals), logprobs.get(index))
+                live.append(reply)
+                num_tokens += len(run)
+        finished = [each for each in live if each.is_finished]
+        self._scheduler.commit_rounds(live, finished, num_tokens)
+        return runs, finished
+
+    def _revoke(self, reply: Reply, abort: Abort | None) -> None:
+        if reply in self._arrivals.restoring:
+            self._revoked[reply] = abort or self._revoked.get(reply)
+            return
+        self._scheduler.commit_now()
+        if reply.request.state is not CLOSED:
+            if reply in self._arrivals.waiting:
+                self._arrivals.waiting.remove(reply)
+            self._leave(reply, End.REVOKED, abort)
+
+    def _leave(self, reply: Reply, end: End, abort: Abort | None = None) -> None:
+        """It keeps its slots until its KV has been taken off them."""
+        self._scheduler.withdraw(reply, abort)
+        self._close(reply, End.FINISHED if abort else end, keeps_slots=True)
+
+    def _close(self, reply: Reply, end: End, *, keeps_slots: bool = False) -> None:
+        self._send_outputs()
+        self._ids.pop(reply.rid, None)
+        self._verifier.release(reply.row)
+        resume = None if end is End.FINISHED else reply.hand_over()
+        self.policy.close(reply.request, end, resume, keeps_slots=keeps_slots)
+        if self._lengths:
+            self._lengths.ended(reply)
+
+    def _send_outputs(self) -> None:
+        for rids, body in self._scheduler.take_outputs():
+            self._mailbox.send(RELAY, Output(self._spec.stage, [self._ids[rid] for rid in rids], body))
+
+    def _send(self, now: float) -> None:
+        """The asks first, since a drafter may be waiting."""
+        self._mailbox.send_all(self.policy.drafts.take())
+        self._send_outputs()
+        self._write_back(now)
+        if progress := self.policy.holdings.take_progress():
+            self._mailbox.send(RELAY, progress)
+        self._usage.num_used_slots = self._spec.num_slots - self._scheduler.num_free_slots
+        self._usage.num_parked = len(self._arrivals.waiting)
+
+    def _write_back(self, now: float) -> None:
+        holdings = self.policy.holdings
+        spans, released = holdings.plan_write_back(now, self._transfers.room)
+        if spans:
+            rows = [self._replies[request].row for request, _, _ in spans]
+            slots = self._model.slots(rows, [each.start for each in spans], [each.end - each.start for each in spans])
+            pages = [page for request, start, end in spans for page in request.pages_to_write(start, end)]
+            self._scheduler.order_compute_after_planning()
+            self._transfers.write_back(slots, pages, self._scheduler.compute_stream, holdings.write_back_ended)
+        for request in released:
+            self._scheduler.release(self._replies.pop(request))
+            self._has_progressed = True

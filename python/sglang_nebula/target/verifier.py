@@ -1,0 +1,185 @@
+"""A target's work on the device: its passes, and our sampler after them. Nothing here waits for the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sgl_kernel_nebula.sampling import NO_PROPOSAL
+from sglang_nebula.heads.hints import LengthHints
+from sglang_nebula.kv.streams import Stopwatch, download, upload
+from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.sampling import Sampling
+from sglang_nebula.sampling.logprobs import LogprobTables
+from sglang_nebula.sampling.rows import SamplingRows
+from sglang_nebula.sampling.sampler import Sampler
+from sglang_nebula.sampling.transfer import upload_arrays
+from sglang_nebula.worker.model import Model, Segments
+from sglang_nebula.worker.ranges import marked
+
+# In place of a request's last token, while that is still on the device in the latest verdicts.
+UNREAD = -1
+
+
+class Rounds(NamedTuple):
+    """A batch, by request. A plain step is a round with no proposals."""
+
+    rows: list[int]
+    positions: list[int]  # of the first token to be chosen
+    last_tokens: list[int]  # the one before it, which has no KV yet
+    proposals: list[list[int]]
+    masks: dict[int, list[bytes]]  # of grammars, by index
+
+
+@dataclass(slots=True)
+class Result:
+    """Its host tensors are valid once the verdicts have reached the host."""
+
+    verdicts: torch.Tensor  # on the device: each column's token, then the number of proposals accepted
+    logprobs: LogprobTables | None
+    hints: torch.Tensor | None  # a length predictor's, by request
+    stopwatch: Stopwatch
+
+
+class Verifier:
+    def __init__(self, model: Model, num_rows: int, hints: LengthHints | None = None) -> None:
+        """The model's passes write the `hints`."""
+        self._model, self._hints = model, hints
+        self._sampling = SamplingRows(num_rows, model.vocab_size, model.device)
+        self._newcomers: dict[int, tuple[Sampling, Sequence[int]]] = {}
+        self._latest_rows: list[int] = []
+        self._latest_verdicts = self._no_proposals = torch.empty((num_rows, 0), dtype=torch.int64, device=model.device)
+        self._costs: Profile | None = None
+        self._max_padded = 0
+
+    def pad_when_cheaper(self, costs: Profile, max_padded: int) -> None:
+        """From now on, a batch of up to `max_padded` short chains is padded if `costs` say that this pays."""
+        self._costs, self._max_padded = costs, max_padded
+
+    def assign(self, row: int, sampling: Sampling, output: Sequence[int]) -> None:
+        """It takes effect with the next launch, on that one's stream."""
+        self._newcomers[row] = sampling, output
+
+    def release(self, row: int) -> None:
+        self._newcomers.pop(row, None)
+        self._sampling.release(row)
+
+    @marked("nebula.verify")
+    def verify(self, rounds: Rounds) -> Result:
+        stopwatch = Stopwatch(self._model.device)
+        rows, positions, _, proposals, masks = rounds
+        sampler, starts = self._sampler(rows, positions, masks), [position - 1 for position in positions]
+        last_tokens = self._last_tokens(rounds)
+        if not any(proposals):
+            slots = self._slots_for_hints(rows, starts, 1)
+            logits = self._model.decode(Segments(rows, starts, [1] * len(rows), last_tokens))[:, None]
+            padded = self._no_proposals[: len(rows)]
+        else:
+            slots = self._slots_for_hints(rows, starts, 1 + max(map(len, proposals)))
+            logits, padded = self._chain_logits(rows, starts, last_tokens, proposals)
+        result = self._judge(sampler, logits, padded, slots, stopwatch)
+        self._latest_rows, self._latest_verdicts = rows, result.verdicts
+        return result
+
+    @marked("nebula.prefill")
+    def sample(
+        self, prefill: Callable[[], torch.Tensor], rows: list[int], positions: list[int], masks: dict[int, list[bytes]]
+    ) -> Result:
+        """The first token after each segment of a prefill."""
+        stopwatch = Stopwatch(self._model.device)
+        sampler = self._sampler(rows, positions, masks)
+        slots = self._slots_for_hints(rows, [position - 1 for position in positions], 1)
+        return self._judge(sampler, prefill()[:, None], self._no_proposals[: len(rows)], slots, stopwatch)
+
+    def rehearse_round(self, rows: list[Row], context: int, depth: int, sampling: Sampling) -> None:
+        self._model.map_slots(rows)
+        indices, size = [row.index for row in rows], len(rows)
+        self._newcomers = dict.fromkeys(indices, (sampling, ()))
+        self.verify(Rounds(indices, [context] * size, [0] * size, [[0] * depth] * size, {}))
+        for index in indices:
+            self.release(index)
+
+    def rehearse_prefill(self, row: Row, num_tokens: int) -> None:
+        self._model.map_slots([row])
+        self._model.extend(Segments([row.index], [0], [num_tokens], upload([0] * num_tokens, self._model.device)))
+
+    def _sampler(self, rows: list[int], positions: list[int], masks: dict[int, list[bytes]]) -> Sampler:
+        if self._newcomers:
+            params, outputs = zip(*self._newcomers.values(), strict=True)
+            self._sampling.assign(list(self._newcomers), list(params), list(outputs))
+            self._newcomers.clear()
+        return self._sampling.sampler(rows, positions, masks)
+
+    def _last_tokens(self, rounds: Rounds) -> torch.Tensor:
+        tokens, device = rounds.last_tokens, self._model.device
+        if UNREAD not in tokens:
+            return upload(tokens, device)
+        latest = self._latest_verdicts[:, 0]  # an unread token is always that of a plain step
+        if rounds.rows == self._latest_rows and max(tokens) == UNREAD:
+            return latest.contiguous()
+        index_of = {row: index for index, row in enumerate(self._latest_rows)}
+        sources = [index_of[row] if token == UNREAD else 0 for row, token in zip(rounds.rows, tokens, strict=True)]
+        known, places = upload([tokens, sources], device)
+        return torch.where(known == UNREAD, latest.index_select(0, places), known)
+
+    def _chain_logits(
+        self, rows: list[int], starts: list[int], last_tokens: torch.Tensor, proposals: list[list[int]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`[requests, width, vocab]`, and the proposals, padded to one column less."""
+        model, widths = self._model, [1 + len(each) for each in proposals]
+        is_whole = self._suits_verify_pass(starts, widths)
+        width = model.verify_width if is_whole else max(widths)
+        table = np.array([each + [NO_PROPOSAL] * (width - 1 - len(each)) for each in proposals], np.int64)
+        if is_whole:
+            (padded,) = upload_arrays(model.device, table)
+            tokens = torch.cat((last_tokens[:, None], padded.clamp(min=0)), dim=1).view(-1)
+            return model.verify(Segments(rows, starts, [width] * len(rows), tokens)), padded
+        # The pass has only the real tokens. Each padding column repeats its request's last logits.
+        counts, firsts = np.array(widths)[:, None], np.array([0, *accumulate(widths[:-1])])[:, None]
+        offsets = np.arange(width)
+        padded, real, spread = upload_arrays(
+            model.device, table, np.flatnonzero(offsets < counts), firsts + np.minimum(offsets, counts - 1)
+        )
+        tokens = torch.cat((last_tokens[:, None], padded), dim=1).take(real)
+        logits = model.decode(Segments(rows, starts, widths, tokens))
+        if len(logits) < width * len(rows):
+            logits = logits.index_select(0, spread.view(-1))
+        return logits.view(len(rows), width, -1), padded
+
+    def _suits_verify_pass(self, starts: list[int], widths: list[int]) -> bool:
+        """A verify pass pays for padding, and a decode pass for reading a context once for each token."""
+        width, size, num_tokens = self._model.verify_width, len(widths), sum(widths)
+        if num_tokens == width * size:
+            return True
+        if self._costs is None or size > self._max_padded or max(starts) + width > self._model.context_length:
+            return False
+        padded = Load(size, sum(starts), proposals=(width - 1) * size)
+        by_tokens = Load(num_tokens, sum(map(int.__mul__, starts, widths)))
+        return self._costs.compute_s(padded) < self._costs.compute_s(by_tokens)
+
+    def _slots_for_hints(self, rows: list[int], starts: list[int], width: int) -> torch.Tensor | None:
+        """Before the pass, since SGLang may change the table as soon as that has read it."""
+        return self._model.slots(rows, starts, [width] * len(rows)).view(-1, width) if self._hints else None
+
+    def _judge(
+        self,
+        sampler: Sampler,
+        logits: torch.Tensor,
+        proposals: torch.Tensor,
+        slots: torch.Tensor | None,
+        stopwatch: Stopwatch,
+    ) -> Result:
+        # Ranks that broke a near-tie differently would go different ways.
+        verdicts = self._model.agree(sampler.sample(logits, proposals))
+        sampler.commit(verdicts)
+        if logprobs := sampler.logprobs(logits, verdicts):
+            logprobs.to_host()
+        hints = None
+        if self._hints and slots is not None:
+            hints = download(self._model.agree(self._hints.at(slots.gather(1, verdicts[:, -1:])[:, 0])))
+        stopwatch.stop()
+        return Result(verdicts, logprobs, hints, stopwatch)

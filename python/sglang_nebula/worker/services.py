@@ -1,0 +1,117 @@
+"""Brings a worker with a model from loaded weights to the point where it can serve, or be profiled."""
+
+import logging
+import os
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+from tqdm import tqdm
+
+from sglang_nebula.cluster.sites import RankInfo
+from sglang_nebula.cluster.turns import take_turn
+from sglang_nebula.kv.arena import Arena, HostArena
+from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.proxy import Permit
+from sglang_nebula.kv.streams import current_stream
+from sglang_nebula.launch.deployment import Assignment
+from sglang_nebula.policy.costs import Profile
+from sglang_nebula.policy.worker.usage import Usage
+from sglang_nebula.protocol.stage import TARGET
+from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.worker.calibration import THOROUGH, Calibration, Rehearsal
+from sglang_nebula.worker.mailbox import Mailbox
+from sglang_nebula.worker.model import Model
+from sglang_nebula.worker.ranks import Ranks
+from sglang_nebula.worker.transfers import Transfers
+
+logger = logging.getLogger(__name__)
+
+
+class Services(NamedTuple):
+    """What a worker's loop works with."""
+
+    spec: Ready
+    model: Model
+    mailbox: Mailbox
+    transfers: Transfers
+    ranks: Ranks
+    usage: Usage
+
+
+class Startup:
+    def __init__(
+        self, assignment: Assignment, model: Model, passes: Rehearsal, ranks: Ranks, arena: int | Permit
+    ) -> None:
+        """`arena` is a descriptor, or a permit to reach it on another machine."""
+        self._assignment, self._model, self._ranks = assignment, model, ranks
+        deployment, stage = assignment.deployment, assignment.worker.stage
+        self._plan = plan = deployment.stages[stage]
+        planes, pages = model.kv_planes(), deployment.arena_pages(stage)
+        opened: Arena
+        if isinstance(arena, int):
+            opened = HostArena(arena, pages, planes.token_shape, planes.device)
+        else:
+            from sglang_nebula.kv.remote import RemoteArena  # only with the `ray` extra
+
+            opened = RemoteArena(arena, pages, planes.token_shape)
+        self._calibration = Calibration(
+            stage=stage,
+            policy=deployment.policy,
+            passes=passes,
+            stream=current_stream(model.device),
+            max_length=plan.max_length - deployment.policy.depth,
+            max_batch=plan.max_batch,
+            num_slots=plan.pool_tokens,
+            page_size=model.page_size,
+            agree=ranks.share,
+            dma=DmaWorker(planes, opened),
+            device=model.device,
+            spare_pages=range(deployment.arena_tokens + 1, pages + 1),
+            ranks=ranks.count,
+        )
+
+    def join(
+        self, info: RankInfo, turn: int | None, num_rows: int, details: bytes = b"", num_slots: int | None = None
+    ) -> Services:
+        """Measure the worker, and tell the router that it is ready. Only the first rank takes a turn."""
+        model, plan, stage = self._model, self._plan, self._assignment.worker.stage
+        with nullcontext() if turn is None else take_turn(turn):
+            self._ranks.share(None)  # on the host, as waiting in a device's collective would keep that busy
+            costs = self._costs(is_remote=bool(info.permit))
+        # On a CPU, the tokens of one request read its context once, so padding never helps.
+        if stage is TARGET and model.device.type != "cpu":
+            costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
+        policy = self._assignment.deployment.policy
+        batch_limit, token_limit = policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
+        link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if info.permit else ""
+        logger.info(
+            "Ready: a step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
+            *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
+        )
+        sizes = batch_limit, num_slots or plan.pool_tokens, num_rows, model.page_size
+        spec = Ready(stage, *sizes, costs, token_limit, info.devices, details=details)
+        usage = Usage(info.address.worker_id, stage)
+        mailbox = Mailbox(info.address, spec, usage, self._ranks)
+        transfers = Transfers(self._calibration.dma, mailbox, self._ranks, usage)
+        return Services(spec, model, mailbox, transfers, self._ranks, usage)
+
+    def write_profile(self, descriptor: int) -> None:
+        """A thorough Measurement, in JSON."""
+        stage = self._assignment.worker.stage
+        with tqdm(total=self._calibration.num_points(), desc=f"Timing the {stage}", unit="point") as bar:
+            measurement = replace(self._calibration, effort=THOROUGH, on_point=bar.update).measure()
+            bar.update(bar.total - bar.n)
+        os.write(descriptor, msgspec.json.encode(measurement))
+
+    def _costs(self, *, is_remote: bool) -> Profile:
+        calibration, known = self._calibration, self._assignment.costs
+        round_trip_s = calibration.measure_round_trip() if is_remote else 0.0
+        if known is None:
+            return msgspec.structs.replace(calibration.measure().costs, round_trip_s=round_trip_s)
+        if is_remote:  # what is known is for a mapped arena
+            restore, write_back = calibration.measure_link()
+            known = msgspec.structs.replace(known, restore_bytes_per_s=restore, write_back_bytes_per_s=write_back)
+        calibration.warm_up()
+        return msgspec.structs.replace(known, round_trip_s=round_trip_s)
