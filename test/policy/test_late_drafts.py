@@ -1,4 +1,4 @@
-"""Asks and proposals that come late, early or not at all."""
+"""Asks and proposals that come late, early or not at all, and a drafter that is short of room."""
 
 import pytest
 
@@ -79,3 +79,21 @@ def test_a_drafter_keeps_an_ask_that_overtakes_its_lease_and_drops_that_of_an_ea
     assert drafter.plan_restores(0.0) == []
     [job] = drafter.next_batch(0.0).jobs
     assert (list(job.tokens), job.ask.sender) == ([1, 2, 3], "new")
+
+
+def test_two_prompts_that_do_not_fit_together_are_both_drafted():
+    spec, drafted = ready(DRAFT, num_slots=100), []
+    drafter = DrafterPolicy("drafter", Policy(prefill_chunk=16), spec, Usage("drafter", DRAFT))
+    leases = [
+        DraftLease(lease, lease, pack(range(length)), SAMPLING, HostKv([], 0), None)
+        for lease, length in ((1, 70), (2, 26))
+    ]
+    drafter.receive("router", Grant([], leases), 0.0)
+    drafter.receive("target", Asks([1, 2], [3, 4], [1, 2], [70, 26], [0, 0], [0, 0], [4, 4]), 0.0)
+    for _ in range(20):
+        drafter.plan_restores(0.0)
+        if batch := drafter.next_batch(0.0):
+            drafter.plan_restores(0.0)
+            drafter.commit(batch, [([5] if job.ask else [], []) for job in batch.jobs], 0.01, 0.0)
+            drafted += [lease for _, proposals in drafter.take() for lease in proposals.leases]
+    assert drafted == [3, 4]

@@ -90,7 +90,7 @@ class DrafterPolicy:
         spans = []
         for request in list(self._cold):
             # One that could run now is not evicted for one that cannot yet.
-            if not self._residency.reserve(request, len(request.tokens), evicts_asked=False):
+            if not self._residency.reserve(request, len(request.tokens)):
                 break
             del self._cold[request]
             start, end = request.keep_valid_kv(pack()), min(request.num_restorable_tokens, len(request.tokens) - 1)
@@ -226,9 +226,8 @@ class DrafterPolicy:
             self._cold[request], self._waits_until = None, now
             return None
         # Every job of a batch writes KV for the steps of the deepest, and a lookahead has one step more.
-        if not self._residency.reserve(
-            request, len(request.tokens) + len(ask.assumed) + self._policy.depth, evicts_asked=True
-        ):
+        num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth
+        if not self._residency.reserve(request, num_slots, self._precedes):
             return None
         start = request.keep_valid_kv(ask.assumed)
         tokens = request.tokens[start:] + ask.assumed[max(start - len(request.tokens), 0) :]
@@ -244,6 +243,12 @@ class DrafterPolicy:
         del self.queue.ready[request]
         request.state = RUNNING if job.tokens else IDLE
         return job if job.tokens else None
+
+    def _precedes(self, request: DraftRequest, other: DraftRequest) -> bool:
+        """The earlier ask keeps its slots, or two prefills could evict each other's chunks without end."""
+        assert request.ask
+        assert other.ask
+        return other in self._cold or (request.ask.asked_at, request.lease) < (other.ask.asked_at, other.lease)
 
     def _is_prefill(self, job: Job) -> bool:
         """A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more."""

@@ -1,6 +1,7 @@
 """A drafter's device is a cache. Committed KV never changes, so an old copy is still a valid prefix."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from sglang_nebula.policy.worker.draft_request import IDLE, DeviceCopy, DraftRequest
 from sglang_nebula.policy.worker.slots import SlotTable
@@ -8,6 +9,8 @@ from sglang_nebula.protocol.workers import Ready
 
 # Slots are taken this many ahead where there is room, so that the device's table seldom changes.
 _SPARE_SLOTS = 32
+# Whether the first request may evict the second, which has been asked.
+Precedence = Callable[[DraftRequest, DraftRequest], bool]
 
 
 class Residency:
@@ -21,16 +24,16 @@ class Residency:
     def num_leased_slots(self) -> int:
         return self._table.num_used_slots - self._num_kept_slots
 
-    def reserve(self, request: DraftRequest, num_slots: int, *, evicts_asked: bool) -> bool:
-        """False if even evicting every idle request would not make room."""
-        if request.copy is None and not self._place(request, evicts_asked):
+    def reserve(self, request: DraftRequest, num_slots: int, precedes: Precedence | None = None) -> bool:
+        """False if evicting idle requests does not make room. Without `precedes`, none that is asked is evicted."""
+        if request.copy is None and not self._place(request, precedes):
             return False
         assert request.copy
         self._leased.move_to_end(request)
         row = request.copy.row
         if len(row.slots) < num_slots and not self._table.grow(row, num_slots + _SPARE_SLOTS):
             while not self._table.grow(row, num_slots):
-                if not self._evict_one(request, evicts_asked):
+                if not self._evict_one(request, precedes):
                     return False
         return True
 
@@ -47,29 +50,33 @@ class Residency:
 
     def clear(self) -> None:
         while self._kept:
-            self._evict_one(None, False)
+            self._evict_kept()
 
-    def _place(self, request: DraftRequest, evicts_asked: bool) -> bool:
+    def _place(self, request: DraftRequest, precedes: Precedence | None) -> bool:
         if copy := self._kept.pop(request.request, None):
             self._num_kept_slots -= len(copy.row.slots)
         while copy is None:
             if row := self._table.new_row():
                 copy = DeviceCopy(row)
-            elif not self._evict_one(request, evicts_asked):
+            elif not self._evict_one(request, precedes):
                 return False
         request.copy, self._leased[request] = copy, None
         return True
 
-    def _evict_one(self, spared: DraftRequest | None, evicts_asked: bool) -> bool:
+    def _evict_kept(self) -> None:
+        _, copy = self._kept.popitem(last=False)
+        self._num_kept_slots -= len(copy.row.slots)
+        self._table.release(copy.row)
+
+    def _evict_one(self, spared: DraftRequest, precedes: Precedence | None) -> bool:
         """Requests come round in a cycle, so the one served last is needed last. LRU would evict the next one up."""
         if self._kept:
-            _, copy = self._kept.popitem(last=False)
-            self._num_kept_slots -= len(copy.row.slots)
-            self._table.release(copy.row)
+            self._evict_kept()
             return True
-        for is_asked in (False, True) if evicts_asked else (False,):
+        for is_asked in (False, True) if precedes else (False,):
             for each in reversed(self._leased):
-                if each.state is IDLE and bool(each.ask) is is_asked and each is not spared and not each.end:
+                is_free = each.state is IDLE and bool(each.ask) is is_asked and each is not spared and not each.end
+                if is_free and (not is_asked or (precedes and precedes(spared, each))):
                     self.release(each)
                     return True
         return False
