@@ -179,6 +179,8 @@ class TargetLoop:
 
     def _decode(self, now):
         while short := [each for each in self.policy.next_batch(now) if not self._reserve(self.rows[each])]:
+            if self._num_in_flight:
+                return False  # its token would be lost, and two requests could take turns at that
             self.retract(short[-1])
         if not (requests := self.policy.next_batch(now)):
             return False
