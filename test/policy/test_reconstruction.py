@@ -17,10 +17,8 @@ NOW = 1.0
 
 
 class Scene:
-    """A pool with leases of one round."""
-
-    def __init__(self, limit=8, **policy):
-        self.pool = Pool(TARGET, HostCache(0), Policy(lease_rounds=1, **policy), 1)
+    def __init__(self, limit=8, lease_rounds=1, **policy):
+        self.pool = Pool(TARGET, HostCache(0), Policy(lease_rounds=lease_rounds, **policy), lease_rounds)
         self.worker = self.pool.join("here", 1, ready(TARGET, batch_limit=limit))
 
     def add(self, name, ready_in_ms, *, length=10, home=None, uncached=0):
@@ -116,6 +114,13 @@ def test_a_request_is_left_to_its_home_only_if_that_can_serve_it_in_time(busy_ms
     assert scene.plan() == {taker: ["request"]}
 
 
+def test_a_long_lease_goes_to_the_worker_that_has_its_prefix_however_long_its_batch():
+    scene = Scene(lease_rounds=None)
+    scene.pool.join("there", 1, ready(TARGET)).free_at = NOW + 1
+    scene.add("request", -1, home="there")
+    assert scene.plan() == {"there": ["request"]}
+
+
 def test_a_group_that_cannot_be_filled_is_formed_as_late_as_its_restore_allows():
     scene = Scene()
     scene.add("first", -1, length=20_000)  # 20 ms on the link
@@ -127,9 +132,24 @@ def test_a_group_that_cannot_be_filled_is_formed_as_late_as_its_restore_allows()
     assert scene.plan(scene.pool.wake_at) == {"here": ["second"]}
 
 
-@pytest.mark.parametrize(("expected_in_ms", "waits"), [(6.9, True), (7.1, False), (-1.1, False)])
-def test_within_its_leases_a_worker_keeps_the_same_bound_and_ignores_an_overdue_input(expected_in_ms, waits):
+@pytest.mark.parametrize(("ready_in_ms", "joins"), [(0.9, True), (1.1, False)])
+def test_a_request_joins_a_group_that_has_been_formed_if_it_delays_it_by_no_more_than_the_slack(ready_in_ms, joins):
+    scene = Scene()
+    scene.add("first", -1)
+    assert scene.select() == ["first"]
+    scene.add("second", ready_in_ms)
+    assert scene.select() == (["second"] if joins else [])
+
+
+@pytest.mark.parametrize(
+    ("num_expected", "expected_in_ms", "waits"),
+    [(4, 6.9, True), (4, 7.1, False), (4, -1.1, False), (1, 4.9, True), (1, 5.1, False)],
+    ids=["within the bound", "past it", "overdue", "it would lose more", "it would lose less"],
+)
+def test_within_its_leases_a_worker_keeps_the_same_bound_and_waits_only_if_that_pays(
+    num_expected, expected_in_ms, waits
+):
     queue = ReadyQueue(DelayBound(Policy(), TARGET, ready(TARGET).profile))
     queue.add("waiting", NOW - 0.004)
-    queue.expected["mate"] = NOW + expected_in_ms / 1000
+    queue.expected.update(dict.fromkeys(range(num_expected), NOW + expected_in_ms / 1000))
     assert (queue.wait_until(NOW, free_at=0.0) is not None) is waits

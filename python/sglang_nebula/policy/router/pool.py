@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from sglang_nebula.policy.delay_bound import DelayBound
 from sglang_nebula.policy.router.host_cache import HostCache
-from sglang_nebula.policy.router.reconstruction import Candidate, restore_s, select
+from sglang_nebula.policy.router.reconstruction import Candidate, Group, Peers, select
 from sglang_nebula.policy.router.records import Lane, Member, Request
 from sglang_nebula.policy.settings import Policy, round_load
 from sglang_nebula.protocol.stage import Stage
@@ -30,7 +30,7 @@ class Pool:
         self.has_changed = False
         self.wake_at = math.inf
         self._policy = policy
-        self._restore_s: dict[str, float] = {}  # that each member's latest group was predicted to take
+        self._groups: dict[str, Group] = {}  # each member's latest
         # Each with its lane, and when its input was ready or is predicted to be.
         self._ready: OrderedDict[Request, tuple[Lane, float]] = OrderedDict()
         self._pending: OrderedDict[Request, tuple[Lane, float]] = OrderedDict()
@@ -86,18 +86,36 @@ class Pool:
                 peers = {member.name: self._free_at(member) for member in places} if leaves_to_peers else {}
                 for member, limit in places.items():
                     peers.pop(member.name, None)
-                    if group := select(member, self._window(_WINDOW * limit), limit, peers, self._policy, now):
-                        for request, _ in group:
-                            self.discard(request)
-                        member.granted_at = now
-                        if self.lease_rounds == 1:
-                            self._restore_s[member.name] = restore_s(member, group, self._policy)
-                        yield member, group
+                    if chosen := self._select(member, limit, peers, now):
+                        yield member, chosen
                     if not self:
                         return
 
+    def _select(self, member: Member, limit: int, peers: Peers, now: float) -> list[Candidate]:
+        group = Group(self._policy.prefill_chunk)
+        if self.lease_rounds == 1:
+            if self._is_too_early(member, now):  # since the workers before it have taken theirs
+                return []
+            group = self._groups.get(member.name, group) if member.has_next_group else group
+        if chosen := select(member, group, self._window(_WINDOW * limit), limit, peers, self._policy, now):
+            member.granted_at, self._groups[member.name] = now, group
+            for request, _ in chosen:
+                self.discard(request)
+        return chosen
+
+    def _is_too_early(self, member: Member, now: float) -> bool:
+        """A group formed early would take requests from workers that are free sooner, unless it is full already."""
+        if member.has_next_group or len(self) >= member.spec.batch_limit:
+            return False
+        # It is taken to need as much restored as the last.
+        restore_s = last.restore_s if (last := self._groups.get(member.name)) else 0.0
+        lead_s = self._policy.lead * member.bound.round_s + restore_s + 2 * member.spec.profile.round_trip_s
+        if is_early := now < member.free_at - lead_s:
+            self.wake_at = min(self.wake_at, member.free_at - lead_s)
+        return is_early
+
     def _free_at(self, member: Member) -> float:
-        """Beside a lease of many rounds, the wait for one batch does not count."""
+        """When it could start. That matters little to a lease of many rounds, which takes any worker as free."""
         return member.free_at if self.lease_rounds == 1 else 0.0
 
     def _window(self, size: int) -> Iterator[Candidate]:
@@ -117,20 +135,16 @@ class Pool:
         return {each: count for each, count in places.items() if count > 0}
 
     def _places_in_batch(self, now: float, num_requests: int) -> dict[Member, int]:
-        """For leases of one round: a worker that has started its last group takes the next, the soonest free first."""
-        places = {}
-        for member in self.members.values():
-            if member.has_next_group or member is self.set_aside:
-                continue
-            # Under light load, one large batch would leave the other workers idle.
-            limit = min(member.spec.batch_limit, -(-num_requests // len(self.members)), self.batch_cap or num_requests)
-            # A group formed early would miss the requests that are still to come, unless it is full already.
-            lead_s = self._policy.lead * member.bound.round_s + self._restore_s.get(member.name, 0.0)
-            plan_by = member.free_at - lead_s - 2 * member.spec.profile.round_trip_s
-            if now < plan_by and len(self) < member.spec.batch_limit:
-                self.wake_at = min(self.wake_at, plan_by)
-            elif limit > member.num_unstarted:
-                places[member] = limit - member.num_unstarted
+        """For leases of one round: each worker fills its next batch, the soonest free first."""
+        # Under light load, one large batch would leave the other workers idle.
+        most = min(-(-num_requests // max(len(self.members), 1)), self.batch_cap or num_requests)
+        places = {
+            member: count
+            for member in self.members.values()
+            if (count := min(member.spec.batch_limit, most) - member.num_unstarted) > 0
+            and member is not self.set_aside
+            and not self._is_too_early(member, now)
+        }
         return {
             each: places[each] for each in sorted(places, key=lambda each: (max(each.free_at, now), each.granted_at))
         }

@@ -1,10 +1,11 @@
 """NebulaSD's Algorithm 1: the requests that one worker takes from its stage's pool, with residency in the ranking.
 
-Nothing here changes state. Predictions choose what to prepare, and facts later decide when it runs.
+Predictions choose what to prepare, and facts later decide when it runs.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 
 from sglang_nebula.policy.router.records import Lane, Member, Request
@@ -14,46 +15,56 @@ Candidate = tuple[Request, tuple[Lane, float]]  # with when its input is ready, 
 Peers = Mapping[str, float]  # the workers that have yet to choose, with when each is free
 
 
+@dataclass(slots=True)
+class Group:
+    """What is predicted of the requests that a worker will run next. More may join until they start."""
+
+    prefill_budget: int
+    inputs_at: float = 0.0  # Eq. 5
+    restored_at: float = 0.0  # Eq. 6. Restores share one link, so the last of them ends after their sum.
+    restore_s: float = 0.0
+    deadline: float = math.inf  # the earliest of its members' (Eq. 7), if it has any
+
+
 def select(
-    member: Member, candidates: Iterable[Candidate], limit: int, peers: Peers, policy: Policy, now: float
+    member: Member,
+    group: Group,
+    candidates: Iterable[Candidate],
+    limit: int,
+    peers: Peers,
+    policy: Policy,
+    now: float,
 ) -> list[Candidate]:
-    """At most `limit` of the candidates, which come by urgency."""
+    """Add at most `limit` of the candidates, which come by urgency, to the group. Returns those."""
     profile, latest_start = member.spec.profile, member.bound.latest_start
     token_s = profile.token_bytes / profile.restore_bytes_per_s
-    free_at = max(member.free_at, now)
-    chosen: list[Candidate] = []
-    # Eq. 5 and 6, for those chosen so far. Restores share one link, so the last of them ends after their sum.
-    inputs_at, restored_at, deadline = free_at, now + profile.round_trip_s, math.inf
-    prefill_budget = policy.prefill_chunk
+    free_at, link_at = max(member.free_at, now), now + profile.round_trip_s
+    inputs_at, restored_at, deadline = max(group.inputs_at, free_at), max(group.restored_at, link_at), group.deadline
     keeps_kv = not policy.restore_full
+    chosen: list[Candidate] = []
     for candidate in islice(_ranked(member, candidates, peers, now) if keeps_kv else candidates, limit):
+        if group.prefill_budget <= 0:
+            break
         request, (lane, ready_at) = candidate
-        copy_s = _num_missing_tokens(member, request, lane, keeps_kv) * token_s
-        if copy_s and request.num_uncached_tokens and lane is request.lane:
+        num_uncached_tokens, copy_s = request.num_uncached_tokens, 0.0
+        if not (keeps_kv and lane.home == member.name):
+            copy_s = max(len(lane.tokens) - num_uncached_tokens, 0) * token_s
+        if copy_s and num_uncached_tokens and lane is request.lane:
             # A group is not worth splitting over a restore that is small beside the prefill that follows it.
-            copy_s = max(copy_s - policy.slack * profile.prefill(request.num_uncached_tokens), 0.0)
-        bound = min(latest_start(ready_at, max(free_at, now + profile.round_trip_s + copy_s)), deadline)
+            copy_s = max(copy_s - policy.slack * profile.prefill(num_uncached_tokens), 0.0)
+        bound = min(latest_start(ready_at, max(free_at, link_at + copy_s)), deadline)
         # It joins if that delays no member past its deadline (Eq. 8).
-        if chosen and max(inputs_at, ready_at, restored_at + copy_s) > bound:
+        if deadline < math.inf and max(inputs_at, ready_at, restored_at + copy_s) > bound:
             continue
         chosen.append(candidate)
         inputs_at, restored_at, deadline = max(inputs_at, ready_at), restored_at + copy_s, bound
-        if (prefill_budget := prefill_budget - request.num_uncached_tokens) <= 0:
-            break
+        group.restore_s += copy_s
+        group.prefill_budget -= num_uncached_tokens
+    if chosen:
+        # The paper freezes a batch here. Those who join it later may delay it by no more than the slack.
+        deadline = min(deadline, max(inputs_at, restored_at) + member.bound.slack_s)
+        group.inputs_at, group.restored_at, group.deadline = inputs_at, restored_at, deadline
     return chosen
-
-
-def restore_s(member: Member, group: Iterable[Candidate], policy: Policy) -> float:
-    """How long the group's KV takes to cross the worker's link (Eq. 9)."""
-    profile, keeps_kv = member.spec.profile, not policy.restore_full
-    num_tokens = sum(_num_missing_tokens(member, request, lane, keeps_kv) for request, (lane, _) in group)
-    return num_tokens * profile.token_bytes / profile.restore_bytes_per_s
-
-
-def _num_missing_tokens(member: Member, request: Request, lane: Lane, keeps_kv: bool) -> int:
-    if keeps_kv and lane.home == member.name:
-        return 0
-    return max(len(lane.tokens) - request.num_uncached_tokens, 0)
 
 
 def _ranked(member: Member, candidates: Iterable[Candidate], peers: Peers, now: float) -> Iterator[Candidate]:
