@@ -30,7 +30,7 @@ class Scene:
     def plan(self, now=NOW):
         groups = {}
         for member, group in self.pool.plan(now, 100):
-            member.has_next_group = True
+            member.has_next_group, member.num_unstarted = True, member.num_unstarted + len(group)
             groups[member.name] = [request.id for request, _ in group]
         return groups
 

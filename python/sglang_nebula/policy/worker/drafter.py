@@ -27,6 +27,7 @@ from sglang_nebula.protocol.tokens import Tokens, pack
 from sglang_nebula.protocol.workers import Configure, Flush, Ready
 
 _LEARNING_RATE = 0.25
+_FADE = 1.01  # by which the shortest turnaround grows with each message, until one is as short again
 
 
 class Job(NamedTuple):
@@ -60,7 +61,7 @@ class DrafterPolicy:
         self._latest_lease = 0
         self._replies: defaultdict[str, Proposals] = defaultdict(Proposals)
         self._batch_limit = spec.batch_limit
-        self._turnaround_s = math.inf  # from a reply to the request's next ask
+        self._turnaround_s = self._shortest_turnaround_s = math.inf  # from a reply to the request's next ask
         self._waits_until = math.inf
         self._is_busy = False
 
@@ -204,6 +205,10 @@ class DrafterPolicy:
             self._turnaround_s = (
                 seconds if usual_s == math.inf else usual_s + _LEARNING_RATE * min(seconds - usual_s, usual_s)
             )
+            self._shortest_turnaround_s = min(self._shortest_turnaround_s * _FADE, seconds)
+        if self._shortest_turnaround_s < math.inf:
+            # The sender has just ended a batch, and its next takes about that long.
+            self.queue.may_come_at = now + self._shortest_turnaround_s
 
     def _settle(self, request: DraftRequest, now: float) -> None:
         """Put a request that no copy or batch is touching where it belongs."""

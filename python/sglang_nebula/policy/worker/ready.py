@@ -12,6 +12,7 @@ class ReadyQueue(Generic[T]):
     def __init__(self, bound: DelayBound) -> None:
         self.ready: dict[T, float] = {}  # since when, the oldest first
         self.expected: OrderedDict[T, float] = OrderedDict()  # predictions, roughly in order
+        self.may_come_at: float | None = None  # a further input, of no request in particular
         self._bound = bound
 
     def add(self, request: T, now: float) -> None:
@@ -23,6 +24,13 @@ class ReadyQueue(Generic[T]):
         self.expected.pop(request, None)
 
     def next_expected_at(self, now: float) -> float | None:
+        """When other work should next be out of the way. An input is waited for until the slack has passed."""
+        slack_s, times = self._bound.slack_s, (self._first_expected_at(now), self.may_come_at)
+        if (soonest := min((at for at in times if at is not None and at + slack_s > now), default=None)) is None:
+            return None
+        return soonest if soonest > now else soonest + slack_s
+
+    def _first_expected_at(self, now: float) -> float | None:
         """An input that is overdue is no longer counted on."""
         while self.expected:
             request, expected_at = next(iter(self.expected.items()))
@@ -33,7 +41,7 @@ class ReadyQueue(Generic[T]):
 
     def wait_until(self, now: float, free_at: float) -> float | None:
         """A batch with places left waits for an input, if that delays no member past its deadline (NebulaSD, Eq. 8)."""
-        if (expected_at := self.next_expected_at(now)) is None:
+        if (expected_at := self._first_expected_at(now)) is None:
             return None
         deadline = self._bound.latest_start(next(iter(self.ready.values())), free_at)
         if max(expected_at, now) >= deadline or not self._waiting_pays(now, deadline):
