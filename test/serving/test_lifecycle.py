@@ -37,7 +37,7 @@ def test_a_killed_server_starts_again_on_its_port_and_its_neighbour_notices_noth
 
 def test_a_launcher_that_is_killed_while_its_children_import_leaves_nothing(flags):
     with launch(*flags, until="server_args=") as server:
-        # The coordinator, the detokenizer, and multiprocessing's resource tracker.
+        # The router, the detokenizer, and multiprocessing's resource tracker.
         wait_for(lambda: len(psutil.Process(server.process.pid).children()) >= 3)
         holdings = Holdings(server)
         server.process.kill()

@@ -25,6 +25,7 @@ def backend(request):
 @pytest.mark.gpu
 def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
     flags = [*nebula_flags(smol("360M"), smol("360M"), 2, 2), "--attention-backend", backend, "--dtype", "float16"]
+    flags += ["--nebula-lease-rounds", 4]  # so that requests move
     for stage in ("draft", "target"):
         flags += [f"--nebula-{stage}-devices", "0,0", f"--nebula-{stage}-kv-tokens", 8192]
     prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 26)]
@@ -60,18 +61,20 @@ import sys, torch
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.compat.loading import load_runner
 from sglang_nebula.compat.model import SrtModel
-from sglang_nebula.worker.drafter import ModelDrafter
-from support.toy import job
+from sglang_nebula.draft.model_proposer import ModelProposer
+from sglang_nebula.policy.worker.slots import Row
 
 sizes = {"max_total_tokens": 1024, "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.9}
 runner = load_runner({"model_path": sys.argv[1], "attention_backend": sys.argv[2], "device": "cuda", **sizes})
-drafter = ModelDrafter(SrtModel(runner, 4), 4, runner.model_config.vocab_size)
-jobs = [job([5, 6], Sampling(temperature=1.0, top_p=0.9, frequency_penalty=1.0), index=i, depth=4) for i in (1, 2)]
+proposer = ModelProposer(SrtModel(runner, 4), 4, runner.model_config.vocab_size)
+proposer._read = lambda *results: None  # the one wait, at the end
+rows = [Row(index, list(range(10 * index, 10 * index + 10))) for index in (1, 2)]
+sampling = Sampling(temperature=1.0, top_p=0.9, frequency_penalty=1.0)
 with torch.no_grad():
-    drafter(jobs)
+    proposer.rehearse_round(rows, 2, 4, sampling)
     runner.eager_runner = None  # every pass has to replay a graph
     torch.cuda.set_sync_debug_mode("error")
-    drafter._propose(jobs, [0, 0])
+    proposer.rehearse_round(rows, 2, 4, sampling)
 """
 
 

@@ -123,6 +123,19 @@ def test_streams_go_on_unchanged_when_workers_are_killed_or_frozen(server, undis
     server.wait_until_idle()
 
 
+def test_streams_go_on_while_the_router_is_frozen(server, undisturbed):
+    router = server.status()["router"]["pid"]
+    before = workers(server)
+    try:
+        assert stream_all(server, lambda: os.kill(router, signal.SIGSTOP))[0] == undisturbed
+        assert psutil.Process(router).status() == psutil.STATUS_STOPPED
+        time.sleep(SILENCE_S)
+    finally:
+        os.kill(router, signal.SIGCONT)
+    server.wait_until_idle()
+    assert [each["pid"] for each in workers(server).values()] == [each["pid"] for each in before.values()]
+
+
 def test_restarted_workers_serve_and_speculate_again(server, undisturbed):
     before = workers(server)
     assert stream_all(server)[0] == undisturbed

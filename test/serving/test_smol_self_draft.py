@@ -22,7 +22,8 @@ def server():
     # SGLang's kits expect a larger model. Left alone, this one ends their questions at once and never ends a number.
     defaults = ("--preferred-sampling-params", json.dumps({"min_new_tokens": 8, "frequency_penalty": 0.5}))
     defaults += ("--default-chat-template-kwargs", json.dumps({"enable_thinking": False}))
-    with launch(*nebula_flags(smol("135M"), smol("135M"), 2, 2), *parsers, *pools, *defaults) as server:
+    leases = ("--nebula-lease-rounds", 2)  # so that requests move all the time
+    with launch(*nebula_flags(smol("135M"), smol("135M"), 2, 2), *parsers, *pools, *defaults, *leases) as server:
         yield server
 
 

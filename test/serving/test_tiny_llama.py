@@ -17,13 +17,14 @@ from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import Level, Traffic
 from support.loads import migrating, serve_load
 from support.models import assert_target_chose, teacher_forced, tokenizer
-from support.server import concurrently, launch, nebula_flags, request, user_environment, wait_for
+from support.server import TIMEOUT_S, concurrently, launch, nebula_flags, request, user_environment, wait_for
 
 DEPTH, CONTEXT, EOS = 4, 8192, 2
 PROMPT = "Once upon a time"
 # With larger batches, one target would keep up with the drafter and leave nothing to the others.
 SMALL_BATCHES = ("--nebula-target-batch", 3)
 SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
+POOLS = ("--nebula-target-kv-tokens", CONTEXT + 64, "--nebula-draft-kv-tokens", CONTEXT + 64)
 # A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
 REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}
@@ -146,16 +147,30 @@ def pipelined(models, plain):
 
 
 @pytest.fixture(scope="module")
-def server(models, plain, pipelined):
-    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES, *SMALL_BATCHES) as server:
+def moved(models, plain):
+    """The same from a server that returns every request to its pool after each round, behind two HTTP processes."""
+    flags = *nebula_flags(models.llama, models.llama_draft, 2, 2), "--nebula-lease-rounds", 1, *SIZES, *SMALL_BATCHES
+    with launch(*flags, "--tokenizer-worker-num", 2, "--detokenizer-worker-num", 2) as server:
+        wait_for(lambda: server.log().count("Application startup complete") == 2, TIMEOUT_S)
+        with migrating(server, at_least=100):
+            replies = {name: replay(server, each) for name, each in plain.items()}
+        # Each HTTP process must have our routes and our checks.
+        assert concurrently(lambda _: server.post("/generate", request([10**6])).status_code, range(16)) == [400] * 16
+        assert concurrently(lambda _: len(server.status()["workers"]), range(16)) == [4] * 16
+        server.wait_until_idle()
+        return replies
+
+
+@pytest.fixture(scope="module")
+def server(models, plain, pipelined, moved):
+    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES, *SMALL_BATCHES, *POOLS) as server:
         yield server
 
 
 @pytest.mark.parametrize("name", cases(tokenizer().encode(" word" * 20)))
-def test_replies_equal_plain_sglangs(server, plain, pipelined, name):
-    for (_, expected), pooled, staged in zip(plain[name], replay(server, plain[name]), pipelined[name], strict=True):
-        assert pooled == approximately(expected)
-        assert staged == approximately(expected)
+def test_replies_equal_plain_sglangs(server, plain, pipelined, moved, name):
+    for replies in (replay(server, plain[name]), pipelined[name], moved[name]):
+        assert replies == [approximately(expected) for _, expected in plain[name]]
 
 
 def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, tmp_path, pytestconfig):
@@ -200,7 +215,7 @@ def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [filler(5 + 37 * index, seed=index) for index in range(20)]
     # Targets on the drafter's core rightly stand idle while another keeps up. With plain requests too, none can.
     plain_prompts = [filler(9, seed=100 + index) for index in range(12)]
-    with migrating(server), ThreadPoolExecutor(1) as threads:
+    with ThreadPoolExecutor(1) as threads:
         options = {"ignore_eos": True, "custom_params": {"nebula_speculate": False}}
         plain_replies = threads.submit(server.generate, plain_prompts, 64, **options)
         replies = serve_load(server, prompts, 64, stagger_s=0.02)
@@ -296,8 +311,8 @@ def test_a_long_prompt_keeps_its_text_and_acceptance_cold_warm_and_evicted(serve
     server.generate(PROMPT)
     assert server.post("/flush_cache").status_code == 200
     (cold_hit, cold), (warm_hit, warm) = run(), run()
-    for seed in range(8):
-        server.generate(filler(2000, seed=100 + seed), 1)
+    for seed in range(5):  # more than the host holds, and than each target does
+        server.generate([filler(2000, seed=100 + 3 * seed + index) for index in range(3)], 1)
     evicted_hit, evicted = run()
     assert (cold_hit, warm_hit, evicted_hit) == (0, 999, 0)
     assert cold == warm == evicted

@@ -15,13 +15,14 @@ import pytest
 import requests
 import yaml
 
-from sglang_nebula.launch import api
+from sglang_nebula.compat import api
 from support.leftovers import Holdings
 from support.loads import serve_load
 from support.models import SMALL_VOCAB, assert_target_chose, small_prompt
+from support.released import assert_released_interface
 from support.server import concurrently, launch, request, wait_for
 
-DRAFT_CONTEXT, ARENA, POOL, RUNNING = 128, 448, 384, 8
+DRAFT_CONTEXT, ARENA, POOL, RUNNING = 128, 448, 496, 8
 NEVER_STOP = {"logit_bias": {"2": -100}}
 
 
@@ -76,6 +77,20 @@ def test_sglangs_own_routes_and_metrics_work(server):
     assert float(accept_length.split()[-1]) > 1
 
 
+def test_the_released_routes_fields_and_metrics_are_kept(server):
+    assert_released_interface(server)
+
+
+def test_a_new_weight_version_labels_later_replies(server):
+    assert server.post("/update_weight_version", {"new_version": "second"}).status_code == 200
+    meta = server.generate(small_prompt(5), 3)["meta_info"]
+    assert (meta["weight_version"], [each["version"] for each in meta["weight_versions"]]) == ("second", ["second"])
+
+
+def test_a_call_for_a_part_that_the_server_lacks_is_answered(server):
+    assert server.post("/hicache/storage-backend/clear").status_code == 400
+
+
 @pytest.mark.parametrize("prompt_length", [DRAFT_CONTEXT - 30, DRAFT_CONTEXT - 3, DRAFT_CONTEXT + 30])
 def test_the_target_finishes_alone_past_the_drafts_context(models, server, prompt_length):
     reply = server.generate(small_prompt(prompt_length), 60, ignore_eos=True)
@@ -99,7 +114,7 @@ def test_a_pool_smaller_than_the_context_lowers_the_request_limit(models, server
     assert_target_chose(models.qwen3, small_prompt(POOL - 40), reply["output_ids"])
 
 
-def test_requests_are_retracted_when_the_arena_runs_out_and_all_finish_correctly(models, server):
+def test_requests_are_retracted_when_memory_runs_out_and_all_finish_correctly(models, server):
     def run(seed):
         fields = {"return_logprob": True, "logprob_start_len": 0}
         options = {"temperature": seed % 2, "sampling_seed": seed, "presence_penalty": 0.5}
@@ -126,7 +141,7 @@ def test_prompts_that_evict_each_other_wait_for_the_copies_of_the_last(server):
 
 
 def test_a_higher_priority_preempts_and_the_lower_one_still_finishes(models, server):
-    # These fill every place, but not the arena, so only the priority can retract one.
+    # These fill every place, but not the target's pool, so only the priority can retract one.
     prompts, slow = [small_prompt(2, seed) for seed in range(RUNNING)], {"nebula_speculate": False}
     with ThreadPoolExecutor(1) as thread:
         low = thread.submit(server.generate, prompts, 50, {"priority": 0}, custom_params=slow, **NEVER_STOP)

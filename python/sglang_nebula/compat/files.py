@@ -18,13 +18,13 @@ _SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
 def make_private(port_args: Any) -> tuple[str, Connection]:
     """Move SGLang's sockets to a new directory. It is removed when all copies of the connection are closed."""
     directory = os.path.abspath(tempfile.mkdtemp(prefix="nebula-"))
-    reader, lease = multiprocessing.Pipe(duplex=False)
+    reader, keeper = multiprocessing.Pipe(duplex=False)
     with reader:
         remove_at_end_of(reader.fileno(), [directory, shm_path_for(port_args.instance_id)])
     for name in _SOCKETS:
         os.unlink(getattr(port_args, f"{name}_ipc_name").removeprefix("ipc://"))
         setattr(port_args, f"{name}_ipc_name", f"ipc://{directory}/{name}")
-    return directory, lease
+    return directory, keeper
 
 
 def beside(port_args: Any, label: str) -> Any:

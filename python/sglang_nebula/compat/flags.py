@@ -72,11 +72,12 @@ class NebulaServerArgs(ServerArgs):
         str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
     ] = None
     nebula_lease_rounds: Annotated[
-        int | None,
+        int | str,
         Arg(
-            help="The rounds after which a request returns to its stage's pool. Default: when a move pays."
+            help="The rounds after which a request returns to its stage's pool. With auto, only when a move pays.",
+            type_parser=lambda text: int(text) if text.isdecimal() else text,
         ),
-    ] = None
+    ] = "auto"
     nebula_kv_restore: Annotated[
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"

@@ -81,15 +81,16 @@ class PlainDecoding:
 
 
 class PlanBuffers:
-    """Gives each step of a draft its own copy of FlashInfer's pinned planning buffer.
+    """Gives each pass in flight its own copy of FlashInfer's pinned planning buffer.
 
-    FlashInfer writes a step's plan to that buffer and uploads it asynchronously. We queue all steps without
-    waiting, so with one buffer a step could overwrite a plan that the device has not yet read. A draft ends in
-    a wait, so as many buffers as steps are enough. The other backends plan on the device.
+    FlashInfer writes a pass's plan to that buffer and uploads it asynchronously. We queue passes without
+    waiting, so with one buffer a pass could overwrite a plan that the device has not yet read. The other
+    backends plan on the device.
     """
 
-    def __init__(self, attention_backend: Any, steps: int) -> None:
-        captured = getattr(attention_backend, "decode_cuda_graph_metadata", {}).values()
+    def __init__(self, attention_backend: Any, steps: int, *, verifies: bool = False) -> None:
+        """At most `steps` of its decode graphs, or of its verify graphs, are replayed between two waits."""
+        captured = getattr(attention_backend, f"{'prefill' if verifies else 'decode'}_cuda_graph_metadata", {}).values()
         self._wrappers = [
             wrapper
             for wrappers in captured

@@ -58,7 +58,7 @@ def _launch(
 ) -> Any:
     if not getattr(server_args, "spec_mode", None):
         return original(cls, server_args, port_args, *args, **kwargs)
-    directory, lease = files.make_private(port_args)
+    directory, keeper = files.make_private(port_args)
     if server_args.enable_metrics:
         files.remove_metrics_at_exit()
     if server_args.tokenizer_worker_num > 1:
@@ -75,7 +75,7 @@ def _launch(
         call = os.getpid(), pkgutil.resolve_name(function), *arguments
         return context.Process(target=run_until_orphaned, args=call, name=name)
 
-    router = child(deployment.function, server_args, sockets, os.environ | for_ray, directory, lease, writer)
+    router = child(deployment.function, server_args, sockets, os.environ | for_ray, directory, keeper, writer)
     processes = [router] + [
         child(service.function, deployment, sockets[stage], greetings, name=service.name)
         for stage, service in deployment.services.items()
@@ -86,7 +86,7 @@ def _launch(
     with _environment(**settings | {"CUDA_VISIBLE_DEVICES": "", "SGLANG_PLATFORM": detect.NAME}):
         for each in processes:
             each.start()
-    for end in (writer, lease, greetings):
+    for end in (writer, keeper, greetings):
         end.close()
     infos: list[dict[str, Any]] = []
 

@@ -35,8 +35,9 @@ class SrtModel:
         self.used_graph = False  # in the latest pass
         plain = PlainDecoding(runner, depth + 1) if self._verifies else None
         self._decoding = plain.selected if plain else nullcontext
+        # The overlap loop has two passes in flight, and a lookahead has one step more than the depth.
+        self._verify_plan_buffers = PlanBuffers(runner.attn_backend, 2, verifies=True)
         with self._decoding():
-            # A lookahead has one step more than the depth, and the overlap loop has two passes in flight.
             self._plan_buffers = PlanBuffers(runner.attn_backend, depth + 2)
 
     def kv_planes(self) -> KVPlanes:
@@ -76,6 +77,7 @@ class SrtModel:
     def verify(self, segments: Segments) -> torch.Tensor:
         rows, starts, widths, tokens = segments
         width = self.verify_width
+        self._verify_plan_buffers.rotate()
         batch = self._batch(ForwardMode.TARGET_VERIFY, np.array(rows), np.array(starts) + width, tokens)
         # On the device this counts the prefix alone, while the host's lengths include the new tokens.
         batch.seq_lens = batch.seq_lens - width

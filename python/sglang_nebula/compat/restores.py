@@ -41,6 +41,7 @@ class RestoreGroup:
     def take_slots(self) -> None:
         """As for a prefill of one token more, since SGLang cannot plan an empty one."""
         scheduler, replies = self._scheduler, [reply for reply, _, _ in self.members]
+        # With `retracted_stain` set, SGLang leaves `cached_tokens` for the real prefill to count.
         stains = [reply.retracted_stain for reply in replies]
         for reply, _, end in self.members:
             reply.extend_end, reply.retracted_stain = end + 1, True
@@ -64,6 +65,8 @@ class RestoreGroup:
             stain = reply.retracted_stain
             release_kv_cache(reply, scheduler.tree_cache, checkpoint=True)
             reply.reset_for_retract()
+            reply.row = 0
+            reply.row = 0  # another request may take its row, and with it the row's sampling state
             reply.retraction_count, reply.is_retracted, reply.retracted_stain = reply.retraction_count - 1, False, stain
         batch.filter_batch(keep_indices=[index for index, each in enumerate(batch.reqs) if each in stays])
         if scheduler.running_batch.is_empty():

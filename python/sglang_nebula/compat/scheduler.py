@@ -4,10 +4,12 @@ SGLang keeps its event loop, the prefill queue, chunked prefill, the radix cache
 its metrics. Its loop asks the `Driver` what to run, in place of reading the tokenizer's socket.
 """
 
+import math
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -67,7 +69,7 @@ class Driver(Protocol):
 
 
 class _Unused:
-    """Stands in for the sampling state and the relays that SGLang carries from batch to batch. We keep our own."""
+    """Stands in for parts of SGLang whose jobs we do ourselves, such as its sampling state and its map of futures."""
 
     penalizer_orchestrator = SimpleNamespace(is_required=False)
     spec_algo = SimpleNamespace(is_none=lambda: False)
@@ -102,6 +104,8 @@ class SpeculativeWorker:
 
     def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
         result = GenerationBatchResult(next_draft_input=UNUSED)
+        # SGLang changes its tables after this event. One that an earlier pass has left would not cover this batch.
+        self.last_shared_read_runner.shared_read_done_event = None
 
         def prefill() -> torch.Tensor:
             output = self._target_worker.forward_batch_generation(batch, is_verify=True)  # and so without sampling
@@ -207,6 +211,15 @@ class TargetScheduler(Scheduler):
     @property
     def has_prefill(self) -> bool:
         return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
+
+    def outranks_any(self, replies: Iterable[Reply]) -> bool:
+        """Whether one of these has a higher priority than a running request, and so may take its memory."""
+        if not self.enable_priority_preemption:
+            return False
+        sign = 1 if self.schedule_low_priority_values_first else -1
+        others = chain(self.running(), self._unmerged.reqs if self._unmerged else ())
+        lowest = max((sign * each.priority for each in others), default=-math.inf)
+        return any(sign * each.priority < lowest for each in replies)
 
     @property
     def is_compiling(self) -> bool:
@@ -341,12 +354,13 @@ class TargetScheduler(Scheduler):
     def _create_generation_req(self, message: Any, *args: Any, **kwargs: Any) -> Reply:
         assert self._opening
         (request, lease, on_made), reply = self._opening, Reply(*args, **kwargs)
+        self._set_or_validate_priority(reply)  # one that skips the queue needs a priority too
         reply.take_up(request, lease.resume, self.batch_result_processor)
         on_made(reply)
         return reply
 
     def _add_request_to_queue(self, req: Reply, is_retracted: bool = False) -> None:
-        if is_retracted:
+        if req.is_retracted:  # for lack of memory, or for a higher priority
             req.retraction_count -= 1  # the router counts it
             self._driver.retracted(req)
             return
@@ -379,7 +393,7 @@ class TargetScheduler(Scheduler):
             self.metrics_collector.log_stats = self.metrics_collector.emit_constants = lambda *args, **kwargs: None
 
     def init_load_publisher(self) -> None:
-        self.load_publisher = UNUSED  # and publishes the load
+        self.load_publisher = UNUSED  # the router publishes the whole server's load
 
     def init_idle_sleeper(self) -> None:
         self.idle_sleeper = None  # the driver sleeps on its own sockets

@@ -1,1 +1,1 @@
-"""Runs in the process that the user starts: checks the flags, plans the deployment, and guards the API."""
+"""Runs in the process that the user starts: it checks the flags and plans the deployment."""

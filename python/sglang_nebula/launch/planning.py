@@ -64,6 +64,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
     profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
     host_bytes = host_room(args, given)
+    other_processes += args.tokenizer_worker_num + args.detokenizer_worker_num - 2
     host_bytes -= (lookups + other_processes) * PROCESS_BYTES
     host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
     budget = settle_budget(
@@ -114,7 +115,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
             length_aware=args.nebula_length_aware == "on",
-            lease_rounds=args.nebula_lease_rounds or (1 if restore_full else None),
+            lease_rounds=given.get("nebula_lease_rounds", 1 if restore_full else None),
             restore_full=restore_full,
             plain_batch_limit=args.nebula_target_batch,
         ),
@@ -203,7 +204,7 @@ def _plan_stage(
     if (batch_limit or 0) > fitting:
         raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
     max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
-    if args.nebula_kv_restore == "full" or args.nebula_lease_rounds:
+    if args.nebula_kv_restore == "full" or args.nebula_lease_rounds != "auto":
         rows_per_request = width  # a restored draft lacks its whole last verdict
     pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
     sizes = {

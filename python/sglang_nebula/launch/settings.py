@@ -90,8 +90,6 @@ def scheduler_flags(args: Any, given: dict[str, Any], depth: int) -> dict[str, A
     flags |= {name: getattr(args, name) for name in _SCHEDULER_FLAGS}
     if "use_ray" in given and os.path.exists(args.tokenizer_path):
         flags["tokenizer_path"] = os.path.abspath(args.tokenizer_path)
-    if args.enable_priority_scheduling:
-        flags["disable_priority_preemption"] = True  # the router preempts
     return flags | algorithm_flags(depth) | {"disable_overlap_schedule": "disable_overlap_schedule" in given}
 
 

@@ -136,6 +136,8 @@ def check_flags(server_args: Any) -> int:
         raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
     if server_args.tokenizer_worker_num > 1 and (server_args.api_key or server_args.admin_api_key):
         raise LaunchError("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
+    if server_args.nebula_lease_rounds == 1 and server_args.nebula_overlap == "on":
+        raise LaunchError("--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
         raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
@@ -167,6 +169,8 @@ def check_flags(server_args: Any) -> int:
 
 def _check_value(name: str, value: Any) -> None:
     """`sgl.Engine` takes its arguments without argparse's checks."""
+    if name == "nebula_lease_rounds" and not (isinstance(value, int) and value > 0):
+        raise LaunchError(f"{flag_name(name)} must be auto or a positive integer, not {value!r}")
     hint = get_type_hints(NebulaServerArgs)[name]
     kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):

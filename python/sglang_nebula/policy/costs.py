@@ -55,7 +55,7 @@ class Profile(Struct, frozen=True):
     base_context: int = 0
     # On a GPU, a chain shorter than this is either padded to it, or has its context read once for each token.
     verify_width: int = 0
-    round_trip_s: float = 0.0  # to the coordinator's machine, for a message or a copy
+    round_trip_s: float = 0.0  # to the router's machine, for a message or a copy
     unguessed_step: Curve | None = None  # of a pipeline, when its first stage makes no guesses
 
     def compute_s(self, load: Load) -> float:

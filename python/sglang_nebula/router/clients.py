@@ -82,6 +82,8 @@ class Clients:
     def refuse(self, request: Request) -> None:
         """It has ended in the router, so no worker will tell its client."""
         assert request.abort
+        if request.abort.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            logger.error("Failing request %s: %s", self._callers[request.id].rid, request.abort.message)
         self.front_end.refuse(self._callers[request.id], request.abort)
 
     def tick(self, now: float) -> None:

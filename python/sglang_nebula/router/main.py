@@ -47,10 +47,10 @@ def run_router(
     port_args: Mapping[Stage, Any],
     environment: dict[str, str],
     directory: str,
-    lease: Connection,
+    keeper: Connection,
     ready: Connection,
 ) -> None:
-    """`port_args` has the sockets of each model's HTTP server. `directory` lasts while `lease` is open.
+    """`port_args` has the sockets of each model's HTTP server. `directory` lasts while `keeper` is open.
 
     `environment` is the launcher's, in which the GPUs are still visible.
     """
@@ -75,7 +75,7 @@ def run_router(
     finally:
         fleet.stop()
         stop(relay.process)
-        lease.close()
+        keeper.close()
 
 
 class Server:

@@ -20,10 +20,10 @@ FIELDS = {
     },
     "kv": {
         "host_tokens": "The size of the host arenas",
-        "host_tokens_in_use": "Host pages that live requests hold",
+        "host_tokens_in_use": "Tokens of the host blocks that live requests hold",
         "restored_bytes": "KV copied to devices",
         "written_back_bytes": "KV copied to the host",
-        "migrations": "Steps on another worker than the request's last of that stage",
+        "migrations": "Leases to another worker than the request's last of that stage",
         "residency_hits": "Steps whose KV was on the worker already",
         "residency_misses": "Steps that needed a restore",
     },

@@ -1,4 +1,4 @@
-"""Grammar masks for workers. The coordinator owns each grammar, and only it advances one for good."""
+"""The masks of a grammar along a chain of proposals. The grammar is left as it was."""
 
 from collections.abc import Sequence
 from typing import Any

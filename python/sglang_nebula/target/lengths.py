@@ -24,6 +24,8 @@ class Lengths:
 
     def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool:
         """`chosen` are in the same prefill, and have no slots yet but for their cached prefixes."""
+        if self._scheduler.outranks_any([reply]):
+            return True
         ahead = [each.outlook(each.prefix_len) for each in chosen]
         running = [each.outlook() for each in self._scheduler.running()] + ahead
         held = self._spec.num_slots - self._scheduler.num_free_slots + sum(each.length for each in ahead)

@@ -64,12 +64,13 @@ class Target:
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
         self._launches: deque[_Launch] = deque()
         self._has_progressed = self._rounds_are_due = False
+        self._now = 0.0  # of this step, and the same on all ranks
 
     @marked("nebula.target_step")
     def step(self) -> bool:
         """Returns whether a batch has been planned. The one before it may still be running."""
         now, mail = self._mailbox.receive(*self._wait())
-        self._has_progressed = False
+        self._now, self._has_progressed = now, False
         if self._launches and self._needs_result(self._launches[0]):
             self._scheduler.commit_now()
         for sender, message in mail:
@@ -102,6 +103,8 @@ class Target:
         """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
         may_compute = may_compute and self.policy.may_compute
         yields = self._rounds_are_due and self.policy.has_ready
+        if self._scheduler.outranks_any(self._scheduler.waiting_queue):
+            self._scheduler.commit_now()  # a request cannot be preempted from a batch in flight
         if prefill := self._scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill, now)
             return True
@@ -157,6 +160,7 @@ class Target:
     def retracted(self, reply: Reply) -> None:
         self._usage.counters.retracted_tokens += len(reply.request.tokens)
         self._close(reply, End.RETRACTED)
+        self._write_back(self._now)  # before a prefill takes its row
 
     def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool:
         return self._lengths is None or self._lengths.admits(reply, chosen)
@@ -218,11 +222,12 @@ class Target:
         self._rounds_are_due = unfinished is not None
 
     def _make_room(self, now: float) -> bool:
-        """Get slots for all running requests. False while some that are leaving or arriving may yet free enough."""
-        if not self._scheduler.can_take_slots():
-            self._scheduler.commit_now()
-            is_settled = not self._arrivals.restoring and len(self._replies) == len(self.policy.holdings.by_lease)
-            if not (is_settled or self._scheduler.can_take_slots()):
+        """Get slots for all running requests. False if that must wait: only those can be retracted."""
+        scheduler = self._scheduler
+        if not scheduler.can_take_slots():
+            scheduler.commit_now()
+            is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
+            if (is_leaving or self._arrivals.restoring or scheduler.chunked_req) and not scheduler.can_take_slots():
                 return False
         self._scheduler.take_slots()
         self._has_progressed = True

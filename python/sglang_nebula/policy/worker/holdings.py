@@ -112,7 +112,7 @@ class Holdings(Generic[H]):
         sweeps = now >= self._sweep_at
         if not (sweeps or self._due):
             return [], []
-        # No lease restores its last token. With that on the host, the next could not append to the block.
+        # The last token stays off the host. The next lease computes it again, and can only append to a block.
         due = sorted(self._due, key=self._due.__getitem__)
         wanted = {each: min(each.num_kv_tokens, len(each.tokens) - 1) for each in due}
         if sweeps:

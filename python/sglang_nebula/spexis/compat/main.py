@@ -33,10 +33,10 @@ def run_coordinator(
     port_args: Mapping[Stage, Any],
     environment: dict[str, str],
     directory: str,
-    lease: Connection,
+    keeper: Connection,
     ready: Connection,
 ) -> None:
-    """`environment` is the launcher's, in which the GPUs are still visible. `directory` lasts while `lease` is open."""
+    """`environment` is the launcher's, in which the GPUs are still visible. `directory` lasts while `keeper` is open."""
     # First, as workers on a CPU start from a copy of this process.
     fleet = PipelineFleet(server_args._deployment, environment, directory)
     try:
@@ -49,4 +49,4 @@ def run_coordinator(
         scheduler.run_scheduler_process(server_args, port_args[TARGET], 0, 0, 0, None, ready)
     finally:
         fleet.stop()
-        lease.close()
+        keeper.close()
