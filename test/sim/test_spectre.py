@@ -78,8 +78,7 @@ def test_priority_shields_speculation_at_the_cost_of_own_requests():
     first_rate, alone_rate = (fmean(each.tokens_per_s for each in runs) for runs in (first, alone))
     fair = run(BUSY, 0, 0)
     assert first_rate > 0.98 * alone_rate > fair.tokens_per_s
-    assert first[0].own.tokens_per_s > 0
-    assert first[0].own.time_per_token_ms > fair.own.time_per_token_ms
+    assert 0 < first[0].own.tokens_per_s < fair.own.tokens_per_s
 
 
 def test_emulation_serves_both_kinds_of_client_as_simulated():
