@@ -71,6 +71,7 @@ class Drafter:
             self.commit()
         for sender, message in mail:
             self.receive(sender, message, now)
+        self._copier.collect(now)
         self.move_kv(now)
         self.launch(now)
 
@@ -79,8 +80,8 @@ class Drafter:
             self.policy.receive(sender, message, now)
 
     def move_kv(self, now: float) -> None:
+        """Start the copies that are due. The caller collects those that have ended."""
         policy, copier = self.policy, self._copier
-        copier.collect(now)
         if copies := policy.plan_write_back(now, copier.room):
             slots = [slot for _, own in copies for slot in own]
             pages = [page for (request, start, end), _ in copies for page in request.pages_to_write(start, end)]
