@@ -90,13 +90,17 @@ class Relay:
                     logger.exception("Dropped a malformed output of worker %s", worker)
 
     def _pass_on(self, output: Output) -> None:
-        outputs, finished = Outputs(output.body), []
+        """All rows are read before any is noted, since a malformed batch reaches no client."""
+        outputs, finished, running = Outputs(output.body), [], []
         for index, request in enumerate(output.requests):
             if outputs.is_last(index):
                 finished.append(request)
-                self._streams.finish(request)
             else:
-                self._streams.record(request, outputs.tokens(index), outputs.resume(index))
+                running.append((request, outputs.tokens(index), outputs.resume(index)))
+        for row in running:
+            self._streams.record(*row)
+        for request in finished:
+            self._streams.finish(request)
         if finished:  # first, so that a client that has its reply finds the router up to date
             self._listener.send_to(ROUTER, Finished(finished))
         self._detokenizers[output.stage].send(outputs.message)
