@@ -36,7 +36,7 @@ def run_coordinator(
     keeper: Connection,
     ready: Connection,
 ) -> None:
-    """`environment` is the launcher's, in which the GPUs are still visible. `directory` lasts while `keeper` is open."""
+    """`environment` is the launcher's, in which the GPUs are visible. `directory` lasts while `keeper` is open."""
     # First, as workers on a CPU start from a copy of this process.
     fleet = PipelineFleet(server_args._deployment, environment, directory)
     try:
