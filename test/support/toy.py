@@ -1,11 +1,18 @@
 """A model small enough to reason about, whose logits depend on every KV slot of the context."""
 
+from itertools import accumulate
+
+import numpy as np
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
-from sglang_nebula.core.messages import Span, Work
+from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
+from sglang_nebula.policy.worker.drafter import Job
+from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.leases import HostKv
 from sglang_nebula.protocol.sampling import Sampling
-from sglang_nebula.worker.sequences import Job, Sequence
+from sglang_nebula.protocol.tokens import pack
+from support import reference
 
 STATES = 997
 
@@ -22,49 +29,93 @@ def logits_after(table, tokens):
     return table[sum(kv_of(token, position) for position, token in enumerate(tokens)) % STATES].clone()
 
 
-class ToyModel:
-    device = torch.device("cpu")
+def plain_text(table, tokens, params, count):
+    """The tokens that follow, chosen one at a time."""
+    text = list(tokens)
+    for _ in range(count):
+        text.append(int(reference.scores(logits_after(table, text), params, text).argmax()))
+    return text[len(tokens) :]
 
-    def __init__(self, table, num_slots=1024, decode_rows=1 << 20, depth=4):
+
+class ToyModel:
+    """Like a CUDA graph, each pass spoils the logits of the one before."""
+
+    device, page_size = torch.device("cpu"), 1
+
+    def __init__(self, table, num_slots=1024, decode_rows=256, depth=4):
         self.context_length, self.verify_width = 1 << 20, depth + 1
         self.table, self.vocab_size, self.decode_rows = table, table.shape[1], decode_rows
-        self._buffers = [torch.zeros(num_slots, 2, dtype=torch.int64) for _ in range(2)]
-        self._k, self._v = (buffer.numpy() for buffer in self._buffers)
-        self.planes = KVPlanes(self._buffers)
+        buffers = [torch.zeros(num_slots, 2, dtype=torch.int64) for _ in range(2)]
+        self._k, self._v = (buffer.numpy() for buffer in buffers)
+        self._planes, self._slots, self._logits = KVPlanes(buffers), {}, torch.empty(0)
         self.passes = []
 
-    def _state(self, sequence, position, token):
-        value = kv_of(token, position)
-        self._k[sequence.slots[position]], self._v[sequence.slots[position]] = 2 * value, value
-        slots = sequence.slots[: position + 1]
-        return int((self._k[slots, 0] - self._v[slots, 1]).sum()) % STATES
+    def kv_planes(self):
+        return self._planes
 
-    def _states(self, segment):
-        return [self._state(segment.sequence, segment.start + i, token) for i, token in enumerate(segment.tokens)]
+    def map_slots(self, rows):
+        self._slots |= {row.index: np.array(row.slots) for row in rows}
+
+    def slots(self, rows, starts, widths):
+        spans = zip(rows, starts, widths, strict=True)
+        return torch.from_numpy(np.concatenate([self._slots[row][at : at + width] for row, at, width in spans]))
 
     def agree(self, values):
         return values
 
-    def extend(self, segments, *, score):
-        self.passes.append("extend")
-        return self.table[[self._states(each)[-1] for each in segments]], [{} for _ in segments]
+    def extend(self, segments):
+        states = self._states(segments)
+        return self._logits_of("extend", [states[end - 1] for end in accumulate(segments.widths)])
 
-    def decode(self, sequences, positions, tokens):
-        self.passes.append("decode")
-        assert len(sequences) <= self.decode_rows
-        with torch._C.DisableTorchFunction():
-            tokens = tokens.tolist()
-        return self.table[[self._state(*row) for row in zip(sequences, positions, tokens, strict=True)]]
+    def decode(self, segments):
+        assert len(segments.tokens) <= self.decode_rows
+        return self._logits_of("decode", self._states(segments))
 
     def verify(self, segments):
-        self.passes.append("verify")
-        rows = [self._states(each) for each in segments]
-        width = self.verify_width
-        return self.table[torch.tensor([row + [0] * (width - len(row)) for row in rows])]
+        assert set(segments.widths) == {self.verify_width}
+        assert max(segments.starts) + self.verify_width <= self.context_length
+        return self._logits_of("verify", self._states(segments)).view(len(segments.rows), self.verify_width, -1)
+
+    def _states(self, segments):
+        rows, starts, widths, tokens = segments
+        cells = [
+            (self._slots[row], position)
+            for row, start, width in zip(rows, starts, widths, strict=True)
+            for position in range(start, start + width)
+        ]
+        states = []
+        for (slots, position), token in zip(cells, tokens.tolist(), strict=True):
+            assert 0 <= token < self.vocab_size
+            value, context = kv_of(token, position), slots[: position + 1]
+            self._k[slots[position]], self._v[slots[position]] = 2 * value, value
+            states.append(int((self._k[context, 0] - self._v[context, 1]).sum()) % STATES)
+        return states
+
+    def _logits_of(self, kind, states):
+        self.passes.append(kind)
+        self._logits.fill_(torch.nan)
+        self._logits = self.table[states]
+        return self._logits
 
 
-def job(tokens, sampling=None, *, index=0, trusted=0, depth=0, proposals=(), masks=(), room=32):
-    """The job that ends a turn of a request with `room` slots of its own."""
-    sequence = Sequence(index, sampling or Sampling(), list(tokens), list(range(index * room, (index + 1) * room)))
-    work = Work(index, [], trusted, len(tokens), depth, list(proposals), Span(index, 0, []), list(masks))
-    return Job(sequence, work, ends_turn=True)
+def row_of(index, room=32):
+    return Row(index, list(range(index * room, (index + 1) * room)))
+
+
+def draft_request(tokens, sampling=None):
+    return DraftRequest(0, 0, pack(tokens), HostKv([], 0), 1, sampling=sampling or Sampling())
+
+
+def job_for(request, *, index=1, start=0, depth=4, assumed=(), room=32):
+    """The row has `room` slots of its own, and the KV of `start` tokens."""
+    ask = Ask("", 0, 0, pack(assumed), depth, 0.0)
+    return Job(request, row_of(index, room), start, (request.tokens + ask.assumed)[start:], ask)
+
+
+def job(tokens, sampling=None, **options):
+    """Of a request that the drafter has not seen."""
+    return job_for(draft_request(tokens, sampling), **options)
+
+
+def drafts_of(proposer, jobs):
+    return proposer.launch(jobs).read()[0]

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_nebula.worker.lookup import LookupDrafter
-from support.toy import job
+from sglang_nebula.draft.lookup import LookupProposer
+from support.toy import draft_request, drafts_of, job, job_for
 
 
 def propose(tokens, depth=4):
-    return LookupDrafter()([job(tokens, depth=depth)])[0].tokens
+    return drafts_of(LookupProposer(), [job(tokens, depth=depth)])[0][0]
 
 
 @pytest.mark.parametrize(
@@ -39,10 +39,12 @@ def test_its_search_equals_a_plain_one(tokens):
 
 
 def test_it_follows_a_growing_request_and_forgets_what_a_lookahead_assumed():
-    drafter, step = LookupDrafter(confidences=True), job([1, 2, 3, 4, 5, 1], depth=2)
-    step.work.assumed = [2, 3]
-    (outcome,) = drafter([step])
-    assert (outcome.tokens, outcome.confidences) == ([4, 5], pytest.approx([2 / 3, 3 / 4]))
-    step.sequence.tokens += [3, 4]
-    step.work.assumed, step.work.end = None, 8
-    assert drafter([step])[0].tokens == [5, 1]
+    proposer, request = LookupProposer(confidences=True), draft_request([1, 2, 3, 4, 5, 1])
+    assert drafts_of(proposer, [job_for(request, depth=2, assumed=[2, 3])]) == [([4, 5], pytest.approx([2 / 3, 3 / 4]))]
+    request.tokens.extend([3, 4])
+    assert drafts_of(proposer, [job_for(request, depth=2)])[0][0] == [5, 1]
+
+
+def test_a_batch_keeps_its_requests_apart_and_a_chunk_of_a_prompt_gets_no_proposals():
+    jobs = [job([1, 2, 3, 1, 2], depth=1), job([5, 6, 5, 6])._replace(ask=None), job([1, 2, 4, 1, 2], depth=2)]
+    assert drafts_of(LookupProposer(), jobs) == [([3], []), ([], []), ([4, 1], [])]

@@ -1,5 +1,6 @@
 """A drafter and a verifier taking turns, with no loop or scheduler between them."""
 
+import random
 from collections import Counter
 from itertools import product, takewhile
 
@@ -7,15 +8,16 @@ import msgspec
 import pytest
 import torch
 from scipy import stats
-from torch.overrides import TorchFunctionMode
 
+from sglang_nebula.draft.model_proposer import ModelProposer
+from sglang_nebula.kv.streams import upload
 from sglang_nebula.policy.costs import Curve, Profile, choose_batch_limit
 from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
-from sglang_nebula.worker import sampling as sampling_module
-from sglang_nebula.worker.drafter import ModelDrafter
-from sglang_nebula.worker.verifier import Verifier
+from sglang_nebula.sampling import sampler as sampler_module
+from sglang_nebula.target.verifier import UNREAD, Rounds, Verifier
+from sglang_nebula.worker.model import Segments
 from support import reference
-from support.toy import ToyModel, job, logit_table, logits_after
+from support.toy import ToyModel, draft_request, drafts_of, job, job_for, logit_table, logits_after, plain_text, row_of
 
 PROMPT = [1, 2, 3]
 
@@ -25,24 +27,57 @@ def drafts(table):
     return {"good": table + logit_table(vocab, seed=1, scale=0.4), "bad": -table, "none": None}
 
 
+def runs_of(result):
+    return [verdict[: verdict[-1] + 1] for verdict in result.verdicts.tolist()]
+
+
+class Target:
+    """A verifier whose row `i` holds `texts[i]`, with the KV of all but its last token."""
+
+    def __init__(self, table, params, depth=4, room=32):
+        self.model = ToyModel(table, room * len(params), (depth + 1) * len(params), depth)
+        self.model.map_slots([row_of(row, room) for row in range(len(params))])
+        self.verifier, self.texts = Verifier(self.model, len(params)), [None] * len(params)
+        for row, each in enumerate(params):
+            self.join(row, PROMPT, each)
+
+    def join(self, row, tokens, params):
+        self.texts[row] = list(tokens)
+        self.model.extend(Segments([row], [0], [len(tokens) - 1], upload(tokens[:-1], self.model.device)))
+        self.verifier.assign(row, params, tokens[params.prompt_length :])
+
+    def round(self, rows, proposals, masks=None):
+        texts = [self.texts[row] for row in rows]
+        rounds = Rounds(rows, list(map(len, texts)), [text[-1] for text in texts], proposals, masks or {})
+        result = self.verifier.verify(rounds)
+        for text, run in zip(texts, runs_of(result), strict=True):
+            text += run
+        return result
+
+    def outputs(self, count):
+        return [text[len(PROMPT) :][:count] for text in self.texts]
+
+
 def generate(table, draft_table, params, new_tokens, depth=3, least_confidence=0.0):
     """Returns each request's tokens, and the share of proposals that were accepted."""
-    slots, vocab = 32 * len(params), table.shape[1]
-    verifier, texts = Verifier(ToyModel(table, slots)), [list(PROMPT) for _ in params]
-    drafter = draft_table is not None and ModelDrafter(ToyModel(draft_table, slots), depth, vocab, confidences=True)
-    accepted = proposed = 0
-    while live := [i for i, text in enumerate(texts) if len(text) < len(PROMPT) + new_tokens]:
+    target, requests = Target(table, params, depth), [draft_request(PROMPT, each) for each in params]
+    proposer = draft_table is not None and ModelProposer(
+        ToyModel(draft_table, 32 * len(params), 5 * len(params)), depth, table.shape[1], confidences=True
+    )
+    starts, accepted, proposed = [0] * len(params), 0, 0
+    while live := [i for i, text in enumerate(target.texts) if len(text) < len(PROMPT) + new_tokens]:
         proposals = [[] for _ in live]
-        if drafter:
+        if proposer:
+            jobs = [job_for(requests[i], index=i, start=starts[i], depth=depth) for i in live]
             proposals = [
-                each.tokens[: len(list(takewhile(least_confidence.__le__, each.confidences)))]
-                for each in drafter([job(texts[i], params[i], index=i, depth=depth) for i in live])
+                tokens[: len(list(takewhile(least_confidence.__le__, confidences)))]
+                for tokens, confidences in drafts_of(proposer, jobs)
             ]
-        jobs = [job(texts[i], params[i], index=i, proposals=each) for i, each in zip(live, proposals, strict=True)]
-        for outcome in verifier(jobs):
-            texts[outcome.epoch] += outcome.tokens
-            accepted, proposed = accepted + outcome.accepted, proposed + depth
-    return [text[len(PROMPT) :][:new_tokens] for text in texts], accepted / proposed
+        for i, run in zip(live, runs_of(target.round(live, proposals)), strict=True):
+            starts[i] = len(requests[i].tokens) + min(len(run), depth) - 1  # the last proposal has no KV
+            requests[i].tokens.extend(run)
+            accepted, proposed = accepted + len(run) - 1, proposed + depth
+    return target.outputs(new_tokens), accepted / proposed
 
 
 MIXED = [
@@ -70,12 +105,8 @@ MIXED = [
 @pytest.mark.parametrize("depth", [1, 4])
 @pytest.mark.parametrize("draft", ["self", "good", "bad", "none"])
 def test_one_seed_gives_the_plain_text_whatever_the_draft_the_depth_or_the_batch(draft, depth):
-    table, expected = logit_table(12), []
-    for params in MIXED:
-        tokens = list(PROMPT)
-        for _ in range(20):
-            tokens.append(int(reference.scores(logits_after(table, tokens), params, tokens).argmax()))
-        expected.append(tokens[len(PROMPT) :])
+    table = logit_table(12)
+    expected = [plain_text(table, PROMPT, params, 20) for params in MIXED]
     draft_table = drafts(table).get(draft, table)
     texts, acceptance = generate(table, draft_table, MIXED, 20, depth)
     assert texts == expected
@@ -116,7 +147,7 @@ def test_samples_follow_the_targets_distribution(draft, options):
     ids=["the target's likeliest token always passes", "one in three always passes"],
 )
 def test_the_fit_catches_a_biased_acceptance_rule(draft, forgives, monkeypatch):
-    exact = sampling_module.sample_and_accept
+    exact = sampler_module.sample_and_accept
 
     def lenient(logits, proposals, noise):
         verdicts = exact(logits, proposals, noise)
@@ -125,7 +156,7 @@ def test_the_fit_catches_a_biased_acceptance_rule(draft, forgives, monkeypatch):
             verdicts[forgiven, 0], verdicts[forgiven, -1] = proposals[forgiven, 0], 1
         return verdicts
 
-    monkeypatch.setattr(sampling_module, "sample_and_accept", lenient)
+    monkeypatch.setattr(sampler_module, "sample_and_accept", lenient)
     assert fit_to_target(draft, temperature=1.0) < 1e-5
 
 
@@ -141,14 +172,15 @@ def test_masks_bind_at_their_own_positions_and_logprobs_follow_them():
     table = logit_table(12)
     params = Sampling(temperature=0.5, logprobs=LogprobQuery(top=2, token_ids=(3,)))
     masks = [(1 << 9).to_bytes(4, "little"), (1 << 2 | 1 << 11).to_bytes(4, "little")]
-    (outcome,) = Verifier(ToyModel(table))([job(PROMPT, params, proposals=[9, 5], masks=masks)])
-    assert (outcome.accepted, outcome.tokens[0], outcome.logprobs[0].value) == (1, 9, 0.0)
+    result = Target(table, [Sampling(), params]).round([0, 1], [[], [9, 5]], {1: masks})
+    (unmasked, run), (first, second, _) = runs_of(result), result.logprobs.read()[1]
+    assert unmasked == plain_text(table, PROMPT, Sampling(), 1)
+    assert (len(run), run[0], first.value) == (2, 9, 0.0)
     expected = dict(
         zip([2, 11], (logits_after(table, [*PROMPT, 9])[[2, 11]] / 0.5).log_softmax(0).tolist(), strict=True)
     )
-    second = outcome.logprobs[1]
     assert dict(zip(second.top_ids, second.top_values, strict=True)) == pytest.approx(expected, abs=1e-6)
-    assert second.value == pytest.approx(expected[outcome.tokens[1]], abs=1e-6)
+    assert second.value == pytest.approx(expected[run[1]], abs=1e-6)
     assert second.queried_values == [torch.finfo(torch.float32).min]
 
 
@@ -157,36 +189,17 @@ def test_padding_that_only_one_vocabulary_has_is_never_proposed(draft_vocab, tar
     table = logit_table(draft_vocab)
     table[:, 12:] = 100
     params = Sampling(frequency_penalty=1.0, logit_bias=((target_vocab - 1, 1.0),))
-    (outcome,) = ModelDrafter(ToyModel(table), 4, target_vocab)([job([1, target_vocab - 1], params, depth=4)])
-    assert len(outcome.tokens) == 4
-    assert max(outcome.tokens) < 12
+    ((tokens, _),) = drafts_of(ModelProposer(ToyModel(table), 4, target_vocab), [job([1, target_vocab - 1], params)])
+    assert len(tokens) == 4
+    assert max(tokens) < 12
 
 
 @pytest.mark.parametrize(("decode_rows", "passes"), [(10, ["decode"] * 4), (9, ["extend", *["decode"] * 4])])
 def test_a_migrated_draft_catches_up_in_its_first_decode_pass_if_that_has_room(decode_rows, passes):
     model = ToyModel(logit_table(12), decode_rows=decode_rows)
-    outcomes = ModelDrafter(model, 4, 12)([job([5, 4, 3, 2, 1], index=index, depth=4) for index in range(2)])
+    proposed = drafts_of(ModelProposer(model, 4, 12), [job([5, 4, 3, 2, 1], index=index) for index in range(2)])
     assert model.passes == passes
-    assert outcomes[1].tokens[0] == logits_after(model.table, [5, 4, 3, 2, 1]).argmax()
-
-
-def test_a_draft_waits_for_the_device_once_after_its_last_step():
-    model = ToyModel(logit_table(12))
-    waits = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
-
-    class RecordWaits(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            name = getattr(function, "__name__", "")
-            indices = args[1] if name in ("__getitem__", "__setitem__") else ()
-            indices = indices if isinstance(indices, tuple) else (indices,)
-            if name in waits or any(getattr(index, "dtype", None) is torch.bool for index in indices):
-                model.passes.append("wait")
-            return function(*args, **(kwargs or {}))
-
-    jobs = [job(PROMPT, params, index=i, depth=4, masks=[b"\xff\x0f"]) for i, params in enumerate(MIXED)]
-    with RecordWaits():
-        ModelDrafter(model, 4, 12, confidences=True)(jobs)
-    assert model.passes == [*["decode"] * 4, "wait"]
+    assert proposed == [(plain_text(model.table, [5, 4, 3, 2, 1], Sampling(), 4), [])] * 2
 
 
 def test_the_batch_limit_is_where_throughput_stops_growing():
@@ -210,20 +223,143 @@ def test_the_batch_limit_is_where_throughput_stops_growing():
 )
 def test_unequal_chains_take_the_cheaper_pass_and_get_the_same_verdicts(depths, context_s, context_length, kind):
     table = logit_table(12)
-    text = [*PROMPT, *generate(table, None, [Sampling()], 5)[0][0]]
-    model = ToyModel(table)
-    model.context_length = context_length
-    verifier = Verifier(model)
-    verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), context_s, 1, 1.0, 1.0), 2)
-    outcomes = verifier([job(PROMPT, index=i, proposals=text[3 : 3 + depth]) for i, depth in enumerate(depths)])
-    if depths == [0, 0]:  # that was their prefill, and this is a plain step
-        outcomes = verifier([job(PROMPT, index=i, trusted=2) for i in range(2)])
-    assert [outcome.tokens for outcome in outcomes] == [text[3 : 4 + depth] for depth in depths]
-    assert model.passes[-1] == kind
+    text, target = plain_text(table, PROMPT, Sampling(), 5), Target(table, [Sampling()] * 2)
+    target.model.context_length = context_length
+    target.verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), context_s, 1, 1.0, 1.0), 2)
+    assert runs_of(target.round([0, 1], [text[:depth] for depth in depths])) == [text[: 1 + depth] for depth in depths]
+    assert target.model.passes[-1] == kind
 
 
 def test_a_drafter_reports_its_probability_for_each_proposal():
     table = logit_table(12)
-    (outcome,) = ModelDrafter(ToyModel(table), 4, 12, confidences=True)([job(PROMPT, depth=3)])
-    expected = [logits_after(table, PROMPT + outcome.tokens[:at]).softmax(0).max().item() for at in range(3)]
-    assert outcome.confidences == pytest.approx(expected)
+    ((tokens, confidences),) = drafts_of(
+        ModelProposer(ToyModel(table), 4, 12, confidences=True), [job(PROMPT, depth=3)]
+    )
+    expected = [logits_after(table, PROMPT + tokens[:at]).softmax(0).max().item() for at in range(3)]
+    assert confidences == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("pads", [False, True], ids=["by tokens", "padded"])
+@pytest.mark.parametrize("seed", range(3))
+def test_any_batches_of_any_chains_give_the_plain_text_and_its_logprobs(pads, seed):
+    """As in the overlap loop, a batch is launched before the one before it is read."""
+    rng, table = random.Random(seed), logit_table(12)
+    params = [msgspec.structs.replace(each, logprobs=LogprobQuery() if each.seed % 2 else None) for each in MIXED]
+    expected, target = [PROMPT + plain_text(table, PROMPT, each, 30) for each in params], Target(table, params, room=40)
+    if pads:
+        target.verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), 1.0, 1, 1.0, 1.0), 99)
+
+    def chain(row, length):
+        return [token if rng.random() < 0.7 else rng.randrange(12) for token in expected[row][length:]][
+            : rng.randint(0, 4)
+        ]
+
+    def commit(rows, result):
+        logprobs = result.logprobs.read() if result.logprobs else {}
+        for index, (row, run) in enumerate(zip(rows, runs_of(result), strict=True)):
+            text, own = target.texts[row], params[row]
+            assert (index in logprobs) == bool(own.logprobs)
+            for offset, token in enumerate(run):
+                if own.logprobs:
+                    logits = reference.adjust(logits_after(table, text), own, text) / (own.temperature or 1.0)
+                    exact = logits.log_softmax(0)[token].item()
+                    assert logprobs[index][offset].value == pytest.approx(exact, abs=1e-5)
+                text.append(token)
+
+    flying, in_flight, num_unread = {}, None, 0
+    while flying or any(len(text) < 25 for text in target.texts):
+        ready = [row for row, text in enumerate(target.texts) if len(text) < 25 and not flying.get(row)]
+        rows, speculates = rng.sample(ready, rng.randint(0, len(ready))), rng.random() < 0.6
+        positions = [len(target.texts[row]) + (row in flying) for row in rows]
+        lasts = [UNREAD if row in flying else target.texts[row][-1] for row in rows]
+        chains = [
+            chain(row, at) if speculates and row not in flying else [] for row, at in zip(rows, positions, strict=True)
+        ]
+        launched = (rows, target.verifier.verify(Rounds(rows, positions, lasts, chains, {}))) if rows else None
+        if in_flight:
+            commit(*in_flight)
+        flying, in_flight, num_unread = dict(zip(rows, chains, strict=True)), launched, num_unread + lasts.count(UNREAD)
+    assert [text[:25] for text in target.texts] == [text[:25] for text in expected]
+    assert num_unread > 10
+    assert "verify" in target.model.passes or not pads
+
+
+def test_plain_steps_of_one_batch_follow_each_other_with_no_token_read():
+    table, rows = logit_table(12), list(range(len(MIXED)))
+    verifier, lasts = Target(table, MIXED).verifier, [PROMPT[-1], *[UNREAD] * 9]
+    results = [
+        verifier.verify(Rounds(rows, [position] * len(rows), [last] * len(rows), [[]] * len(rows), {}))
+        for position, last in enumerate(lasts, len(PROMPT))
+    ]
+    texts = torch.stack([result.verdicts[:, 0] for result in results], dim=1).tolist()
+    assert texts == [plain_text(table, PROMPT, params, 10) for params in MIXED]
+
+
+def test_a_prefill_chooses_the_plain_first_token_and_counts_it_for_penalties():
+    table, rows = logit_table(12), list(range(len(MIXED)))
+    target, lengths = Target(table, MIXED), [len(PROMPT)] * len(MIXED)
+    segments = Segments(rows, [0] * len(rows), lengths, torch.tensor(PROMPT * len(rows)))
+    result = target.verifier.sample(lambda: target.model.extend(segments), rows, lengths, {})
+    target.texts = [PROMPT + run for run in runs_of(result)]
+    for _ in range(11):
+        target.round(rows, [[]] * len(rows))
+    assert target.outputs(12) == [plain_text(table, PROMPT, params, 12) for params in MIXED]
+
+
+@pytest.mark.parametrize("releases", [False, True])
+def test_a_request_that_moves_into_a_used_row_goes_on_with_its_own_text(releases):
+    table = logit_table(12)
+    target = Target(table, [Sampling()])
+    for params in [*MIXED, *reversed(MIXED)]:
+        expected = plain_text(table, PROMPT, params, 14)
+        if releases:
+            target.verifier.release(0)
+        target.join(0, PROMPT + expected[:4], params)
+        for start in (4, 9):
+            target.round([0], [expected[start : start + 4]])
+        assert target.outputs(14) == [expected]
+
+
+def test_a_drafter_proposes_its_own_plain_text_after_assumed_tokens_and_forgets_them():
+    table = logit_table(12)
+    proposer, requests = ModelProposer(ToyModel(table), 4, 12), [draft_request(PROMPT, each) for each in MIXED]
+    for start, committed in [(0, [7, 7]), (3, [0]), (5, [])]:
+        assumed = [[8, 8, 2, 8][: index % 5] for index in range(len(MIXED))]
+        jobs = [
+            job_for(request, index=index, start=start, assumed=assumed[index], depth=1 + index % 4)
+            for index, request in enumerate(requests)
+        ]
+        assert [tokens for tokens, _ in drafts_of(proposer, jobs)] == [
+            plain_text(table, each.request.tokens + each.ask.assumed, each.request.sampling, each.ask.depth)
+            for each in jobs
+        ]
+        for request in requests:
+            request.tokens.extend(committed)
+
+
+def test_a_drafters_row_keeps_nothing_of_its_last_owner_and_a_request_can_come_back_to_it():
+    table, rng = logit_table(12), random.Random(0)
+    proposer, requests = ModelProposer(ToyModel(table), 4, 12), [draft_request(PROMPT, each) for each in MIXED]
+    for request in rng.choices(requests[6:11], k=40) + requests:
+        ((tokens, _),) = drafts_of(proposer, [job_for(request, index=rng.randrange(3))])
+        assert tokens == plain_text(table, request.tokens, request.sampling, 4)
+        request.tokens.append(tokens[0])
+
+
+def test_a_long_prompt_is_computed_in_chunks_beside_other_drafts():
+    table, prompt = logit_table(12), [token % 11 for token in range(20)]
+    proposer, request = ModelProposer(ToyModel(table), 4, 12), draft_request(prompt)
+    chunk = job_for(request)._replace(tokens=request.tokens[:9], ask=None)
+    expected = [([], []), (plain_text(table, PROMPT, Sampling(), 4), [])]
+    assert drafts_of(proposer, [chunk, job(PROMPT, index=2)]) == expected
+    assert drafts_of(proposer, [job_for(request, start=9)]) == [(plain_text(table, prompt, Sampling(), 4), [])]
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"frequency_penalty": 3.0}], ids=["noise", "penalties"])
+def test_a_drafter_of_a_compressed_prompt_samples_at_the_targets_positions(options):
+    table, known = logit_table(12), [*PROMPT, 4, 4]
+    params = Sampling(prompt_length=len(PROMPT) + 50, skipped=50, seed=3, **options)
+    for token in drafts_of(ModelProposer(ToyModel(table), 8, 12), [job(known, params, depth=8)])[0][0]:
+        assert token == reference.scores(logits_after(table, known), params, [0] * 50 + known).argmax()
+        known.append(token)
+    assert len(known) == 13

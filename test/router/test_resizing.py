@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from sglang_nebula.cluster.budget import GIB, Placement
-from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.launch.devices import plan_workers
+from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.srt.coordinator import resizing
+from sglang_nebula.router import resizing
 
 
 def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10, ranks=1):
-    monkeypatch.setattr(resizing, "get_free_cpu_memory", lambda: free_gib * GIB)
+    monkeypatch.setattr(resizing, "free_host_bytes", lambda: free_gib * GIB)
     placements = [Placement(stage, each) for stage in Stage for each in used]
     workers = plan_workers(placements, gpus, dict.fromkeys(Stage, 1))
     plan = SimpleNamespace(ranks=ranks, weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)

@@ -15,16 +15,17 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cluster.budget import Placement
-from sglang_nebula.compat import hooks
+from sglang_nebula.compat import hooks, machine
+from sglang_nebula.compat.configs import footprint, load_config
 from sglang_nebula.compat.cpu import detect
-from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
+from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name, resolved
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.format import AdapterConfig, AdapterShape, Base
-from sglang_nebula.launch import devices, pipeline, planning, supported
+from sglang_nebula.launch import planning, supported
 from sglang_nebula.launch.devices import place_workers, plan_workers
-from sglang_nebula.launch.models import footprint, load_config
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.srt.coordinator import main as coordinator_main
+from sglang_nebula.spexis import launch as pipeline
+from sglang_nebula.spexis.compat import main as coordinator_main
 from support.models import SMALL_VOCAB, smol
 from support.server import LAUNCH_SERVER, user_environment
 
@@ -48,7 +49,7 @@ def resolve(models):
 
 def pretend_gpus(monkeypatch, server_args, count, backend):
     server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": backend}))
-    monkeypatch.setattr(devices, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
+    monkeypatch.setattr(machine, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
     monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
 
@@ -66,6 +67,11 @@ def pretend_gpus(monkeypatch, server_args, count, backend):
         ({"nebula_outage_timeout": float("nan")}, "--nebula-outage-timeout must be at least 1 s"),
         ({"watchdog_timeout": 0}, "--watchdog-timeout must be at least 1 s"),
         ({"nebula_kv_restore": "some"}, "--nebula-kv-restore must be one of missing, full"),
+        ({"nebula_lease_rounds": 0}, "--nebula-lease-rounds must be a positive integer"),
+        ({"nebula_lease_rounds": 1.5}, "--nebula-lease-rounds must be a positive integer"),
+        ({"spec_mode": None, "nebula_lease_rounds": 1}, "--nebula-lease-rounds needs --spec-mode nebula"),
+        ({"tokenizer_worker_num": 2, "api_key": "key"}, "no API key with a --tokenizer-worker-num above 1"),
+        ({"tokenizer_worker_num": 2, "admin_api_key": "key"}, "no API key with a --tokenizer-worker-num above 1"),
         ({"nebula_target_devices": ["0"]}, "names GPU 0, but 0 GPUs are visible"),
         ({"nebula_target_kv_tokens": 10**12}, "too little memory on the host"),
         ({"max_total_tokens": 10**12}, "too little memory on the host"),
@@ -103,6 +109,8 @@ def pretend_gpus(monkeypatch, server_args, count, backend):
         (SPEXIS | {"max_total_tokens": 10**12}, "too little memory on the host"),
         (SPEXIS | {"speculative_num_steps": 2}, "--speculative-num-steps is not supported with --spec-mode spexis"),
         (SPEXIS | {"nebula_target_workers": 2}, "--nebula-target-workers is not supported"),
+        (SPEXIS | {"nebula_lease_rounds": 1}, "--nebula-lease-rounds is not supported with --spec-mode spexis"),
+        (SPEXIS | {"tokenizer_worker_num": 2}, "--tokenizer-worker-num is not supported with --spec-mode spexis"),
         (SPEXIS | {"use_ray": True}, "--use-ray is not supported"),
         (SPEXIS | {"page_size": 16}, "--page-size is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
@@ -211,6 +219,35 @@ def test_ngram_drafters_leave_every_gpu_to_the_targets():
     assert place_workers(args, 4, {Stage.TARGET: 1}) == [Placement(Stage.TARGET, gpu) for gpu in range(4)]
 
 
+@pytest.mark.parametrize(
+    ("flags", "rounds"),
+    [
+        ({}, None),
+        ({"nebula_lease_rounds": 1}, 1),
+        ({"nebula_kv_restore": "full"}, 1),
+        ({"nebula_kv_restore": "full", "nebula_lease_rounds": 8}, 8),
+    ],
+)
+def test_a_lease_lasts_until_a_move_pays_unless_a_flag_says_otherwise(resolve, flags, rounds):
+    assert resolve(**flags)._deployment.policy.lease_rounds == rounds
+
+
+def test_several_http_processes_are_accepted_and_mean_nothing_to_a_worker(resolve):
+    server_args = resolve(tokenizer_worker_num=2)
+    assert resolved(server_args).tokenizer_worker_num == 2
+    assert not any("tokenizer_worker_num" in each.server_args for each in server_args._deployment.stages.values())
+
+
+def test_no_worker_is_told_an_api_key(resolve):
+    assert "sesame" not in repr(resolve(api_key="sesame-1", admin_api_key="sesame-2")._deployment)
+
+
+@pytest.mark.parametrize("is_off", [False, True])
+def test_a_target_runs_the_overlap_loop_unless_the_user_turns_it_off(resolve, is_off):
+    target = resolve(disable_overlap_schedule=is_off)._deployment.stages[Stage.TARGET]
+    assert target.server_args["disable_overlap_schedule"] is is_off
+
+
 def test_each_model_gets_its_own_flags(resolve):
     stages = resolve(
         nebula_draft_dtype="bfloat16",
@@ -243,7 +280,7 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
         assert flags["max_running_requests"] >= max(rows, 5 * 24)
 
 
-def test_the_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, monkeypatch):
+def test_a_pipelines_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, monkeypatch):
     config = transformers.AutoConfig.from_pretrained(models.llama)
     config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
     path = models.config_only("gptq", config)
