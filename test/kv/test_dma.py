@@ -3,6 +3,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -118,12 +119,24 @@ def test_a_restore_waits_for_a_pass_of_its_slots_last_owner(arena, stream, is_in
     assert (planes.rows[0][5] == 0).all() == is_intact
 
 
-def test_a_transfer_takes_one_launch_for_each_bounded_chunk(arena, monkeypatch):
+def test_a_restore_reaches_the_device_while_a_pass_is_still_running(arena, monkeypatch):
+    _, dma = device_with_dma(arena, LateStream)
+    compute, has_ended, chunks, read = LateStream(), threading.Event(), threading.Semaphore(0), dma._read_chunk
+    monkeypatch.setattr(dma, "_read_chunk", lambda *chunk: (read(*chunk), chunks.release()))
+    compute.submit(has_ended.wait)
+    restore = dma.restore(range(1, 41), torch.arange(40), compute)
+    arrived, was_done = [chunks.acquire(timeout=10) for _ in range(3)], restore.done()
+    has_ended.set()
+    assert (arrived, was_done, restore.result().num_bytes) == ([True] * 3, False, 40 * dma.token_bytes)
+
+
+def test_a_restore_takes_one_launch_for_each_filling_of_its_bounded_buffer(arena, monkeypatch):
+    monkeypatch.setattr(dma_module, "_CHUNKS_AHEAD", 2)
     launches = defaultdict(list)
     monkeypatch.setattr(dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots)))
     planes, dma = device_with_dma(arena, LateStream)
     dma.restore(range(1, 41), torch.arange(40), LateStream()).result()
-    assert launches[planes] == [CHUNK_TOKENS, CHUNK_TOKENS, 8]
+    assert launches[planes] == [2 * CHUNK_TOKENS, 8]
 
 
 def test_a_stalled_write_back_does_not_hold_up_a_restore(arena):

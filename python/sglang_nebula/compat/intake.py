@@ -80,7 +80,7 @@ class Intake:
             pickle.dumps(message),
             self._namespace(number, message),
             self._stage,
-            speculates(params),
+            self._stage is TARGET and speculates(params),
             reuses_prompt=not (message.return_logprob and 0 <= message.logprob_start_len < len(tokens)),
         )
         if flags.enable_priority_scheduling:

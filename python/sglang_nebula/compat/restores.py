@@ -65,7 +65,6 @@ class RestoreGroup:
             stain = reply.retracted_stain
             release_kv_cache(reply, scheduler.tree_cache, checkpoint=True)
             reply.reset_for_retract()
-            reply.row = 0
             reply.row = 0  # another request may take its row, and with it the row's sampling state
             reply.retraction_count, reply.is_retracted, reply.retracted_stain = reply.retraction_count - 1, False, stain
         batch.filter_batch(keep_indices=[index for index, each in enumerate(batch.reqs) if each in stays])

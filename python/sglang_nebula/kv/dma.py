@@ -16,6 +16,7 @@ machine is always reached through that buffer.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from sglang_nebula.kv.arena import Arena, find_runs
 from sglang_nebula.kv.streams import Stream, new_stream
 
 CHUNK_BYTES = 32 << 20
+_CHUNKS_AHEAD = 4  # of a restore, that can reach the device while a batch is still running
 # About what a PCIe link moves in the time that Python takes to launch one copy.
 DIRECT_RUN_BYTES = 256 << 10
 
@@ -79,16 +81,22 @@ class DmaWorker:
         self._direct_run_bytes = direct_run_bytes
         self._in = _Channel("restore", planes, arena, self._chunk_tokens, make_stream(planes.device))
         self._out = _Channel("write-back", planes, arena, self._chunk_tokens, make_stream(planes.device))
-        self._staging = self._new_staging(self._chunk_tokens)
+        self._staging = self._new_staging(_CHUNKS_AHEAD * self._chunk_tokens)
 
     def restore(self, pages: Sequence[int], slots: torch.Tensor, compute: Stream) -> Future[Moved]:
-        """After the work that is on `compute` now, which may still touch the slots."""
+        """The DMA starts at once. The scatter follows the work that is on `compute` now, which may touch the slots."""
         _check_pairs(pages, slots)
-        after = compute.record()
+        after, stream, size = compute.record(), self._in.stream, len(self._staging)
 
         def run() -> Moved:
-            self._in.stream.wait(after)
-            return self._transfer(self._restore_chunk, pages, slots)
+            began = time.perf_counter()
+            for start in range(0, len(pages), size):
+                staging = self._staging[: len(pages) - start]
+                self._transfer(self._read_chunk, pages[start : start + size], staging)
+                stream.wait(after)
+                stream.submit(partial(scatter_kv, self._planes, slots[start : start + size], staging))
+                stream.record().synchronize()
+            return Moved(len(pages) * self.token_bytes, time.perf_counter() - began)
 
         return self._in.thread.submit(run)
 
@@ -135,8 +143,8 @@ class DmaWorker:
         are_long = len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes
         return [(run.staged, mapped[run.pages]) for run in runs] if are_long else []
 
-    def _restore_chunk(self, pages: Sequence[int], slots: torch.Tensor) -> None:
-        staging, pinned = self._staging[: len(pages)], self._in.pinned[: len(pages)]
+    def _read_chunk(self, pages: Sequence[int], staging: torch.Tensor) -> None:
+        pinned = self._in.pinned[: len(pages)]
         runs = self._direct_runs(pages)
         if not runs:
             self._in.window.read(pages)
@@ -146,7 +154,6 @@ class DmaWorker:
                 staging.copy_(pinned, non_blocking=True)
             for staged, host in runs:
                 staging[staged].copy_(host, non_blocking=True)
-            scatter_kv(self._planes, slots, staging)
 
         self._in.stream.submit(enqueue)
         self._in.stream.record().synchronize()
