@@ -60,6 +60,7 @@ def result(models, from_wheel, tmp_path_factory):
         "grammar_backend": "llguidance",
     }
     options = [{"temperature": 0}, {"temperature": 1.0, "sampling_seed": 0}, {"temperature": 0, "regex": "[a-z]{9}!"}]
+    options[0]["skip_special_tokens"] = 0  # nothing checks the types of an engine's arguments
     work = [[PROMPT] * 3, [each | {"max_new_tokens": 24} for each in options]]
     directory = tmp_path_factory.mktemp("engine")
     (directory / "program.py").write_text(PROGRAM)

@@ -87,6 +87,21 @@ def test_a_new_weight_version_labels_later_replies(server):
     assert (meta["weight_version"], [each["version"] for each in meta["weight_versions"]]) == ("second", ["second"])
 
 
+def test_a_flush_that_waits_holds_up_no_other_call(server):
+    stream = server.stream(small_prompt(20), 300, ignore_eos=True)
+    next(stream)
+    server.post("/pause_generation", {"mode": "in_place"})
+    with ThreadPoolExecutor(1) as thread:
+        flush = thread.submit(server.post, "/flush_cache?timeout=300")
+        time.sleep(0.5)
+        try:
+            assert (server.status()["requests"]["active"], flush.done()) == (1, False)
+        finally:
+            server.post("/continue_generation", {})
+        assert len(list(stream)[-1]["output_ids"]) == 300
+    assert flush.result().status_code == 200
+
+
 def test_a_call_for_a_part_that_the_server_lacks_is_answered(server):
     assert server.post("/hicache/storage-backend/clear").status_code == 400
 

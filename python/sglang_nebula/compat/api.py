@@ -110,9 +110,12 @@ def _check_fields(request: Any) -> None:
             raise UnsupportedError(name)
     params = request.sampling_params or {}
     # SGLang checks the ranges of these, but not their types.
-    for name in ("max_new_tokens", "min_new_tokens"):
+    for name in ("max_new_tokens", "min_new_tokens", "stream_interval"):
         if not isinstance(params.get(name), int | None):
             raise ValueError(f"{name} must be an integer")
+    for name in ("json_schema", "regex", "ebnf", "structural_tag"):
+        if not isinstance(params.get(name), str | None):
+            raise ValueError(f"{name} must be a string")
     if not all(isinstance(bias, int | float) for bias in dict(params.get("logit_bias") or {}).values()):
         raise ValueError("logit_bias must map token ids to numbers")
     if (params.get("beam_width") or 1) > 1:

@@ -106,7 +106,7 @@ class FrontEnd:
     def confirm_health(self, caller: Caller) -> None:
         self._answer(caller, messages.HealthCheckOutput())
 
-    def confirm_flush(self, caller: Caller, *, success: bool) -> None:
+    def confirm_flush(self, caller: Caller, success: bool) -> None:
         self._answer(caller, messages.FlushCacheReqOutput(success=success))
 
     def _answer(self, caller: Caller, answer: Any) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import time
 from collections.abc import Sequence
 from http import HTTPStatus
 from random import Random
@@ -54,6 +55,12 @@ class Intake:
         self._random = Random(get_device().random_seed)
 
     def take(self, number: int, message: Any) -> Request | Abort:
+        try:
+            return self._translate(number, message)
+        except (TypeError, ValueError, OverflowError) as error:  # `sgl.Engine` checks the types of few fields
+            return Abort(f"The request has a field of the wrong type: {error}", HTTPStatus.BAD_REQUEST)
+
+    def _translate(self, number: int, message: Any) -> Request | Abort:
         prompt, params, flags = (
             SimpleNamespace(origin_input_ids=message.input_ids),
             message.sampling_params,
@@ -68,6 +75,8 @@ class Intake:
         self._limit_output(params, len(tokens))
         if params.sampling_seed is None:  # chosen here, so that a move does not change it
             params.sampling_seed = self._random.getrandbits(63)
+        for name in ("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"):
+            setattr(params, name, bool(getattr(params, name)))  # they come back in outputs, which are typed
         query = None
         if message.return_logprob:
             query = logprob_query(params, message.top_logprobs_num, message.token_ids_logprob)
@@ -77,7 +86,7 @@ class Intake:
             tokens,
             len(tokens) + params.max_new_tokens,
             sampling_of(params, len(tokens), self._stop_tokens, query),
-            pickle.dumps(message),
+            pickle.dumps((message, time.time())),
             self._namespace(number, message),
             self._stage,
             self._stage is TARGET and speculates(params),
@@ -85,7 +94,7 @@ class Intake:
         )
         if flags.enable_priority_scheduling:
             sign = 1 if flags.schedule_low_priority_values_first else -1
-            request.rank = sys.maxsize if message.priority is None else sign * message.priority
+            request.rank = sys.maxsize if message.priority is None else sign * int(message.priority)
         request.order = self._order(request, flags.schedule_policy)
         return request
 

@@ -17,12 +17,15 @@ from sglang_nebula.protocol.leases import Abort, Resume
 from sglang_nebula.protocol.sampling import Logprobs
 from sglang_nebula.sampling.grammar import masks_along
 
+ClientKey = tuple[str, str | None]  # a request's `rid` is unique only within its HTTP process
+
 
 class Reply(Req):
     request: TargetRequest
     row = 0  # of the device's table of slots. SGLang forgets it at the end, before the last write-back.
     ends_within = 0  # by the length predictor
     was_delayed = False
+    arrived_at = 0.0  # at the router, on SGLang's clock
     # SGLang's own.
     grammar: Any
     finished_reason: Any
@@ -43,6 +46,10 @@ class Reply(Req):
             self.retracted_stain = True  # so that no later prefill counts its tokens as cached
         if resume:
             self._resume(resume)
+
+    @property
+    def key(self) -> ClientKey:
+        return self.rid, self.http_worker_ipc
 
     @property
     def is_finished(self) -> bool:

@@ -27,7 +27,7 @@ def sampling_of(params: Any, prompt_length: int, stop_tokens: Iterable[int], log
         top_k=None if params.top_k >= TOP_K_ALL else int(params.top_k),
         top_p=float(params.top_p),
         min_p=float(params.min_p),
-        seed=int(params.sampling_seed),
+        seed=int(params.sampling_seed) % 2**64,
         frequency_penalty=float(params.frequency_penalty),
         presence_penalty=float(params.presence_penalty),
         repetition_penalty=float(params.repetition_penalty),

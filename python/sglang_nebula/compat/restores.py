@@ -16,7 +16,9 @@ class RestoreGroup:
         self.members: list[tuple[Reply, int, int]] = []
         self._scheduler, self._width = scheduler, width
         self._promised = scheduler.new_token_ratio_tracker.current * sum(map(self._growth, others))
-        self._is_alone = not others
+        if chunked := scheduler.chunked_req:  # SGLang takes the slots for its next chunk without a check
+            self._promised += chunked.seqlen - chunked.extend_end + self._growth(chunked)
+        self._is_alone = not (others or chunked)
 
     def match(self, reply: Reply) -> int:
         """The number of its tokens that the device's radix cache has."""

@@ -6,6 +6,7 @@ its metrics. Its loop asks the `Driver` what to run, in place of reading the tok
 
 import math
 import pickle
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -27,7 +28,7 @@ from sglang.srt.runtime_context import get_observability
 
 from sglang_nebula.compat.admission import gated
 from sglang_nebula.compat.outputs import encode_outputs
-from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.requests import stop_tokens_of
 from sglang_nebula.compat.server_state import Details
 from sglang_nebula.kv.streams import Stream, as_stream
@@ -128,8 +129,8 @@ class TargetScheduler(Scheduler):
 
     def __init__(self, server_args: Any, before_graphs: Callable[[Any], None]) -> None:
         self._before_graphs = before_graphs
-        self._outputs: list[tuple[list[str], bytes]] = []
-        self._opening: tuple[TargetRequest, Lease, Callable[[Reply], None]] | None = None
+        self._outputs: list[tuple[list[ClientKey], bytes]] = []
+        self._clock_offset = time.perf_counter() - time.time()
         self._may_admit = False
         self._planned: Any = None  # the batch to launch
         self._unmerged: Any = None  # the one before, whose requests SGLang has yet to add to its running batch
@@ -169,15 +170,23 @@ class TargetScheduler(Scheduler):
 
     def open(self, request: TargetRequest, lease: Lease, on_made: Callable[[Reply], None]) -> None:
         """SGLang checks it and compiles its grammar, and then the driver is told that it is `validated`."""
-        message = pickle.loads(lease.body)  # the router wrote it
+        message, arrived_at = pickle.loads(lease.body)  # the router wrote it
         message.input_ids, message.extra_key = lease.tokens[: lease.sampling.prompt_length], lease.namespace or None
         if len(lease.tokens) > lease.sampling.prompt_length:
             message.logprob_start_len = -1
-        self._opening = request, lease, on_made
+
+        def take_up(reply: Reply) -> None:
+            self._set_or_validate_priority(reply)  # one that skips the queue needs a priority too
+            reply.take_up(request, lease.resume, self.batch_result_processor)
+            reply.arrived_at = arrived_at + self._clock_offset
+            on_made(reply)
+
+        self._take_up = take_up
         self.handle_generate_request(message)
 
     def enqueue(self, reply: Reply) -> None:
         super()._add_request_to_queue(reply)
+        reply.time_stats.wait_queue_entry_time = reply.arrived_at  # its wait began in the router's queue
 
     def withdraw(self, reply: Reply, abort: Abort | None) -> None:
         """It keeps its slots until `release`. No batch of it may be in flight."""
@@ -196,8 +205,8 @@ class TargetScheduler(Scheduler):
             release_kv_cache(reply, self.tree_cache, checkpoint=True)
         self.running_batch.batch_is_full = False
 
-    def take_outputs(self) -> list[tuple[list[str], bytes]]:
-        """Batches for the detokenizer, each with its requests' `rid`s."""
+    def take_outputs(self) -> list[tuple[list[ClientKey], bytes]]:
+        """Batches for the detokenizer, each with the key of each row."""
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -217,8 +226,7 @@ class TargetScheduler(Scheduler):
         if not self.enable_priority_preemption:
             return False
         sign = 1 if self.schedule_low_priority_values_first else -1
-        others = chain(self.running(), self._unmerged.reqs if self._unmerged else ())
-        lowest = max((sign * each.priority for each in others), default=-math.inf)
+        lowest = max((sign * each.priority for each in self.admitted()), default=-math.inf)
         return any(sign * each.priority < lowest for each in replies)
 
     @property
@@ -231,6 +239,11 @@ class TargetScheduler(Scheduler):
 
     def running(self) -> Iterator[Reply]:
         return (reply for reply in self.running_batch.reqs if not reply.is_finished)
+
+    def admitted(self) -> Iterator[Reply]:
+        """Those that run, and those of the last prefill, which join them in `plan_prefill`."""
+        prefilled = self._unmerged.reqs if self._unmerged and self._unmerged.forward_mode.is_extend() else ()
+        return chain(self.running(), (each for each in prefilled if not each.is_finished))
 
     # Batches.
 
@@ -352,11 +365,7 @@ class TargetScheduler(Scheduler):
         self._driver.validated(req)
 
     def _create_generation_req(self, message: Any, *args: Any, **kwargs: Any) -> Reply:
-        assert self._opening
-        (request, lease, on_made), reply = self._opening, Reply(*args, **kwargs)
-        self._set_or_validate_priority(reply)  # one that skips the queue needs a priority too
-        reply.take_up(request, lease.resume, self.batch_result_processor)
-        on_made(reply)
+        self._take_up(reply := Reply(*args, **kwargs))
         return reply
 
     def _add_request_to_queue(self, req: Reply, is_retracted: bool = False) -> None:
@@ -380,7 +389,8 @@ class TargetScheduler(Scheduler):
 
     def init_ipc_channels(self, port_args: Any) -> None:
         def keep(outputs: Any, *args: Any) -> None:
-            self._outputs.append((outputs.rids, encode_outputs(outputs)))
+            keys = list(zip(outputs.rids, outputs.http_worker_ipcs, strict=True))
+            self._outputs.append((keys, encode_outputs(outputs)))
 
         sender = SimpleNamespace(send_output=keep)
         sockets = dict.fromkeys(("recv_from_tokenizer", "recv_from_rpc", "send_metrics_from_scheduler"))

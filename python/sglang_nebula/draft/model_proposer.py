@@ -41,7 +41,7 @@ class ModelProposer:
         self._model.map_slots([job.row for job in jobs])
         drafting = [job for job in jobs if job.ask]
         # A short lag goes through a decode pass, a row a token, because only that pass has a CUDA graph.
-        longest = self._max_depth + 1
+        longest = self._max_depth + 2
         if sum(min(len(job.tokens), longest) for job in drafting) > self._model.decode_rows:
             longest = USUAL_LAG
         lags = [0 if not job.ask else len(job.tokens) if len(job.tokens) <= longest else 1 for job in jobs]

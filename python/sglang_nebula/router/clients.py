@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from http import HTTPStatus
 from typing import Any, Protocol
 
@@ -27,7 +28,7 @@ class Server(Protocol):
     supervisor: Supervisor
     numbers: Iterator[int]
 
-    def flush_when_idle(self, timeout_s: float) -> bool: ...
+    def flush_when_idle(self, timeout_s: float, confirm: Callable[[bool], None]) -> None: ...
     def describe(self) -> dict[str, Any]: ...
     def call(self, method: str, parameters: dict[str, Any]) -> tuple[bool, str]: ...
     def shut_down(self) -> None: ...
@@ -64,7 +65,7 @@ class Clients:
         )
 
     def flush(self, caller: Caller, timeout_s: float) -> None:
-        self.front_end.confirm_flush(caller, success=self._server.flush_when_idle(timeout_s))
+        self._server.flush_when_idle(timeout_s, partial(self.front_end.confirm_flush, caller))
 
     def pause(self, *, retract: bool) -> None:
         self._router.pause(time.monotonic(), retract=retract)

@@ -89,6 +89,7 @@ class Server:
         self._workers = zmq.Poller()
         for socket in (fleet.hub.socket, relay.connection.socket):
             self._workers.register(socket, zmq.POLLIN)
+        self._flushes: list[tuple[float, Callable[[bool], None]]] = []  # each with its deadline
         self._tick_at, self._is_stopping = 0.0, False
 
     def open(self, server_args: Any, port_args: Mapping[Stage, Any]) -> dict[str, Any]:
@@ -127,21 +128,8 @@ class Server:
                     reader.front_end.read(socket, reader)
             self._plan()
 
-    def flush_when_idle(self, timeout_s: float) -> bool:
-        """A client that has all of its replies expects this to succeed, but their last copies may be in flight."""
-        router = self.router
-
-        def has_requests() -> bool:
-            return any(each.admission.running if router.is_paused else each.requests for each in router.models.values())
-
-        self._read_workers()
-        self._work_until(lambda: not has_requests(), timeout_s)
-        self._work_until(lambda: has_requests() or not router.has_leases, _FLUSH_WAIT_S)
-        if has_requests() or router.has_leases:
-            logger.warning("The cache was not flushed, because there are pending requests")
-            return False
-        router.flush()
-        return True
+    def flush_when_idle(self, timeout_s: float, confirm: Callable[[bool], None]) -> None:
+        self._flushes.append((time.monotonic() + timeout_s, confirm))
 
     def describe(self) -> dict[str, Any]:
         status = self._fresh_status()
@@ -172,11 +160,26 @@ class Server:
             self._tick_at = now + _TICK_S
             self._tick(now)
             self._refuse_aborted()
+        if self._flushes:
+            self._try_flush(now)
         for address, message in self.router.plan(now):
             if address == RELAY:
                 self._relay.connection.send(message)
                 continue
             self._fleet.hub.send(address, message)
+
+    def _try_flush(self, now: float) -> None:
+        """A client that has all of its replies expects success, so their last copies get some time to end."""
+        router, waiting = self.router, []
+        is_busy = any(each.admission.running if router.is_paused else each.requests for each in router.models.values())
+        if is_idle := not (is_busy or router.has_leases):
+            router.flush()
+        for deadline, confirm in self._flushes:
+            if is_idle or now >= deadline + (0 if is_busy else _FLUSH_WAIT_S):
+                confirm(is_idle)
+            else:
+                waiting.append((deadline, confirm))
+        self._flushes = waiting
 
     def _refuse_aborted(self) -> None:
         for request in self.router.take_aborted():

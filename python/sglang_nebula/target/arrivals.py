@@ -34,7 +34,7 @@ class Arrivals:
             request = reply.request
             end = min(request.num_restorable_tokens, reply.most_reusable_tokens)
             if end or _has_output(reply):
-                others = [*self._scheduler.running(), *self.restoring] if group is None else []
+                others = [*self._scheduler.admitted(), *self.restoring] if group is None else []
                 group = group or RestoreGroup(self._scheduler, others, self._model.verify_width)
                 start = group.match(reply)
                 if start < end or _needs_no_prefill(reply, start):

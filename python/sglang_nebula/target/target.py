@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
@@ -60,7 +60,7 @@ class Target:
             Lengths(scheduler, self._spec, precisions, self._usage.counters) if policy.length_aware else None
         )
         self._replies: dict[TargetRequest, Reply] = {}
-        self._ids: dict[str, int] = {}  # the router's, by SGLang's
+        self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
         self._launches: deque[_Launch] = deque()
         self._has_progressed = self._rounds_are_due = False
@@ -189,7 +189,7 @@ class Target:
         return not launch.is_plain and self._ranks.share(launch.result.stopwatch.has_ended())
 
     def _opened(self, reply: Reply) -> None:
-        self._replies[reply.request], self._ids[reply.rid] = reply, reply.request.request
+        self._replies[reply.request], self._ids[reply.key] = reply, reply.request.request
 
     def _arrived(self, reply: Reply, was_restored: bool, joins: bool, now: float) -> None:
         request = reply.request
@@ -281,7 +281,7 @@ class Target:
 
     def _close(self, reply: Reply, end: End, *, keeps_slots: bool = False) -> None:
         self._send_outputs()
-        self._ids.pop(reply.rid, None)
+        self._ids.pop(reply.key, None)
         self._verifier.release(reply.row)
         resume = None if end is End.FINISHED else reply.hand_over()
         self.policy.close(reply.request, end, resume, keeps_slots=keeps_slots)
@@ -289,8 +289,8 @@ class Target:
             self._lengths.ended(reply)
 
     def _send_outputs(self) -> None:
-        for rids, body in self._scheduler.take_outputs():
-            self._mailbox.send(RELAY, Output(self._spec.stage, [self._ids[rid] for rid in rids], body))
+        for keys, body in self._scheduler.take_outputs():
+            self._mailbox.send(RELAY, Output(self._spec.stage, [self._ids[key] for key in keys], body))
 
     def _send(self, now: float) -> None:
         """The asks first, since a drafter may be waiting."""

@@ -99,6 +99,8 @@ class Answering:
             self._release_followers(request, now)
         if update.end:
             self._suspects.returned(lease)
+            if update.end is End.FINISHED and request.state is not State.FINISHED:  # the relay would have said so first
+                request.abort = Abort("The end of this reply was lost.", HTTPStatus.INTERNAL_SERVER_ERROR)
             if resume := update.resume:
                 resume.retractions += update.end is End.RETRACTED or request.state is State.RETRACTING
                 request.resume = resume

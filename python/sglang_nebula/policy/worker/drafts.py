@@ -12,7 +12,7 @@ from sglang_nebula.policy.settings import Policy, round_load
 from sglang_nebula.policy.worker.patience import Patience
 from sglang_nebula.policy.worker.ready import ReadyQueue
 from sglang_nebula.policy.worker.speculation import Speculation
-from sglang_nebula.policy.worker.target_request import DRAFTING, READY, Ask, TargetRequest
+from sglang_nebula.policy.worker.target_request import DRAFTING, READY, SentAsk, TargetRequest
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.leases import DraftRoute
 from sglang_nebula.protocol.rounds import Asks, Proposals
@@ -79,7 +79,7 @@ class Drafts:
     def expect(self, request: TargetRequest, seconds: float, now: float) -> None:
         """The router has asked for it."""
         allowed_s = max((each.allowed_s(seconds) for each in self._patience.values()), default=0.0)
-        request.ask = Ask(_ASKED_BY_ROUTER, now, now + seconds, now + allowed_s)
+        request.ask = SentAsk(_ASKED_BY_ROUTER, now, now + seconds, now + allowed_s)
 
     def continue_after(self, request: TargetRequest, accepted: int, now: float) -> None:
         """Its verdict has been committed, or it has joined with its KV in place."""
@@ -141,7 +141,7 @@ class Drafts:
         self._asks.clear()
         return messages
 
-    def _ask(self, request: TargetRequest, assumed: list[int] | None, depth: int, now: float) -> Ask | None:
+    def _ask(self, request: TargetRequest, assumed: list[int] | None, depth: int, now: float) -> SentAsk | None:
         route = request.route
         if route is None or (patience := self._patience.get(route.worker)) is None:
             return None
@@ -151,7 +151,7 @@ class Drafts:
         self._number += 1
         self._send(request, route, assumed or [], depth)
         expected_at, late_at = now + patience.latency_s + catch_up_s, now + patience.allowed_s(catch_up_s)
-        request.ask = Ask(self._number, now, expected_at, late_at, None if assumed is None else len(assumed))
+        request.ask = SentAsk(self._number, now, expected_at, late_at, None if assumed is None else len(assumed))
         return request.ask
 
     def _send(self, request: TargetRequest, route: DraftRoute, assumed: list[int], depth: int) -> None:
@@ -163,7 +163,7 @@ class Drafts:
         if depth:
             route.num_kv_tokens = len(request.tokens)
 
-    def _await(self, request: TargetRequest, ask: Ask) -> None:
+    def _await(self, request: TargetRequest, ask: SentAsk) -> None:
         request.state = DRAFTING
         self.awaited[request] = None
         self._queue.expected[request] = ask.expected_at
@@ -171,7 +171,7 @@ class Drafts:
             self.late_at = ask.late_at
 
     def _settle(
-        self, request: TargetRequest, ask: Ask, tokens: list[int], confidences: list[float], now: float
+        self, request: TargetRequest, ask: SentAsk, tokens: list[int], confidences: list[float], now: float
     ) -> bool:
         """Returns whether the request has got proposals that selection may cut."""
         self.forget(request)

@@ -23,7 +23,7 @@ WAITING, READY, VERIFYING, DRAFTING, CLOSED = State
 
 
 @dataclass(slots=True)
-class Ask:
+class SentAsk:
     """A request's latest call for proposals."""
 
     number: int
@@ -46,7 +46,7 @@ class TargetRequest(Holding):
     depth: int = 0  # of its next round, chosen as the round before is launched
     review_at_length: int = 0  # of plain steps
     acceptance: Evidence = field(default_factory=Evidence)
-    ask: Ask | None = None
+    ask: SentAsk | None = None
     proposals: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)  # of the whole draft, which `proposals` may stop short of
 
