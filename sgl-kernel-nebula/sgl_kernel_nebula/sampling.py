@@ -149,6 +149,8 @@ def sample_torch(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | N
         noisy.masked_fill_(~(scores >= noise.floors.unsqueeze(-1)), -torch.inf)
         scores = torch.where(temperatures > 0, noisy, scores)
     tokens = scores.argmax(-1)
+    if not proposals.shape[1]:
+        return torch.constant_pad_nd(tokens, (0, 1))
     accepted = (tokens[:, :-1] == proposals).cumprod(-1).sum(-1, keepdim=True)
     return torch.cat([tokens, accepted], dim=1)
 

@@ -26,6 +26,8 @@ class SrtModel:
         self._runner = runner
         self._verifies = runner.spec_algorithm.is_speculative() if verifies is None else verifies
         self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
+        self._row_cells: int = self.slot_table.shape[1]
+        self._empty_batch = vars(ScheduleBatch(reqs=[]))
         self.device: torch.device = self.slot_table.device
         self.vocab_size: int = runner.model_config.vocab_size
         self.context_length: int = runner.model_config.context_len
@@ -47,7 +49,7 @@ class SrtModel:
         return KVPlanes([*pool.k_buffer, *pool.v_buffer])
 
     def map_slots(self, rows: list[Row]) -> None:
-        width = self.slot_table.shape[1]
+        width = self._row_cells
         cells: list[int] = []
         slots: list[int] = []
         for row in rows:
@@ -63,7 +65,7 @@ class SrtModel:
     def slots(self, rows: list[int], starts: list[int], widths: list[int]) -> torch.Tensor:
         """Of these positions, as the device's table has them at this point of the current stream."""
         token_rows, positions = _by_token(rows, starts, widths)
-        return self._slots_at(self._upload(token_rows * self.slot_table.shape[1] + positions))
+        return self._slots_at(self._upload(token_rows * self._row_cells + positions))
 
     def extend(self, segments: Segments) -> torch.Tensor:
         logits: torch.Tensor = self._forward(self._extend_batch(segments)).next_token_logits
@@ -82,9 +84,7 @@ class SrtModel:
         # On the device this counts the prefix alone, while the host's lengths include the new tokens.
         batch.seq_lens = batch.seq_lens - width
         token_rows, positions = _by_token(rows, starts, widths)
-        cells, positions_on_device = self._upload(
-            np.stack((token_rows * self.slot_table.shape[1] + positions, positions))
-        )
+        cells, positions_on_device = self._upload(np.stack((token_rows * self._row_cells + positions, positions)))
         batch.out_cache_loc, batch.spec_info = self._slots_at(cells), verify_input(width, tokens, positions_on_device)
         logits: torch.Tensor = self._forward(batch).next_token_logits
         return logits.view(len(rows), width, -1)
@@ -116,9 +116,10 @@ class SrtModel:
         return batch
 
     def _batch(self, mode: Any, rows: Column, ends: Column, tokens: torch.Tensor, *, writes_last: bool = False) -> Any:
-        batch = ScheduleBatch(reqs=[], forward_mode=mode, spec_algorithm=self._runner.spec_algorithm)
-        columns = np.stack((rows, ends, rows * self.slot_table.shape[1] + ends - 1))
-        batch.req_pool_indices, batch.seq_lens, last_cells = self._upload(columns)
+        batch = object.__new__(ScheduleBatch)  # its constructor, of a hundred fields, costs more than all the rest
+        batch.__dict__.update(self._empty_batch, forward_mode=mode, spec_algorithm=self._runner.spec_algorithm)
+        columns = np.array((rows, ends, rows * self._row_cells + (ends - 1)))
+        batch.req_pool_indices, batch.seq_lens, last_cells = self._upload(columns).unbind()
         batch.req_pool_indices_cpu, batch.seq_lens_cpu = torch.from_numpy(rows), torch.from_numpy(ends)
         batch.input_ids, batch.orig_seq_lens, batch.seq_lens_sum = tokens, batch.seq_lens, int(ends.sum())
         if writes_last:

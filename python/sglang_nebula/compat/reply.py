@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, Req
+from sglang.srt.managers.scheduler_components.output_streamer import DEFAULT_FORCE_STREAM_INTERVAL
 
 from sglang_nebula.compat.outputs import decode_other, encode_other
 from sglang_nebula.compat.requests import speculates
@@ -29,17 +30,23 @@ class Reply(Req):
     # SGLang's own.
     grammar: Any
     finished_reason: Any
-    finished_len: int | None
+    stream: bool
     spec_verify_ct: int
     spec_num_correct_drafts: int
     spec_num_cap_tokens: int
 
-    def take_up(self, request: TargetRequest, resume: Resume | None, processor: Any) -> None:
+    def take_up(
+        self, request: TargetRequest, resume: Resume | None, processor: Any, model_stop_tokens: list[int]
+    ) -> None:
         """`processor` is SGLang's SchedulerBatchResultProcessor."""
         self.request, self._processor = request, processor
         params = self.sampling_params
         self._speculates = speculates(params)
-        self._stops_at_text = bool(params.stop_strs or params.stop_regex_strs)
+        self._send_every = 1 if self.stream else DEFAULT_FORCE_STREAM_INTERVAL
+        # Short of this length, only a stop token can end it, and nothing else needs to see each token.
+        reasons = self.require_reasoning or processor.model_config.self_opened_think_start_ids
+        self._surely_runs_to = 0 if reasons or params.stop_strs or params.stop_regex_strs else params.max_new_tokens - 1
+        self._stop_tokens = frozenset((*model_stop_tokens, *(params.stop_token_ids or ())))
         if output := request.tokens[len(self.origin_input_ids) :]:
             self.output_ids.extend(output)
             processor._maybe_update_reasoning_tokens(self, list(output))
@@ -77,31 +84,30 @@ class Reply(Req):
         return masks_along(self.grammar, proposals, self.vocab_size)
 
     def catch_up_grammar(self) -> None:
-        """Once it has been compiled, for a reply that began elsewhere."""
-        if self.grammar is not None and self.output_ids:
+        """Once it has been compiled. The reply may have begun elsewhere."""
+        if self.grammar is not None:
+            self._surely_runs_to = 0
             self._processor._accept_grammar_tokens(self, list(self.output_ids))
 
-    def commit(self, run: list[int], num_proposals: int, logprobs: list[Logprobs] | None) -> None:
-        """Append a verdict's tokens as plain decoding would have, and cut `run` where the reply ends."""
-        accepted = len(run) - 1
-        if self._stops_at_text or self.grammar is not None:
-            self._append_singly(run)
-        else:
-            self.output_ids.extend(run)
-            self.update_finish_state(len(run))
-            if self.finished_len is not None:
-                del run[len(run) - len(self.output_ids) + self.finished_len :], self.output_ids[self.finished_len :]
-            self._processor._maybe_update_reasoning_tokens(self, run)
+    def commit(self, run: list[int], num_proposals: int, logprobs: list[Logprobs] | None) -> bool:
+        """Append a verdict's tokens, and cut `run` where the reply ends. Returns whether it has any to send."""
+        output, accepted = self.output_ids, len(run) - 1
+        if len(output) + accepted < self._surely_runs_to and self._stop_tokens.isdisjoint(run):
+            output.extend(run)
+        elif not self._append_singly(run) and accepted >= len(run):  # proposals past a stop count as never made
+            accepted = num_proposals = len(run)
         if logprobs:
             self._add_logprobs(run, logprobs)
-        self.kv.kv_committed_len = len(self.origin_input_ids) + len(self.output_ids) - 1
+        self.kv.kv_committed_len += len(run)
         if self._speculates:
-            if accepted >= len(run):  # proposals past a stop count as never made
-                accepted = num_proposals = len(run)
             self.spec_verify_ct += 1
             self.spec_num_correct_drafts += accepted
             self.spec_num_cap_tokens += 1 + num_proposals
             self.update_spec_correct_drafts_histogram(accepted)
+        if len(output) - self.send_token_offset < self._send_every and self.finished_reason is None:
+            return False
+        self.stream = True  # or SGLang would send only at exact multiples of its interval, which a run can skip
+        return True
 
     def end(self, abort: Abort | None) -> None:
         """With no `abort`, SGLang drops it without a word to the client."""
@@ -157,8 +163,11 @@ class Reply(Req):
             name: value for name, value in values.items() if name.startswith(("input", "output")) and value is not None
         }
 
-    def _append_singly(self, run: list[int]) -> None:
-        """SGLang's check of a whole run takes stop strings in the order of their list, not of the text."""
+    def _append_singly(self, run: list[int]) -> bool:
+        """As plain decoding would. Returns whether it goes on.
+
+        SGLang's check of a whole run takes stop strings in the order of their list, not of the text.
+        """
         for count, token in enumerate(run, 1):
             self.output_ids.append(token)
             self._processor._maybe_update_reasoning_tokens(self, token)
@@ -168,7 +177,8 @@ class Reply(Req):
                 self.grammar.finished = self.is_finished
             if self.is_finished:
                 del run[count:]
-                return
+                return False
+        return True
 
     def _add_logprobs(self, run: list[int], logprobs: list[Logprobs]) -> None:
         lists = self.logprob

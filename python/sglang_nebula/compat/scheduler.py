@@ -21,7 +21,7 @@ from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
-from sglang.srt.mem_cache.common import evict_from_tree_cache, release_kv_cache
+from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.observability.req_time_stats import set_time_batch
 from sglang.srt.runtime_context import get_observability
@@ -138,6 +138,8 @@ class TargetScheduler(Scheduler):
         self.result_queue: deque[Any] = deque()
         super().__init__(server_args, SimpleNamespace(nccl_port=0))
         self.max_req_input_len = self.max_total_num_tokens  # the router has applied the limit
+        self._stop_tokens = stop_tokens_of(self.model_config.hf_eos_token_id, self.tokenizer)
+        self._num_slots_aside = 0
         self.runner = self.tp_worker.model_runner
         self.compute_stream: Stream = as_stream(self.forward_stream if self.enable_overlap else self.schedule_stream)
 
@@ -150,12 +152,12 @@ class TargetScheduler(Scheduler):
     def describe(self) -> bytes:
         """For `Ready.details`."""
         state, config = self.get_internal_state(None).internal_state, self.model_config
-        stop_tokens = stop_tokens_of(config.hf_eos_token_id, self.tokenizer)
-        details = Details(stop_tokens, config.context_len, state["memory_usage"], state["startup_time"])
+        details = Details(self._stop_tokens, config.context_len, state["memory_usage"], state["startup_time"])
         return msgspec.json.encode(details, enc_hook=float)
 
     def set_aside(self, num_rows: int, num_slots: int) -> None:
         """Keep SGLang off the first rows and slots. Call it before any is in use."""
+        self._num_slots_aside = num_slots
         self.token_to_kv_pool_allocator.alloc(num_slots)
         del self.req_to_token_pool.free_slots[:num_rows]
 
@@ -177,7 +179,7 @@ class TargetScheduler(Scheduler):
 
         def take_up(reply: Reply) -> None:
             self._set_or_validate_priority(reply)  # one that skips the queue needs a priority too
-            reply.take_up(request, lease.resume, self.batch_result_processor)
+            reply.take_up(request, lease.resume, self.batch_result_processor, self._stop_tokens)
             reply.arrived_at = arrived_at + self._clock_offset
             on_made(reply)
 
@@ -214,7 +216,10 @@ class TargetScheduler(Scheduler):
         self.record_weight_version_change(weight_version)
 
     def flush(self) -> None:
-        evict_from_tree_cache(self.tree_cache, self.max_total_num_tokens)
+        """No request may hold slots."""
+        self.tree_cache.reset()
+        self.token_to_kv_pool_allocator.clear()
+        self.token_to_kv_pool_allocator.alloc(self._num_slots_aside)
         self.grammar_manager.clear()
 
     @property
@@ -300,17 +305,19 @@ class TargetScheduler(Scheduler):
             output.next_token_token_ids_logprobs_idx = [each.logprob.token_ids_logprob or [] for each in batch.reqs]
         super().process_batch_result(batch, result)
 
-    def commit_rounds(self, replies: list[Reply], finished: list[Reply], num_tokens: int) -> None:
+    def commit_rounds(self, replies: list[Reply], to_send: list[Reply], num_tokens: int) -> None:
         """Free, stream and count, once each of `replies` has taken its tokens."""
         assert self._committing
         reporter = self.metrics_reporter
         if reporter.enable_metrics:
             set_time_batch(replies, "set_last_decode_finish_time")
-        for reply in finished:
-            self.release(reply)
-            reply.time_stats.set_completion_time()
+        for reply in to_send:
+            if reply.is_finished:
+                self.release(reply)
+                reply.time_stats.set_completion_time()
+        if to_send:
+            self.output_streamer.stream_output(to_send, any(each.return_logprob for each in to_send))
         if replies:
-            self.output_streamer.stream_output(replies, any(each.return_logprob for each in replies))
             reporter.num_generated_tokens += num_tokens
             reporter.update_spec_metrics(len(replies), num_tokens - len(replies), num_accept_tokens=num_tokens)
             reporter.forward_ct_decode += 1

@@ -85,7 +85,8 @@ class ModelProposer:
         proposals = torch.empty((len(jobs), depth), dtype=torch.int64, device=model.device)
         confidences = []
         for step in range(depth):
-            logits = logits[:, : self._vocab_size]
+            if self._vocab_size < model.vocab_size:
+                logits = logits[:, : self._vocab_size]
             tokens = model.agree(sampler.sample(logits[:, None], proposals[:, :step])[:, 0].contiguous())
             proposals[:, step] = tokens
             if self._confidences:

@@ -38,6 +38,7 @@ from sglang_nebula.router.status import Gauges, Status, describe
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.1  # the longest sleep: timeouts and the workers' exits ring no socket
+_PUBLISH_S = 0.5  # between load reports, while the numbers of requests stay the same
 _PROBE_S = 0.25  # the longest that a status waits for fresh counters
 _FLUSH_WAIT_S = 5.0  # for the last copies of requests that have finished
 
@@ -90,6 +91,7 @@ class Server:
         for socket in (fleet.hub.socket, relay.connection.socket):
             self._workers.register(socket, zmq.POLLIN)
         self._flushes: list[tuple[float, Callable[[bool], None]]] = []  # each with its deadline
+        self._published = (0, 0), -math.inf
         self._tick_at, self._is_stopping = 0.0, False
 
     def open(self, server_args: Any, port_args: Mapping[Stage, Any]) -> dict[str, Any]:
@@ -197,9 +199,13 @@ class Server:
 
     def _publish(self, now: float) -> None:
         queues = [model.admission for model in self.router.models.values()]
+        counts = sum(len(each.running) for each in queues), sum(len(each.queued) for each in queues)
+        if counts == self._published[0] and now < self._published[1] + _PUBLISH_S:
+            return
+        self._published = counts, now
         occupancy = Occupancy(
-            running=sum(len(each.running) for each in queues),
-            queued=sum(len(each.queued) for each in queues),
+            running=counts[0],
+            queued=counts[1],
             queued_tokens=sum(each.num_queued_tokens for each in queues),
             used_tokens=self.router.caches[TARGET].num_used_tokens,
             counters=self._fleet.reports.counters,

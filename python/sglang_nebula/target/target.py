@@ -254,15 +254,15 @@ class Target:
         assert launch.result
         logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
         runs = [verdict[: verdict[-1] + 1] for verdict in verdicts]
-        live, num_tokens = [], 0
+        live, to_send, num_tokens = [], [], 0
         for index, (reply, run, proposals) in enumerate(zip(launch.replies, runs, launch.work.proposals, strict=True)):
             if reply.request.state is not CLOSED:
-                reply.commit(run, len(proposals), logprobs.get(index))
+                if reply.commit(run, len(proposals), logprobs.get(index)):
+                    to_send.append(reply)
                 live.append(reply)
                 num_tokens += len(run)
-        finished = [each for each in live if each.is_finished]
-        self._scheduler.commit_rounds(live, finished, num_tokens)
-        return runs, finished
+        self._scheduler.commit_rounds(live, to_send, num_tokens)
+        return runs, [each for each in to_send if each.is_finished]
 
     def _revoke(self, reply: Reply, abort: Abort | None) -> None:
         if reply in self._arrivals.restoring:

@@ -9,7 +9,7 @@ from sglang_nebula.protocol.leases import BLOCK_TOKENS, AddBlocks, End, HostKv, 
 from sglang_nebula.protocol.tokens import Tokens
 
 # Full blocks are written back together at this interval, so that a step seldom pays for a copy or a report.
-SWEEP_S = 0.25
+SWEEP_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
