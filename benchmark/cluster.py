@@ -1,24 +1,22 @@
-"""Print the tables of docs/results.md on pools that span machines. It needs an otherwise idle machine.
+"""Print the tables of docs/results.md on pools that span machines.
 
     python benchmark/cluster.py [unequal] [network]
 
-Both are emulated on the built-in profile.
+Both are simulated on the built-in profile.
 """
 
 from dataclasses import dataclass, replace
-from statistics import median
 
 import msgspec
 from paper import POOLED, PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 # The paper's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))
 ROUND_TRIP_S = 0.002
-REPEATS = 3
 
 
 def closed_loop(clients):
@@ -39,7 +37,7 @@ class PartlyRemote(Scenario):
 def print_unequal():
     def rounds_per_s(clients, *speeds):
         layout = replace(FAST_DRAFTS, target_workers=len(speeds), target_speeds=speeds)
-        return emulate(Scenario(PROFILE, layout, closed_loop(clients)))[0].rounds_per_s
+        return simulate(Scenario(PROFILE, layout, closed_loop(clients)))[0].rounds_per_s
 
     slow, fast = rounds_per_s(128, 1), rounds_per_s(128, 2)
     print_header("Targets", "Clients", "Rounds/s", "Of the sum")
@@ -65,9 +63,7 @@ def print_network():
                 for each in (3e9, 1e9)
             ),
         ]
-        # In turn, so that the machine's drift falls on all alike.
-        runs = [[emulate(each)[0].tokens_per_s for each in scenarios] for _ in range(REPEATS)]
-        near, *remote = map(median, zip(*runs, strict=True))
+        near, *remote = (simulate(each)[0].tokens_per_s for each in scenarios)
         print_row(name, f"{near:,.0f}", *(f"{each / near - 1:+.1%}" for each in remote))
 
 

@@ -1,4 +1,4 @@
-"""Print the emulated tables of docs/results.md on overlap and shared drafters. It needs an otherwise idle machine.
+"""Print the simulated tables of docs/results.md on overlap and shared drafters.
 
     python benchmark/spectre.py [overlap] [auto] [sharing]
 
@@ -10,14 +10,14 @@ from dataclasses import replace
 from paper import PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.simulate import simulate
 
 LAYOUT = Layout(draft_speeds=(PROFILE.draft.round_ms[0][1] / (0.8 * PROFILE.target.round_ms[0][1]),))
 
 
 def tokens_per_s(overlap, workload):
-    return emulate(Scenario(PROFILE, replace(LAYOUT, overlap=overlap), workload))[0].tokens_per_s
+    return simulate(Scenario(PROFILE, replace(LAYOUT, overlap=overlap), workload))[0].tokens_per_s
 
 
 def print_overlap():
@@ -50,7 +50,7 @@ def print_sharing():
         workload = Workload(requests=6 * clients, clients=clients, acceptance=0.8)
         for name, load, priority in [("No own requests", 0, 10), ("10", 0.3, 10), ("0, none", 0.3, 0)]:
             layout = replace(LAYOUT, draft_batch=128, draft_priority=priority)
-            summary = emulate(Scenario(PROFILE, layout, replace(workload, draft_load=load)))[0]
+            summary = simulate(Scenario(PROFILE, layout, replace(workload, draft_load=load)))[0]
             cells = ["-"] * 3
             if own := summary.own:
                 rates = f"{own.tokens_per_s:,.0f} ({own.asked_tokens_per_s:,.0f})"

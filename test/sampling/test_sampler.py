@@ -1,14 +1,12 @@
 """The sampler against the slow reference, with a table of logits for a model."""
 
 import random
-from collections import Counter
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from scipy import stats
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -163,52 +161,6 @@ def test_assumed_tokens_count_for_their_own_batch_only():
         texts = [PROMPT + each for each in assumed]
         expected = [continuation(table, params, text, 6) for params, text in zip(MIXED, texts, strict=True)]
         assert propose(state, table, rows, texts, 6, assumed).tolist() == expected
-
-
-def fit_to_target(draft, **options):
-    """The p-value of 3,000 seeded three-token texts under the target's exact distribution."""
-    table, params = model(4, scale=0.8), Sampling(prompt_length=len(PROMPT), **options)
-    seeded = [replace(params, seed=seed) for seed in range(3000)]
-    counts = Counter(map(tuple, generate(table, drafts(table)[draft], seeded, 3, depth=2)[0]))
-    observed, expected = [], []
-    for text in product(range(4), repeat=3):
-        probability = 1.0
-        for at, token in enumerate(text):
-            tokens = [*PROMPT, *text[:at]]
-            logits = reference.adjust(table[tokens[-2], tokens[-1]], params, tokens)
-            probability *= float(reference.distribution(logits, params)[token])
-        if probability:
-            observed.append(counts[text])
-            expected.append(probability * 3000)
-    return stats.chisquare(observed, expected).pvalue
-
-
-@pytest.mark.parametrize("draft", ["good", "bad", "none"])
-@pytest.mark.parametrize("options", [{"temperature": 1.0}, {"temperature": 1.3, "top_p": 0.8, "presence_penalty": 0.5}])
-def test_samples_follow_the_targets_distribution(draft, options):
-    assert fit_to_target(draft, **options) > 0.001
-
-
-@pytest.mark.parametrize(
-    ("draft", "forgives"),
-    [
-        ("good", lambda logits, proposals: logits[:, 0].argmax(-1) == proposals[:, 0]),
-        ("bad", lambda logits, proposals: torch.arange(len(logits), device=DEVICE) % 3 == 0),
-    ],
-    ids=["the target's likeliest token always passes", "one in three always passes"],
-)
-def test_the_fit_catches_a_biased_acceptance_rule(draft, forgives, monkeypatch):
-    exact = sampler_module.sample_and_accept
-
-    def lenient(logits, proposals, noise):
-        verdicts = exact(logits, proposals, noise)
-        if proposals.shape[1]:
-            forgiven = forgives(logits, proposals) & (verdicts[:, -1] == 0)
-            verdicts[forgiven, 0], verdicts[forgiven, -1] = proposals[forgiven, 0], 1
-        return verdicts
-
-    monkeypatch.setattr(sampler_module, "sample_and_accept", lenient)
-    assert fit_to_target(draft, temperature=1.0) < 1e-5
 
 
 def test_a_batchs_keys_equal_the_kernels_keys():

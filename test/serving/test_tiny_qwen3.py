@@ -16,6 +16,7 @@ import requests
 import yaml
 
 from sglang_nebula.compat import api
+from support import late_results
 from support.leftovers import Holdings
 from support.loads import serve_load
 from support.models import SMALL_VOCAB, assert_target_chose, small_prompt
@@ -45,6 +46,7 @@ def server(models, tmp_path_factory):
         "enable-priority-scheduling": True,
         "enable-metrics": True,
         "decode-log-interval": 5,
+        "forward-hooks": late_results.HOOKS,
     }
     config.write_text(yaml.safe_dump(settings))
     sglang = Path(sys.executable).with_name("sglang")
@@ -56,6 +58,7 @@ def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [small_prompt(3 + 5 * index, index) for index in range(12)]
     for prompt, reply in zip(prompts, serve_load(server, prompts, 40, stagger_s=0.02), strict=True):
         assert_target_chose(models.qwen3, prompt, reply["output_ids"])
+    assert (server.directory / late_results.OVERLAPPED).exists(), "SGLang's overlap loop never ran two verifications"
 
 
 def test_status_describes_the_workers_and_needs_the_api_key(server):
@@ -124,7 +127,7 @@ def test_tokens_that_only_the_target_has_pass_through(models, server):
 def test_a_pool_smaller_than_the_context_lowers_the_request_limit(models, server):
     refused = server.post("/generate", request(small_prompt(POOL), 1))
     assert (refused.status_code, "exceeds the maximum allowed length" in refused.text) == (400, True)
-    reply = server.generate(small_prompt(POOL - 40), 100, ignore_eos=True)
+    reply = server.generate(small_prompt(POOL - 40), 50, ignore_eos=True)
     assert 20 < len(reply["output_ids"]) < 40
     assert_target_chose(models.qwen3, small_prompt(POOL - 40), reply["output_ids"])
 

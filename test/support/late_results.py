@@ -1,0 +1,26 @@
+"""A hook factory, for `--forward-hooks`, under which a worker's batches end late, as they do on a GPU.
+
+On a CPU a batch has ended by the time that it is launched, so a target would never plan one beside another's proposals.
+"""
+
+import json
+import time
+from pathlib import Path
+
+from sglang_nebula.kv.streams import Stopwatch
+
+HOOKS = json.dumps([{"target_modules": ["model"], "hook_factory": f"{__name__}:install"}])
+OVERLAPPED = "overlapped"  # a file in the server's directory
+_DELAY_S = 0.003
+
+
+def install(config):
+    from sglang_nebula.target.target import Target
+
+    def verify(target, original=Target.verify):
+        if len(target._launches) == 2 and all(any(each.work.proposals) for each in target._launches):
+            Path(OVERLAPPED).touch()
+        return original(target)
+
+    Stopwatch.has_ended = lambda self: time.perf_counter() > self._ended + _DELAY_S
+    Target.verify = verify
