@@ -53,7 +53,7 @@ class RouteCalls:
 
     def __init__(self, port_args: Any) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self.socket.linger = 0
+        self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.bind(routes_endpoint(port_args))
 
     def answer(self, call: Call) -> None:

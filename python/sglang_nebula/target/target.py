@@ -114,7 +114,8 @@ class Target:
         if not (may_compute and requests):
             return False
         replies = [self._replies[each] for each in requests]
-        if not self._scheduler.has_slots(replies, self._model.verify_width):
+        width = self._model.verify_width if any(each.proposals for each in requests) else 1
+        if not self._scheduler.has_slots(replies, width):
             if not self._make_room(now):
                 return False
             requests = self.policy.next_batch(now)
