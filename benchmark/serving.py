@@ -1,11 +1,10 @@
 """Print the tables of real CPU servers in docs/results.md. It runs one server at a time, and needs an idle machine.
 
     python benchmark/serving.py speed [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
-    python benchmark/serving.py kv
     python benchmark/serving.py compression --dataset question.jsonl
 
 `speed` is SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, under SGLang's serving benchmark: greedy, 48 new
-tokens, after the model-written chat prompts of prompts.jsonl. `kv` is the 360M model on two targets. `compression`
+tokens, after the model-written chat prompts of prompts.jsonl. `compression`
 asks the 360M model to summarise the longest prompts of a Spec-Bench or ShareGPT file, joined and cut to 2,000 tokens.
 """
 
@@ -17,9 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
-from random import Random
 
-import psutil
 import requests
 from huggingface_hub import snapshot_download
 from tables import print_header, print_row
@@ -69,47 +66,6 @@ def print_server(name, command, flags, levels, traffic, logs):
         points = [traffic.measure(name, url, level, logs / f"{name} {level}.log") for level in levels]
     cells = [f"{each.tokens_per_s:.1f} ({each.mean_time_per_token_ms:,.0f})" for each in points]
     print_row(name, *cells, *["-"] * (len(LEVELS) - len(levels)), f"{start_up_s:.0f}")
-
-
-def serve(url, count, prompt_tokens, new_tokens):
-    """`count` requests at once, of unequal lengths. Returns seconds, MB restored, migrations and MB of memory added."""
-
-    def generate(index):
-        rng = Random(f"{count} {prompt_tokens} {index}")
-        params = {"temperature": 0, "max_new_tokens": new_tokens - 3 * (index % 4), "ignore_eos": True}
-        body = {"input_ids": rng.choices(range(100, 40_000), k=prompt_tokens), "sampling_params": params}
-        requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
-
-    def memory():
-        return sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True))
-
-    def counts():
-        kv = requests.get(f"{url}/nebula/status", timeout=60).json()["kv"]
-        return time.perf_counter(), kv["restored_bytes"] / 1e6, kv["migrations"]
-
-    sizes, before = [memory()], counts()
-    with ThreadPoolExecutor(count) as threads:
-        replies = [threads.submit(generate, index) for index in range(count)]
-        while wait(replies, timeout=3).not_done:
-            sizes.append(memory())
-        changes = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
-    for reply in replies:
-        reply.result()
-    return *changes, (max(*sizes, memory()) - sizes[0]) / 1e6
-
-
-def print_kv(logs):
-    # At a fixed depth, both rules run the same rounds.
-    flags = [*nebula("360M"), "--nebula-target-workers", "2", "--nebula-depth", "fixed", "--nebula-kv-restore"]
-    print_header(
-        "Restore", "Requests", "Prompt tokens", "Seconds", "Restored, MB", "Migrations", "Peak memory added, MB"
-    )
-    loads = [("missing", 6, 100), ("missing", 60, 100), ("missing", 6, 1000), ("full", 6, 1000)]
-    for number, (rule, count, prompt_tokens) in enumerate(loads):
-        with launched([*flags, rule], logs / f"{number}.log") as url:
-            serve(url, 2, 20, new_tokens=8)  # to warm up
-            figures = serve(url, count, prompt_tokens, new_tokens=32)
-            print_row(rule, count, f"{prompt_tokens:,}", *(f"{each:,.0f}" for each in figures))
 
 
 def long_prompts(dataset, count=6, length=2000):
@@ -165,7 +121,7 @@ def print_compression(logs, dataset):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["speed", "kv", "compression"])
+    parser.add_argument("table", choices=["speed", "compression"])
     parser.add_argument("--dataset", type=Path, help="for compression")
     # Plain runs twice, which shows how far the machine drifts.
     order = ["plain", "nebula", "useless", "plain", "stock"]
@@ -175,8 +131,6 @@ def main():
     print(f"Measured. The logs are in {logs}.")
     if args.table == "speed":
         print_speed(logs, args.servers, args.llama_cpp)
-    elif args.table == "kv":
-        print_kv(logs)
     else:
         print_compression(logs, args.dataset or parser.error("compression needs --dataset"))
 
