@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sglang_nebula.kv.streams import download
 from sglang_nebula.protocol.sampling import LogprobQuery, Logprobs
 from sglang_nebula.sampling.adjustments import pad
-from sglang_nebula.sampling.transfer import start_download, upload_arrays
+from sglang_nebula.sampling.transfer import upload_arrays
 
 _LOWEST = torch.finfo(torch.float32).min  # JSON has no infinity
 
@@ -48,7 +49,7 @@ class LogprobTables:
 
     def to_host(self) -> None:
         """Start the copies on the current stream."""
-        self._values, self._top_ids = start_download(self._values), start_download(self._top_ids)
+        self._values, self._top_ids = download(self._values), download(self._top_ids)
 
     def read(self) -> dict[int, list[Logprobs]]:
         """By index in the batch, one for each offset, accepted or not."""

@@ -1,4 +1,4 @@
-"""Copies between the host and the device that do not make the host wait."""
+"""Puts several arrays on the device in one copy, which the host does not wait for."""
 
 from itertools import accumulate
 from typing import Any
@@ -28,9 +28,3 @@ def upload_arrays(device: torch.device, *arrays: NDArray[Any]) -> list[torch.Ten
         packed[start : start + array.nbytes].view(_DTYPES[array.dtype]).view(array.shape)
         for start, array in zip(starts, arrays, strict=True)
     ]
-
-
-def start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the host, which is valid once the current stream has done the work queued so far."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return host.copy_(tensor, non_blocking=True)
