@@ -17,7 +17,7 @@ from sglang_nebula.compat.algorithm import NAME, algorithm_flags
 from sglang_nebula.compat.heads import tap_exit
 from sglang_nebula.compat.loading import load_runner
 from sglang_nebula.compat.model import SrtModel
-from sglang_nebula.compat.scheduler import SpeculativeWorker
+from sglang_nebula.compat.speculative_worker import SpeculativeWorker
 from sglang_nebula.draft.model_proposer import ModelProposer
 from sglang_nebula.heads.format import Base, HeadError, PredictorConfig, PredictorShape
 from sglang_nebula.heads.hints import LengthHints

@@ -8,18 +8,16 @@ import math
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import torch
 from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -31,6 +29,7 @@ from sglang_nebula.compat.outputs import encode_outputs
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.requests import stop_tokens_of
 from sglang_nebula.compat.server_state import Details
+from sglang_nebula.compat.speculative_worker import UNUSED, Driver, SpeculativeWorker
 from sglang_nebula.kv.streams import Stream, as_stream
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.leases import Abort, Lease
@@ -45,46 +44,6 @@ class Prefill(NamedTuple):
     scores_prompts: bool
 
 
-class Driver(Protocol):
-    """What SGLang's loop calls. It may launch one batch before it has the last one committed."""
-
-    def step(self) -> bool:
-        """Returns whether it has planned a batch, with `plan_prefill` or `plan_rounds`."""
-
-    def verify(self) -> torch.Tensor:
-        """Launch the planned rounds, and return their verdicts."""
-
-    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Launch the planned prefill, which returns its logits, and return the verdicts."""
-
-    def commit(self, verdicts: list[list[int]]) -> None:
-        """Of the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
-
-    def validated(self, reply: Reply) -> None:
-        """Its grammar is ready, or it is finished because SGLang has refused it."""
-
-    def retracted(self, reply: Reply) -> None:
-        """It has lost its slots, which nothing has overwritten yet."""
-
-    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool: ...
-
-
-class _Unused:
-    """Stands in for parts of SGLang whose jobs we do ourselves, such as its sampling state and its map of futures."""
-
-    penalizer_orchestrator = SimpleNamespace(is_required=False)
-    spec_algo = SimpleNamespace(is_none=lambda: False)
-    dsa_topk_indices = None
-    has_watermark_candidates = False
-
-    def _ignore(self, *args: Any, **kwargs: Any) -> "_Unused":
-        return self
-
-    filter_batch = merge_batch = copy_for_forward = _ignore
-    resolve_seq_lens_cpu = _resolve_spec_extras = publish = publish_load_stat = _ignore
-
-
-UNUSED = _Unused()
 HOOKS: dict[str, Callable[..., Any]] = {
     "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": lambda *args: UNUSED,
     # SGLang leaves a row this much room for slots that it takes ahead, but only where a page has several.
@@ -94,31 +53,6 @@ HOOKS: dict[str, Callable[..., Any]] = {
     # The router watches over workers, and SGLang's watchdog would signal it to stop.
     "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
 }
-
-
-class SpeculativeWorker:
-    """What SGLang runs a batch with."""
-
-    def __init__(self, target_worker: Any, driver: Driver, used_graph: Callable[[], bool]) -> None:
-        self.last_shared_read_runner = target_worker.model_runner
-        self._target_worker, self._driver, self._used_graph = target_worker, driver, used_graph
-
-    def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
-        result = GenerationBatchResult(next_draft_input=UNUSED)
-        # SGLang changes its tables after this event. One that an earlier pass has left would not cover this batch.
-        self.last_shared_read_runner.shared_read_done_event = None
-
-        def prefill() -> torch.Tensor:
-            output = self._target_worker.forward_batch_generation(batch, is_verify=True)  # and so without sampling
-            result.logits_output, result.can_run_cuda_graph = output.logits_output, output.can_run_cuda_graph
-            logits: torch.Tensor = output.logits_output.next_token_logits
-            return logits
-
-        if batch.forward_mode.is_extend():
-            result.next_token_ids = self._driver.sample(prefill)
-        else:
-            result.next_token_ids, result.can_run_cuda_graph = self._driver.verify(), self._used_graph()
-        return result
 
 
 class TargetScheduler(Scheduler):
@@ -226,9 +160,9 @@ class TargetScheduler(Scheduler):
     def has_prefill(self) -> bool:
         return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
 
-    def outranks_any(self, replies: Iterable[Reply]) -> bool:
+    def outranks_any(self, replies: list[Reply]) -> bool:
         """Whether one of these has a higher priority than a running request, and so may take its memory."""
-        if not self.enable_priority_preemption:
+        if not (self.enable_priority_preemption and replies):
             return False
         sign = 1 if self.schedule_low_priority_values_first else -1
         lowest = max((sign * each.priority for each in self.admitted()), default=-math.inf)

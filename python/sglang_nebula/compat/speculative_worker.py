@@ -1,0 +1,77 @@
+"""What SGLang's Scheduler runs a batch with, and the `Driver` to which a target's decisions are left."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+from sglang.srt.managers.utils import GenerationBatchResult
+
+from sglang_nebula.compat.reply import Reply
+
+
+class Driver(Protocol):
+    """What SGLang's loop calls. It may launch one batch before it has the last one committed."""
+
+    def step(self) -> bool:
+        """Returns whether it has planned a batch, with `plan_prefill` or `plan_rounds`."""
+
+    def verify(self) -> torch.Tensor:
+        """Launch the planned rounds, and return their verdicts."""
+
+    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Launch the planned prefill, which returns its logits, and return the verdicts."""
+
+    def commit(self, verdicts: list[list[int]]) -> None:
+        """Of the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
+
+    def validated(self, reply: Reply) -> None:
+        """Its grammar is ready, or it is finished because SGLang has refused it."""
+
+    def retracted(self, reply: Reply) -> None:
+        """It has lost its slots, which nothing has overwritten yet."""
+
+    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool: ...
+
+
+class _Unused:
+    """Stands in for parts of SGLang whose jobs we do ourselves, such as its sampling state and its map of futures."""
+
+    penalizer_orchestrator = SimpleNamespace(is_required=False)
+    spec_algo = SimpleNamespace(is_none=lambda: False)
+    dsa_topk_indices = None
+    has_watermark_candidates = False
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> "_Unused":
+        return self
+
+    filter_batch = merge_batch = copy_for_forward = _ignore
+    resolve_seq_lens_cpu = _resolve_spec_extras = publish = publish_load_stat = _ignore
+
+
+UNUSED = _Unused()
+
+
+class SpeculativeWorker:
+    """What SGLang runs a batch with."""
+
+    def __init__(self, target_worker: Any, driver: Driver, used_graph: Callable[[], bool]) -> None:
+        self.last_shared_read_runner = target_worker.model_runner
+        self._target_worker, self._driver, self._used_graph = target_worker, driver, used_graph
+
+    def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
+        result = GenerationBatchResult(next_draft_input=UNUSED)
+        # SGLang changes its tables after this event. One that an earlier pass has left would not cover this batch.
+        self.last_shared_read_runner.shared_read_done_event = None
+
+        def prefill() -> torch.Tensor:
+            output = self._target_worker.forward_batch_generation(batch, is_verify=True)  # and so without sampling
+            result.logits_output, result.can_run_cuda_graph = output.logits_output, output.can_run_cuda_graph
+            logits: torch.Tensor = output.logits_output.next_token_logits
+            return logits
+
+        if batch.forward_mode.is_extend():
+            result.next_token_ids = self._driver.sample(prefill)
+        else:
+            result.next_token_ids, result.can_run_cuda_graph = self._driver.verify(), self._used_graph()
+        return result
