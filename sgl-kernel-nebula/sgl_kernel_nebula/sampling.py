@@ -5,6 +5,7 @@ which is an exact draw from their softmax. The noise is a pure function of its k
 given the target's keys tends to make the target's choices.
 """
 
+from math import isnan
 from typing import NamedTuple
 
 import torch
@@ -141,18 +142,38 @@ def gumbel_torch(keys: torch.Tensor, vocab: int) -> torch.Tensor:
     return -torch.log(-torch.log1p(-tail))
 
 
-def sample_torch(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+def choose_torch(logits: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    """The argmax of the last dimension, after any noise. With noise, `logits` is `[requests, width, vocab]`."""
+    if noise is None and logits.is_cpu and not logits.requires_grad:
+        # NumPy's argmax is vectorised, and torch's is not. A NaN anywhere is the maximum.
+        values = logits.numpy()
+        if not isnan(values.max()):
+            return torch.from_numpy(values.argmax(-1))
     scores = logits.nan_to_num(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
     if noise is not None:
         temperatures = noise.temperatures[:, None, None]
         noisy = scores / temperatures + gumbel_torch(noise.keys, logits.shape[-1])
         noisy.masked_fill_(~(scores >= noise.floors.unsqueeze(-1)), -torch.inf)
         scores = torch.where(temperatures > 0, noisy, scores)
-    tokens = scores.argmax(-1)
-    if not proposals.shape[1]:
-        return torch.constant_pad_nd(tokens, (0, 1))
-    accepted = (tokens[:, :-1] == proposals).cumprod(-1).sum(-1, keepdim=True)
-    return torch.cat([tokens, accepted], dim=1)
+    return scores.argmax(-1)
+
+
+def sample_torch(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    tokens = choose_torch(logits, noise)
+    if not tokens.is_cpu:
+        return torch.cat([tokens, (tokens[:, :-1] == proposals).cumprod(-1).sum(-1, keepdim=True)], dim=1)
+    # On so few numbers, each of torch's operators costs as much as all of these.
+    chosen = tokens.numpy()
+    verdicts = chosen.take(range(chosen.shape[1] + 1), 1, mode="clip")
+    verdicts[:, -1] = (chosen[:, :-1] == proposals.numpy()).cumprod(1).sum(1) if proposals.shape[1] else 0
+    return torch.from_numpy(verdicts)
+
+
+def choose(logits: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    """`[requests]`: the token that `sample_and_accept` would give for `logits`, `[requests, vocab]`."""
+    if logits.is_cuda:
+        return sample_triton(logits[:, None], logits, noise)[:, 0].contiguous()
+    return choose_torch(logits, None) if noise is None else choose_torch(logits[:, None], noise)[:, 0]
 
 
 def sample_and_accept(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:

@@ -130,7 +130,7 @@ def test_a_target_decodes_unequal_chains_between_verifications(models, runner, g
         starts = [start + length for start, length in zip(starts, lengths, strict=True)]
     if graphs:
         assert runner.decode_cuda_graph_runner.backend.replays == 2
-        with model._decoding():
+        with model._decoding:
             plain = runner.decode_cuda_graph_runner
         assert (plain.capture_forward_mode, plain.backend.replays) == (ForwardMode.DECODE, 2)
     if graphs and backend == "flashinfer":

@@ -1,7 +1,6 @@
 """CUDA graphs: what SGLang needs in order to capture our passes and to replay draft steps back to back."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +46,10 @@ HOOKS: dict[str, Callable[..., Any]] = {
 
 
 class PlainDecoding:
-    """An attention backend and graphs for a target's decode passes. Those that SGLang gave it can only verify."""
+    """An attention backend and graphs for a target's decode passes, which its runner has within a `with` block.
+
+    Those that SGLang gave it can only verify.
+    """
 
     def __init__(self, runner: Any, width: int) -> None:
         self._runner = runner
@@ -58,7 +60,7 @@ class PlainDecoding:
         sizes = sorted({size * factor for size in config.decode.bs or () for factor in (1, width)})
         settings = ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
         with (
-            self.selected(),
+            self,
             get_spec().override(**{f"speculative_{name}": None for name in settings}),
             get_exec().graph.override(cuda_graph_config=replace(config, decode=replace(config.decode, bs=sizes))),
         ):
@@ -66,18 +68,12 @@ class PlainDecoding:
             runner.kv_index_translator.bind_and_verify_backends([runner.attn_backend])
             runner.init_decode_cuda_graph()
 
-    @contextmanager
-    def selected(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
+    def _swap(self, *exception: object) -> None:
         for name, part in self._parts.items():
             self._parts[name] = getattr(self._runner, name)
             setattr(self._runner, name, part)
+
+    __enter__ = __exit__ = _swap
 
 
 class PlanBuffers:

@@ -1,5 +1,6 @@
 """SGLang's record of one request on a target, with our stop check and a way to go on from another worker's reply."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import fields
 from http import HTTPStatus
@@ -9,6 +10,7 @@ import msgspec
 import numpy as np
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, Req
 from sglang.srt.managers.scheduler_components.output_streamer import DEFAULT_FORCE_STREAM_INTERVAL
+from sglang.srt.runtime_context import get_observability
 
 from sglang_nebula.compat.outputs import decode_other, encode_other
 from sglang_nebula.compat.requests import speculates
@@ -42,7 +44,9 @@ class Reply(Req):
         self.request, self._processor = request, processor
         params = self.sampling_params
         self._speculates = speculates(params)
-        self._send_every = 1 if self.stream else DEFAULT_FORCE_STREAM_INTERVAL
+        # SGLang takes its latency metrics from the pieces of a reply, even of one that is not streamed.
+        unstreamed = DEFAULT_FORCE_STREAM_INTERVAL if get_observability().enable_metrics else math.inf
+        self._send_every = 1 if self.stream else unstreamed
         # Short of this length, only a stop token can end it, and nothing else needs to see each token.
         reasons = self.require_reasoning or processor.model_config.self_opened_think_start_ids
         self._surely_runs_to = 0 if reasons or params.stop_strs or params.stop_regex_strs else params.max_new_tokens - 1
@@ -103,11 +107,20 @@ class Reply(Req):
             self.spec_verify_ct += 1
             self.spec_num_correct_drafts += accepted
             self.spec_num_cap_tokens += 1 + num_proposals
-            self.update_spec_correct_drafts_histogram(accepted)
+            try:
+                self.spec_correct_drafts_histogram[accepted] += 1
+            except IndexError:
+                self.update_spec_correct_drafts_histogram(accepted)
         if len(output) - self.send_token_offset < self._send_every and self.finished_reason is None:
             return False
         self.stream = True  # or SGLang would send only at exact multiples of its interval, which a run can skip
         return True
+
+    def is_worth_sending(self) -> bool:
+        """Whether it has gathered as many tokens as SGLang would send. The caller then sends them."""
+        if is_worth := len(self.output_ids) - self.send_token_offset >= DEFAULT_FORCE_STREAM_INTERVAL:
+            self.stream = True
+        return is_worth and self.finished_reason is None
 
     def end(self, abort: Abort | None) -> None:
         """With no `abort`, SGLang drops it without a word to the client."""

@@ -8,28 +8,27 @@ import math
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
+from sglang.srt.managers.schedule_batch import NextBatchPlan
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
 from sglang.srt.mem_cache.common import release_kv_cache
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.observability.req_time_stats import set_time_batch
 from sglang.srt.runtime_context import get_observability
 
+from sglang_nebula.compat import decode_slots
 from sglang_nebula.compat.admission import gated
 from sglang_nebula.compat.outputs import encode_outputs
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.requests import stop_tokens_of
 from sglang_nebula.compat.server_state import Details
-from sglang_nebula.compat.speculative_worker import UNUSED, Driver, SpeculativeWorker
+from sglang_nebula.compat.speculative_worker import UNUSED, Driver, RoundsBatch, SpeculativeWorker
 from sglang_nebula.kv.streams import Stream, as_stream
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.leases import Abort, Lease
@@ -46,10 +45,7 @@ class Prefill(NamedTuple):
 
 HOOKS: dict[str, Callable[..., Any]] = {
     "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": lambda *args: UNUSED,
-    # SGLang leaves a row this much room for slots that it takes ahead, but only where a page has several.
-    "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": lambda original: (
-        original() + get_alloc_reserve_per_decode()
-    ),
+    **decode_slots.HOOKS,
     # The router watches over workers, and SGLang's watchdog would signal it to stop.
     "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
 }
@@ -65,7 +61,7 @@ class TargetScheduler(Scheduler):
         self._before_graphs = before_graphs
         self._outputs: list[tuple[list[ClientKey], bytes]] = []
         self._clock_offset = time.perf_counter() - time.time()
-        self._may_admit = False
+        self._may_admit = self._has_ended_requests = self._has_decayed = False
         self._planned: Any = None  # the batch to launch
         self._unmerged: Any = None  # the one before, whose requests SGLang has yet to add to its running batch
         self._committing: tuple[Any, Any] | None = None  # a batch and its result
@@ -127,6 +123,7 @@ class TargetScheduler(Scheduler):
     def withdraw(self, reply: Reply, abort: Abort | None) -> None:
         """It keeps its slots until `release`. No batch of it may be in flight."""
         reply.end(abort)
+        self._has_ended_requests = True
         for queue in (self.waiting_queue, self.grammar_manager.grammar_queue):
             if reply in queue:
                 queue.remove(reply)
@@ -139,7 +136,12 @@ class TargetScheduler(Scheduler):
         """The radix cache takes over its KV."""
         if reply.kv.holds_kv:
             release_kv_cache(reply, self.tree_cache, checkpoint=True)
-        self.running_batch.batch_is_full = False
+        self.running_batch.batch_is_full, self._has_ended_requests = False, True
+
+    def stream(self, replies: Iterable[Reply]) -> None:
+        """Send on what those that are not streamed have gathered."""
+        if due := [each for each in replies if each.is_worth_sending()]:
+            self.output_streamer.stream_output(due, any(each.return_logprob for each in due))
 
     def take_outputs(self) -> list[tuple[list[ClientKey], bytes]]:
         """Batches for the detokenizer, each with the key of each row."""
@@ -181,14 +183,19 @@ class TargetScheduler(Scheduler):
 
     def admitted(self) -> Iterator[Reply]:
         """Those that run, and those of the last prefill, which join them in `plan_prefill`."""
-        prefilled = self._unmerged.reqs if self._unmerged and self._unmerged.forward_mode.is_extend() else ()
-        return chain(self.running(), (each for each in prefilled if not each.is_finished))
+        return chain(self.running(), (each for each in self._last_prefilled() if not each.is_finished))
+
+    def _last_prefilled(self) -> list[Reply]:
+        return [] if self._unmerged is None or type(self._unmerged) is RoundsBatch else self._unmerged.reqs
 
     # Batches.
 
     def plan_prefill(self, *, may_admit: bool) -> Prefill | None:
         """Call it once in each step: it also brings SGLang's running batch up to date."""
-        self._may_admit = may_admit
+        has_prompts = self.waiting_queue or self.chunked_req or self.grammar_manager.grammar_queue
+        if not (has_prompts or self._has_ended_requests or self._last_prefilled()):
+            return None
+        self._may_admit, self._has_ended_requests = may_admit, False
         plan = super().get_next_batch_to_run(self.running_batch, self._unmerged)
         self.running_batch, self._planned = plan.running_batch, plan.batch_to_run
         if (batch := plan.batch_to_run) is None:
@@ -200,24 +207,22 @@ class TargetScheduler(Scheduler):
 
     def has_slots(self, replies: list[Reply], width: int) -> bool:
         """For `width` tokens after those that are committed, and after a plain step that may be in flight."""
-        return all(each.kv.kv_committed_len + width < each.kv.kv_allocated_len for each in replies)
+        return width < min([each.kv.kv_allocated_len - each.kv.kv_committed_len for each in replies])
 
     def can_take_slots(self) -> bool:
         self.running_batch.filter_batch()
         return bool(self.running_batch.check_decode_mem())
 
     def take_slots(self) -> None:
-        """For two rounds of every running request. When memory is short, SGLang retracts some."""
-        super().update_running_batch(self.running_batch)
+        """For two rounds of every running request, or many if there is room. When there is none, SGLang retracts."""
+        if not decode_slots.take_many(self.running_batch, self.num_free_slots):
+            super().update_running_batch(self.running_batch)
+            self._has_decayed = True
 
     def plan_rounds(self, replies: list[Reply]) -> None:
-        self.new_token_ratio_tracker.decay_step()
-        self._planned = ScheduleBatch(
-            reqs=replies,
-            forward_mode=ForwardMode.DECODE,
-            spec_algorithm=self.spec_algorithm,
-            enable_overlap=self.enable_overlap,
-        )
+        if not self._has_decayed:
+            self.new_token_ratio_tracker.decay_step()
+        self._planned, self._has_decayed = RoundsBatch(replies, self.spec_algorithm, self.enable_overlap), False
 
     def commit_now(self) -> None:
         """Wait for the batch in flight, if there is one, and have it committed before the next is planned."""
@@ -322,6 +327,10 @@ class TargetScheduler(Scheduler):
 
     def _reqs_finishing_inflight(self, batch: Any) -> list[Reply]:
         return []  # the driver gives those no further step
+
+    def _forward_isolation(self, batch: Any, *, overlap: bool) -> AbstractContextManager[None]:
+        """It saves and restores a batch's fields, and keeps its tensors alive. A batch of rounds has none."""
+        return nullcontext() if type(batch) is RoundsBatch else super()._forward_isolation(batch, overlap=overlap)
 
     def _relay_forward_payload(self, *args: Any) -> None:
         """The verifier keeps the last tokens on the device."""

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from sglang_nebula.compat.reply import Reply
 
@@ -50,6 +52,18 @@ class _Unused:
 
 
 UNUSED = _Unused()
+
+
+class RoundsBatch(ScheduleBatch):
+    """Stands for a batch of rounds in SGLang's loop. The verifier has the tensors, so all else keeps its default."""
+
+    forward_mode = ForwardMode.DECODE
+
+    def __init__(self, replies: list[Reply], algorithm: Any, enable_overlap: bool) -> None:
+        self.reqs, self.spec_algorithm, self.enable_overlap = replies, algorithm, enable_overlap
+
+    def copy(self) -> "RoundsBatch":
+        return self
 
 
 class SpeculativeWorker:

@@ -1,11 +1,16 @@
 """A model's KV in host memory, shared by all of its workers."""
 
+import math
 import mmap
 import os
+from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
+
+_WORDS = (torch.complex128, torch.int64, torch.uint8)
 
 
 class Window(Protocol):
@@ -31,11 +36,19 @@ class Run(NamedTuple):
     pages: slice
 
 
-def find_runs(pages: Sequence[int]) -> list[Run]:
-    starts = [i for i in range(len(pages)) if i == 0 or pages[i] != pages[i - 1] + 1]
+def as_tensor(pages: Sequence[int]) -> torch.Tensor:
+    return torch.frombuffer(array("q", pages), dtype=torch.int64)
+
+
+def find_runs(pages: Sequence[int], most: float = math.inf) -> list[Run]:
+    """Empty if there are more than `most`."""
+    if not pages or most < 1:
+        return []
+    breaks = (as_tensor(pages).diff() != 1).nonzero()[:, 0]
+    starts = [0, *(breaks + 1).tolist()] if len(breaks) + 1 <= most else []
     return [
         Run(slice(start, end), slice(pages[start], pages[start] + end - start))
-        for start, end in zip(starts, [*starts[1:], len(pages)], strict=True)
+        for start, end in pairwise([*starts, len(pages)])
     ]
 
 
@@ -72,7 +85,9 @@ class HostArena:
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.pages.data_ptr(), size, 0))
 
     def window(self, buffer: torch.Tensor) -> Window:
-        return _MappedWindow(self.pages, buffer)
+        # torch copies by index one element at a time, so the elements should be wide.
+        word = next(each for each in _WORDS if buffer.shape[-1] % each.itemsize == 0)
+        return _MappedWindow(self.pages.view(word), buffer.view(word))
 
     def close(self) -> None:
         """Undo the registration with CUDA. No copy may be in flight."""
@@ -86,7 +101,7 @@ class _MappedWindow(NamedTuple):
     buffer: torch.Tensor
 
     def read(self, pages: Sequence[int]) -> None:
-        torch.index_select(self.arena, 0, torch.tensor(pages), out=self.buffer[: len(pages)])
+        torch.index_select(self.arena, 0, as_tensor(pages), out=self.buffer[: len(pages)])
 
     def write(self, pages: Sequence[int]) -> None:
-        self.arena.index_copy_(0, torch.tensor(pages), self.buffer[: len(pages)])
+        self.arena.index_copy_(0, as_tensor(pages), self.buffer[: len(pages)])

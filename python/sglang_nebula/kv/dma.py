@@ -139,9 +139,8 @@ class DmaWorker:
         """Parts of the chunk, each with its part of the arena. Empty if it should go through the pinned buffer."""
         if (mapped := self._arena.pages) is None:
             return []
-        runs = find_runs(pages)
-        are_long = len(pages) * self.token_bytes >= len(runs) * self._direct_run_bytes
-        return [(run.staged, mapped[run.pages]) for run in runs] if are_long else []
+        most = len(pages) * self.token_bytes / max(self._direct_run_bytes, 1)
+        return [(run.staged, mapped[run.pages]) for run in find_runs(pages, most)]
 
     def _read_chunk(self, pages: Sequence[int], staging: torch.Tensor) -> None:
         pinned = self._in.pinned[: len(pages)]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sgl_kernel_nebula.sampling import sample_and_accept
+from sgl_kernel_nebula.sampling import choose, sample_and_accept
 from sglang_nebula.sampling.adjustments import Adjustment, BatchPenalties
 from sglang_nebula.sampling.logprobs import LogprobTables, Question
 from sglang_nebula.sampling.noise import BatchNoise
@@ -43,6 +43,17 @@ class Sampler:
             adjustment.apply(logits, proposals)
         noise = self._noise.at(logits, first_offset) if self._noise else None
         return sample_and_accept(logits, proposals[:, first_offset:] if first_offset else proposals, noise)
+
+    def choose(self, logits: torch.Tensor, chain: list[torch.Tensor]) -> torch.Tensor:
+        """A drafter's next token for each request, after those of `chain`. Adjusts `logits`, `[requests, vocab]`."""
+        if not (self._adjustments or self._noise):
+            return choose(logits, None)
+        column = logits[:, None]
+        if self._adjustments:
+            proposals = torch.stack(chain, 1) if chain else logits.new_empty((len(logits), 0), dtype=torch.int64)
+            for adjustment in self._adjustments:
+                adjustment.apply(column, proposals)
+        return choose(logits, self._noise.at(column, len(chain)) if self._noise else None)
 
     def commit(self, verdicts: torch.Tensor) -> None:
         """Count each request's accepted proposals, and the token after them, towards its later penalties."""

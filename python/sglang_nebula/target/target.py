@@ -5,12 +5,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
 from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
 from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
 from sglang_nebula.protocol.leases import Abort, AddBlocks, End, Grant, Reroute, Revoke
@@ -25,6 +27,10 @@ from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.services import Services
 
 _GRAMMAR_POLL_S = 0.002  # a grammar compiles on a thread that rings no socket
+# Replies that are not streamed go to the relay together, at this interval. It bounds what a failover computes again.
+_UNSTREAMED_S = 1.0
+_GAUGES_S = 0.05
+_PROPOSALS = attrgetter("proposals")
 
 
 @dataclass(slots=True)
@@ -65,18 +71,21 @@ class Target:
         self._launches: deque[_Launch] = deque()
         self._has_progressed = self._rounds_are_due = False
         self._now = 0.0  # of this step, and the same on all ranks
+        self._send_all_at = self._gauge_at = 0.0
 
     @marked("nebula.target_step")
     def step(self) -> bool:
         """Returns whether a batch has been planned. The one before it may still be running."""
         now, mail = self._mailbox.receive(*self._wait())
-        self._now, self._has_progressed = now, False
+        self._now = now
         if self._launches and self._needs_result(self._launches[0]):
             self._scheduler.commit_now()
+        self._has_progressed = False
         for sender, message in mail:
             self.receive(sender, message, now)
         self._transfers.collect(now)
-        self._arrivals.advance(now)
+        if self._arrivals.waiting:
+            self._arrivals.advance(now)
         has_batch = self.plan(now)
         self._send(now)
         self._has_progressed |= has_batch
@@ -114,7 +123,7 @@ class Target:
         if not (may_compute and requests):
             return False
         replies = [self._replies[each] for each in requests]
-        width = self._model.verify_width if any(each.proposals for each in requests) else 1
+        width = self._model.verify_width if any(map(_PROPOSALS, requests)) else 1
         if not self._scheduler.has_slots(replies, width):
             if not self._make_room(now):
                 return False
@@ -237,7 +246,7 @@ class Target:
     def _plan_rounds(self, requests: list[TargetRequest], replies: list[Reply], now: float) -> None:
         last_tokens = [UNREAD if each.num_unread_tokens else each.tokens[-1] for each in requests]
         proposals = [each.proposals for each in requests]
-        masks = {index: each.masks(proposals[index]) for index, each in enumerate(replies) if each.has_grammar}
+        masks = {index: each.masks(proposals[index]) for index, each in enumerate(replies) if each.grammar is not None}
         batch = self.policy.launch(requests, now)
         work = Rounds([each.row for each in replies], batch.positions, last_tokens, proposals, masks)
         self._launches.append(_Launch(batch, replies, work))
@@ -296,11 +305,16 @@ class Target:
     def _send(self, now: float) -> None:
         """The asks first, since a drafter may be waiting."""
         self._mailbox.send_all(self.policy.drafts.take())
+        if now >= self._send_all_at:
+            self._send_all_at = now + _UNSTREAMED_S
+            self._scheduler.stream(self._scheduler.running())
         self._send_outputs()
         self._write_back(now)
         if progress := self.policy.holdings.take_progress():
             self._mailbox.send(RELAY, progress)
-        self._usage.num_used_slots = self._spec.num_slots - self._scheduler.num_free_slots
+        if now >= self._gauge_at or not self._replies:
+            self._gauge_at = now + _GAUGES_S
+            self._usage.num_used_slots = self._spec.num_slots - self._scheduler.num_free_slots
         self._usage.num_parked = len(self._arrivals.waiting)
 
     def _write_back(self, now: float) -> None:
@@ -309,9 +323,8 @@ class Target:
         if spans:
             rows = [self._replies[request].row for request, _, _ in spans]
             slots = self._model.slots(rows, [each.start for each in spans], [each.end - each.start for each in spans])
-            pages = [page for request, start, end in spans for page in request.pages_to_write(start, end)]
             self._scheduler.order_compute_after_planning()
-            self._transfers.write_back(slots, pages, self._scheduler.compute_stream, holdings.write_back_ended)
+            self._transfers.write_back(slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended)
         for request in released:
             self._scheduler.release(self._replies.pop(request))
             self._has_progressed = True

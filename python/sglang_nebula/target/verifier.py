@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.logprobs import LogprobTables
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Sampler
-from sglang_nebula.sampling.transfer import upload_arrays
+from sglang_nebula.sampling.transfer import upload_array, upload_arrays
 from sglang_nebula.worker.model import Model, Segments
 from sglang_nebula.worker.ranges import marked
 
@@ -73,14 +73,13 @@ class Verifier:
         stopwatch = Stopwatch(self._model.device)
         rows, positions, _, proposals, masks = rounds
         sampler, starts = self._sampler(rows, positions, masks), [position - 1 for position in positions]
-        last_tokens = self._last_tokens(rounds)
         if not any(proposals):
             slots = self._slots_for_hints(rows, starts, 1)
-            logits = self._model.decode(Segments(rows, starts, [1] * len(rows), last_tokens))[:, None]
+            logits = self._model.decode(Segments(rows, starts, [1] * len(rows), self._last_tokens(rounds)))[:, None]
             padded = self._no_proposals[: len(rows)]
         else:
             slots = self._slots_for_hints(rows, starts, 1 + max(map(len, proposals)))
-            logits, padded = self._chain_logits(rows, starts, last_tokens, proposals)
+            logits, padded = self._chain_logits(rounds, starts)
         result = self._judge(sampler, logits, padded, slots, stopwatch)
         self._latest_rows, self._latest_verdicts = rows, result.verdicts
         return result
@@ -117,7 +116,7 @@ class Verifier:
     def _last_tokens(self, rounds: Rounds) -> torch.Tensor:
         tokens, device = rounds.last_tokens, self._model.device
         if UNREAD not in tokens:
-            return upload(tokens, device)
+            return upload_array(device, np.array(tokens))
         latest = self._latest_verdicts[:, 0]  # an unread token is always that of a plain step
         if rounds.rows == self._latest_rows and max(tokens) == UNREAD:
             return latest.contiguous()
@@ -126,26 +125,31 @@ class Verifier:
         known, places = upload([tokens, sources], device)
         return torch.where(known == UNREAD, latest.index_select(0, places), known)
 
-    def _chain_logits(
-        self, rows: list[int], starts: list[int], last_tokens: torch.Tensor, proposals: list[list[int]]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _chain_logits(self, rounds: Rounds, starts: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """`[requests, width, vocab]`, and the proposals, padded to one column less."""
-        model, widths = self._model, [1 + len(each) for each in proposals]
+        model, rows, widths = self._model, rounds.rows, [1 + len(each) for each in rounds.proposals]
         is_whole = self._suits_verify_pass(starts, widths)
         width = model.verify_width if is_whole else max(widths)
-        table = np.array([each + [NO_PROPOSAL] * (width - 1 - len(each)) for each in proposals], np.int64)
+        is_padded = sum(widths) < width * len(rows)
+        padding = [NO_PROPOSAL] * width
+        proposals = [each + padding[1 + len(each) :] for each in rounds.proposals] if is_padded else rounds.proposals
+        columns = np.empty((len(rows), width), np.int64)
+        columns[:, 0] = rounds.last_tokens
+        columns[:, 1:].flat = np.fromiter(chain.from_iterable(proposals), np.int64, len(rows) * (width - 1))
+        table = upload_array(model.device, columns)
+        if UNREAD in rounds.last_tokens:
+            table[:, 0] = self._last_tokens(rounds)
+        padded = table[:, 1:]
         if is_whole:
-            (padded,) = upload_arrays(model.device, table)
-            tokens = torch.cat((last_tokens[:, None], padded.clamp(min=0)), dim=1).view(-1)
+            tokens = (table.clamp(min=0) if is_padded else table).view(-1)
             return model.verify(Segments(rows, starts, [width] * len(rows), tokens)), padded
         # The pass has only the real tokens. Each padding column repeats its request's last logits.
         counts, firsts = np.array(widths)[:, None], np.array([0, *accumulate(widths[:-1])])[:, None]
         offsets = np.arange(width)
-        padded, real, spread = upload_arrays(
-            model.device, table, np.flatnonzero(offsets < counts), firsts + np.minimum(offsets, counts - 1)
+        real, spread = upload_arrays(
+            model.device, np.flatnonzero(offsets < counts), firsts + np.minimum(offsets, counts - 1)
         )
-        tokens = torch.cat((last_tokens[:, None], padded), dim=1).take(real)
-        logits = model.decode(Segments(rows, starts, widths, tokens))
+        logits = model.decode(Segments(rows, starts, widths, table.take(real)))
         if len(logits) < width * len(rows):
             logits = logits.index_select(0, spread.view(-1))
         return logits.view(len(rows), width, -1), padded

@@ -1,11 +1,17 @@
 """What a worker needs of a model. No call waits for the device."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.sampling.transfer import Column
+
+# A decode pass that lacks only its tokens. It returns `[tokens, vocab]`.
+Pass = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Segments(NamedTuple):
@@ -15,6 +21,14 @@ class Segments(NamedTuple):
     starts: list[int]  # the position of each one's first token
     widths: list[int]
     tokens: torch.Tensor  # of all, one after another
+
+
+class Decodes(NamedTuple):
+    """Decode passes that follow each other."""
+
+    rows: Column  # of each token of each pass
+    positions: Column
+    sizes: list[int]  # the number of tokens in each pass
 
 
 class Model(Protocol):
@@ -41,8 +55,19 @@ class Model(Protocol):
     def decode(self, segments: Segments) -> torch.Tensor:
         """`[tokens, vocab]` after every token. It has no padding, but each token reads its whole context."""
 
+    def prepare(self, decodes: Decodes, *others: Column) -> tuple[list[Pass], Sequence[torch.Tensor]]:
+        """The passes, and the other columns on the device, all from one upload."""
+
     def verify(self, segments: Segments) -> torch.Tensor:
         """`[segments, verify_width, vocab]` after every token. Each segment has that width."""
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         """The first rank's values, on every rank of the worker."""
+
+
+def by_token(rows: list[int], starts: list[int], widths: list[int]) -> tuple[Column, Column]:
+    """Each token's row and position."""
+    if (total := sum(widths)) == len(widths) and min(widths):
+        return np.array(rows), np.array(starts)
+    counts = np.array(widths)
+    return np.array(rows).repeat(counts), (np.array(starts) - counts.cumsum() + counts).repeat(counts) + np.arange(total)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -38,10 +39,9 @@ class Holding:
 
     def pages_to_write(self, start: int, end: int) -> list[int]:
         pages: list[int] = []
-        for index in range(start // BLOCK_TOKENS, -(-end // BLOCK_TOKENS)):
-            first = index * BLOCK_TOKENS
-            pages += _pages(self.kv.blocks[index], max(start - first, 0), min(end - first, BLOCK_TOKENS))
-        return pages
+        for block in self.kv.blocks[start // BLOCK_TOKENS : -(-end // BLOCK_TOKENS)]:
+            pages += range(1 + block * BLOCK_TOKENS, 1 + (block + 1) * BLOCK_TOKENS)
+        return pages[start % BLOCK_TOKENS : start % BLOCK_TOKENS + end - start]
 
     def pages_to_read(self, start: int, end: int) -> list[int]:
         own = self.kv.num_host_tokens
@@ -64,6 +64,14 @@ class Span(NamedTuple, Generic[H]):
     holding: H
     start: int
     end: int
+
+
+def pages_of(spans: Iterable[Span[H]]) -> list[int]:
+    """To write, one span after another."""
+    pages: list[int] = []
+    for holding, start, end in spans:
+        pages += holding.pages_to_write(start, end)
+    return pages
 
 
 class Holdings(Generic[H]):

@@ -30,8 +30,10 @@ class SrtShard(SrtModel):
 
     def pass_on(self, jobs: list[Job], *, is_prefill: bool) -> tuple[torch.Tensor, torch.Tensor]:
         segments = self._segments(jobs)
-        batch = self._extend_batch(segments) if is_prefill else self._decode_batch(segments)
-        slots = batch.out_cache_loc
+        if not is_prefill:
+            self._plan_buffers.rotate()
+        batch = self._batches.convert(self._extend_batch(segments)) if is_prefill else self._decode_batch(segments)
+        batch.input_ids, slots = segments.tokens, batch.out_cache_loc
         # A graph's output is padded, and its next replay would overwrite it under the send.
         tensors = {name: tensor[: len(slots)].clone() for name, tensor in self._forward(batch).tensors.items()}
         for send in self._sends.popleft():
@@ -51,7 +53,7 @@ class SrtShard(SrtModel):
     def finish_prefills(self, jobs: list[Job]) -> tuple[torch.Tensor, list[dict[int, Logprobs]]]:
         batch, scoring = self._extend_batch(self._segments(jobs)), PromptScoring(jobs)
         scoring.request(batch)
-        output = self._forward(batch)
+        output = self._forward(self._batches.convert(batch))
         return output.next_token_logits, scoring.read(output)
 
     def finish_rounds(self, jobs: list[Job]) -> torch.Tensor:
