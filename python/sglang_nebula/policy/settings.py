@@ -7,7 +7,9 @@ from sglang_nebula.policy.costs import Curve, Load, choose_batch_limit
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
+DraftPlacement = Literal["auto", "pool", "target"]
 DRAFT_PRIORITY = 10
+DRAFT_SHARE = 0.3
 USUAL_LAG = 2  # after a fully accepted round, a drafter lacks its last proposal and the target's own token
 MAX_RUNNING_REQUESTS = 1024  # by default, for each model that has clients
 
@@ -20,6 +22,10 @@ class Policy:
     overlap: Overlap = "off"  # draft during verification
     # Where drafters serve requests of their own: the most speculative batches in a row, or 0 to go by age alone.
     draft_priority: int | None = None
+    draft_share: float = DRAFT_SHARE  # of a drafter's time, that those requests get if they want it
+    # `pool`: drafters are workers of their own. Otherwise each target holds one, which with `target` drafts only for
+    # that target. With `auto`, the router may set some of them aside to draft for the others.
+    draft_placement: DraftPlacement = "pool"
     draft_context: int = 1 << 31  # the most positions that a drafter can hold for one request
     draft_prompt: int = 1 << 31  # the most tokens of a prompt that a drafter sees
     prefill_chunk: int = 2048  # the most prefill tokens in one batch

@@ -30,6 +30,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     devices: tuple[str, ...] = ()  # workers that have one in common take turns
     endpoint: Endpoint | None = None  # at which a drafter takes asks
     details: bytes = b""  # of a worker that answers requests: SGLang's description of its model, in JSON
+    drafter: "Ready | None" = None  # of a target whose process holds the draft model too
 
 
 class Configure(Struct, array_like=True, tag=True):
