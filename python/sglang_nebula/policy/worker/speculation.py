@@ -35,10 +35,10 @@ class Speculation:
         self._load = 1, 0.0  # the requests of all targets, and their mean context
 
     def set_workers(self, workers: dict[str, Ready]) -> None:
-        known = self.drafters
+        known, drafting = self.drafters, {name: spec.drafter or spec for name, spec in workers.items()}
         self.drafters = {
             name: known[name] if name in known and known[name].spec == spec else Peer(spec, CostModel(spec.profile))
-            for name, spec in workers.items()
+            for name, spec in drafting.items()
             if spec.stage is DRAFT
         }
         targets = [Peer(spec, self.own.costs) for spec in workers.values() if spec.stage is TARGET]
