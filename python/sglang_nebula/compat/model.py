@@ -53,9 +53,9 @@ class SrtModel:
         width, indices, starts, counts, slots = self._row_cells, [], [], [], array("q")
         for row in rows:
             if row.num_mapped < len(row.slots):
-                new = row.slots[row.num_mapped : width]
+                new = row.slots[row.num_mapped : width - row.start]
                 indices.append(row.index)
-                starts.append(row.num_mapped)
+                starts.append(row.start + row.num_mapped)
                 counts.append(len(new))
                 slots.fromlist(new)
                 row.num_mapped = len(row.slots)
@@ -63,6 +63,12 @@ class SrtModel:
             token_rows, positions = by_token(indices, starts, counts)
             values = upload_array(self.device, np.frombuffer(slots, np.int64).astype(np.int32))
             self.slot_table.put_(upload_array(self.device, token_rows * width + positions), values)
+
+    def fork(self, forks: list[Row], parents: list[int]) -> None:
+        rows, sources = upload_array(self.device, np.array(([each.index for each in forks], parents))).unbind()
+        prefixes = self.slot_table[:, : max(each.start for each in forks)]
+        prefixes.index_copy_(0, rows, prefixes.index_select(0, sources))
+        self.map_slots(forks)
 
     def slots(self, rows: list[int], starts: list[int], widths: list[int]) -> torch.Tensor:
         """Of these positions, as the device's table has them at this point of the current stream."""

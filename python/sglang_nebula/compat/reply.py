@@ -97,7 +97,7 @@ class Reply(Req):
         """Append a verdict's tokens, and cut `run` where the reply ends. Returns whether it has any to send."""
         output, accepted = self.output_ids, len(run) - 1
         if len(output) + accepted < self._surely_runs_to and self._stop_tokens.isdisjoint(run):
-            output.extend(run)
+            output.fromlist(run)
         elif not self._append_singly(run) and accepted >= len(run):  # proposals past a stop count as never made
             accepted = num_proposals = len(run)
         if logprobs:

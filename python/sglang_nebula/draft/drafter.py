@@ -1,12 +1,15 @@
 """A drafter's step, whatever makes its proposals."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.drafter import DraftBatch, DrafterPolicy, Job
+from sglang_nebula.policy.worker.drafter import Draft, DraftBatch, DrafterPolicy, Job
+from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import AddBlocks, Grant, Revoke
 from sglang_nebula.protocol.rounds import Asks
@@ -16,14 +19,12 @@ from sglang_nebula.worker.mailbox import Mailbox
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.ranks import Ranks
 
-Draft = tuple[list[int], list[float]]  # proposals, and their probabilities if speculation is selective
-
 
 class Pending(NamedTuple):
     """A batch that has been launched."""
 
     has_ended: Callable[[], bool]
-    read: Callable[[], tuple[list[Draft], float]]  # each job's draft, and the seconds. It waits for the end.
+    read: Callable[[], tuple[list[Draft], float]]  # as `DrafterPolicy.commit` takes them. It waits for the end.
 
 
 class Proposer(Protocol):
@@ -56,7 +57,7 @@ class Drafter:
     ) -> None:
         self.policy = DrafterPolicy(name, policy, spec, usage)
         self._proposer, self._copier, self._mailbox, self._ranks = proposer, copier, mailbox, ranks
-        self._running: tuple[DraftBatch, Pending] | None = None
+        self._running: deque[tuple[DraftBatch, Pending]] = deque()
 
     def run(self) -> None:
         while True:
@@ -64,8 +65,8 @@ class Drafter:
 
     @marked("nebula.draft_step")
     def step(self) -> None:
-        """Mail and copies are seen to while the device computes."""
-        has_ended = self._running[1].has_ended if self._running else None
+        """Mail and copies are seen to while the device computes, and the next batch is launched before it ends."""
+        has_ended = self._running[0][1].has_ended if self._running else None
         now, mail = self._mailbox.receive(self.policy.wake_at, has_ended)
         if has_ended and self._ranks.share(has_ended()):
             self.commit()
@@ -83,8 +84,7 @@ class Drafter:
         """Start the copies that are due. The caller collects those that have ended."""
         policy, copier = self.policy, self._copier
         if copies := policy.plan_write_back(now, copier.room):
-            slots = [slot for _, own in copies for slot in own]
-            pages = [page for (request, start, end), _ in copies for page in request.pages_to_write(start, end)]
+            slots, pages = list(chain.from_iterable(own for _, own in copies)), pages_of(span for span, _ in copies)
             copier.write_back(slots, pages, policy.holdings.write_back_ended)
         if spans := policy.plan_restores(now):
             pages = [page for request, start, end in spans for page in request.pages_to_read(start, end)]
@@ -96,13 +96,12 @@ class Drafter:
         if (batch := self.policy.next_batch(now)) is None:
             return False
         self._report()
-        self._running = batch, self._proposer.launch(batch.jobs)
+        self._running.append((batch, self._proposer.launch(batch.jobs)))
         return True
 
     def commit(self) -> None:
-        """It waits for the batch to end."""
-        assert self._running
-        (batch, pending), self._running = self._running, None
+        """It waits for the oldest batch to end."""
+        batch, pending = self._running.popleft()
         drafts, seconds = pending.read()
         now, seconds, drafts = self._ranks.share((time.monotonic(), seconds, drafts))
         self.policy.commit(batch, drafts, seconds, now)

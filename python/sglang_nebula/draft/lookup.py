@@ -7,11 +7,11 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from sglang_nebula.cluster.sites import RankInfo
-from sglang_nebula.draft.drafter import Draft, Drafter, Pending
+from sglang_nebula.draft.drafter import Drafter, Pending
 from sglang_nebula.launch.deployment import Assignment
 from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.policy.worker.draft_request import DraftRequest
-from sglang_nebula.policy.worker.drafter import Job
+from sglang_nebula.policy.worker.drafter import Draft, Job
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.workers import Ready
@@ -43,15 +43,15 @@ class LookupProposer:
         text = self._texts.get(job.request, "")
         text = self._texts[job.request] = text + "".join(map(chr, job.request.tokens[len(text) :]))
         text += "".join(map(chr, job.ask.assumed))
-        start, matched = -1, 0
+        start, matched, depth = -1, 0, job.ask.depth + len(job.branches)  # a lookahead has its one branch
         # A longer match is also a shorter one, so the first search that fails ends it.
         for length in range(_SHORTEST_MATCH, min(_LONGEST_MATCH, len(text) - 1) + 1):
             if (found := text.rfind(text[-length:], 0, start if matched else len(text) - 1)) < 0:
                 break
             start, matched = found + length, length
         # A match that runs into the end of the text is a loop, and is taken to go round again.
-        following = text[start : start + job.ask.depth] if matched else ""
-        tokens = [ord(each) for each in islice(cycle(following), job.ask.depth)]
+        following = text[start : start + depth] if matched else ""
+        tokens = [ord(each) for each in islice(cycle(following), depth)]
         return tokens, [1 - 1 / length for length in range(matched, matched + len(tokens) * self._confidences)]
 
 

@@ -1,36 +1,50 @@
 """Proposals from a small model. A batch's steps are queued back to back, and only their end is waited for."""
 
-from collections.abc import Callable
-from functools import partial
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import islice, repeat
+from typing import NamedTuple
 from weakref import ref
 
 import numpy as np
 import torch
 
-from sglang_nebula.draft.drafter import Draft, Pending
+from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
+from sglang_nebula.draft.chains import ChainDrafter
+from sglang_nebula.draft.drafter import Pending
 from sglang_nebula.kv.streams import Stopwatch, Stream, download, upload
 from sglang_nebula.policy.settings import USUAL_LAG
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
-from sglang_nebula.policy.worker.drafter import Job
+from sglang_nebula.policy.worker.drafter import Draft, Job
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.leases import HostKv
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.tokens import Tokens, pack
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Sampler
-from sglang_nebula.sampling.transfer import upload_arrays
-from sglang_nebula.worker.model import Model, Segments
+from sglang_nebula.sampling.transfer import Column, upload_array
+from sglang_nebula.worker.model import Decodes, Model, Pass, Segments
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.transfers import Transfers
 
 
+class _Chains(NamedTuple):
+    """A round's chains, in the order of their jobs."""
+
+    jobs: list[Job]
+    rows: list[int]
+    ends: list[int]  # the position of each one's first token
+    sources: Column  # the row of the first pass whose logits choose that token
+    ranks: list[int] | None
+
+
 class ModelProposer:
     def __init__(self, model: Model, max_depth: int, target_vocab_size: int, *, confidences: bool = False) -> None:
-        self._model, self._max_depth, self._confidences = model, max_depth, confidences
+        self._model, self._max_depth = model, max_depth
         # The two vocabularies may differ by padding, and a token that the target lacks must not be proposed.
         self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._sampling = SamplingRows(model.decode_rows, self._vocab_size, model.device)
+        self._draft = ChainDrafter(self._vocab_size, model.agree, confidences)
         # By row: whose sampling state it holds, and how many of that request's tokens it has counted.
         self._owners: dict[int, tuple[ref[DraftRequest], int]] = {}
 
@@ -40,16 +54,12 @@ class ModelProposer:
         stopwatch = Stopwatch(self._model.device)
         self._model.map_slots([job.row for job in jobs])
         drafting = [job for job in jobs if job.ask]
-        # A short lag goes through a decode pass, a row a token, because only that pass has a CUDA graph.
-        longest = self._max_depth + 2
-        if sum(min(len(job.tokens), longest) for job in drafting) > self._model.decode_rows:
-            longest = USUAL_LAG
-        lags = [0 if not job.ask else len(job.tokens) if len(job.tokens) <= longest else 1 for job in jobs]
-        pairs = list(zip(jobs, lags, strict=True))
-        if prefills := [(job, 0, len(job.tokens) - lag) for job, lag in pairs if lag < len(job.tokens)]:
-            self._model.extend(self._segments(prefills))
-        tails = [(job, len(job.tokens) - lag, len(job.tokens)) for job, lag in pairs if lag]
-        tables = [download(each) for each in self._propose(drafting, self._segments(tails))] if drafting else []
+        lags = self._lags(drafting)
+        prefills = [(job, 0) for job in jobs if not job.ask] if len(drafting) < len(jobs) else []
+        prefills += [(job, lag) for job, lag in zip(drafting, lags, strict=True) if lag < len(job.tokens)]
+        if prefills:
+            self._prefill(prefills)
+        tables = list(map(download, self._propose(drafting, lags))) if drafting else []
         stopwatch.stop()
         return Pending(stopwatch.has_ended, partial(self._read, jobs, tables, stopwatch))
 
@@ -64,47 +74,112 @@ class ModelProposer:
         self._model.map_slots([row])
         self._model.extend(Segments([row.index], [0], [num_tokens], upload([0] * num_tokens, self._model.device)))
 
-    def _segments(self, parts: list[tuple[Job, int, int]]) -> Segments:
-        tokens = pack()
-        for job, first, end in parts:
-            tokens += job.tokens[first:end]
-        values = np.frombuffer(tokens, np.int64)
+    def _lags(self, jobs: list[Job]) -> list[int]:
+        """Each job's last tokens that go through the first decode pass. Only that pass has a CUDA graph."""
+        lengths = [len(job.tokens) for job in jobs]
+        longest = self._max_depth + 2
+        if max(lengths, default=0) <= longest and sum(lengths) <= self._model.decode_rows:
+            return lengths
+        # A branch needs the logits after its last accepted token.
+        needed = [
+            1 + len(job.ask.assumed) - min(each.accepted for each in job.branches) if job.ask and job.branches else 1
+            for job in jobs
+        ]
+        for most in (longest, USUAL_LAG):
+            lags = [length if length <= most else least for length, least in zip(lengths, needed, strict=True)]
+            if sum(lags) <= self._model.decode_rows:
+                break
+        return lags
+
+    def _prefill(self, parts: list[tuple[Job, int]]) -> None:
+        """Each job's tokens, but for so many at their end."""
+        runs = [job.tokens[: len(job.tokens) - lag] for job, lag in parts]
+        rows, starts = [job.row.index for job, _ in parts], [job.start for job, _ in parts]
+        tokens = upload_array(self._model.device, self._column(runs))
+        self._model.extend(Segments(rows, starts, list(map(len, runs)), tokens))
+
+    def _column(self, runs: Sequence[Tokens]) -> Column:
+        values = np.frombuffer(b"".join(runs), np.int64)
         # A padding token that only the target has is read as token 0. That can only cost acceptance.
-        (on_device,) = upload_arrays(self._model.device, np.where(values < self._model.vocab_size, values, 0))
-        rows, starts = [job.row.index for job, _, _ in parts], [job.start + first for job, first, _ in parts]
-        return Segments(rows, starts, [end - first for _, first, end in parts], on_device)
+        return values * (values < self._model.vocab_size)
 
-    def _propose(self, jobs: list[Job], tails: Segments) -> list[torch.Tensor]:
-        """`[jobs, depth]` each: the proposals, and their probabilities if those are wanted."""
-        model, rows, ones = self._model, tails.rows, [1] * len(jobs)
-        ends = [job.start + len(job.tokens) for job in jobs]
-        depth, sampler = max(job.ask.depth for job in jobs if job.ask), self._sampler(jobs, rows, ends)
-        logits = model.decode(tails)
-        if len(logits) > len(jobs):
-            logits = logits.index_select(0, upload([end - 1 for end in accumulate(tails.widths)], model.device))
-        proposals = torch.empty((len(jobs), depth), dtype=torch.int64, device=model.device)
-        confidences = []
-        for step in range(depth):
-            if self._vocab_size < model.vocab_size:
-                logits = logits[:, : self._vocab_size]
-            tokens = model.agree(sampler.sample(logits[:, None], proposals[:, :step])[:, 0].contiguous())
-            proposals[:, step] = tokens
-            if self._confidences:
-                confidences.append(logits.softmax(-1).gather(1, tokens[:, None]))
-            if step + 1 < depth:
-                logits = model.decode(Segments(rows, [end + step for end in ends], ones, tokens))
-        return [proposals, torch.cat(confidences, dim=1).nan_to_num_()] if confidences else [proposals]
+    def _propose(self, jobs: list[Job], lags: list[int]) -> list[torch.Tensor]:
+        model, rows, ends = self._model, [job.row.index for job in jobs], [job.start + len(job.tokens) for job in jobs]
+        own_rows, own_ends, counts = np.array((rows, ends, lags))
+        stops = counts.cumsum()
+        first_rows, first_positions = own_rows.repeat(counts), (own_ends - stops).repeat(counts) + np.arange(stops[-1])
+        chains = _Chains(jobs, rows, ends, stops - 1, None)
+        steps = max([job.ask.depth + 1 if job.branches else job.ask.depth for job in jobs if job.ask])
+        if any(job.branches for job in jobs):
+            chains = self._branch(chains)
+            own_rows, own_ends = np.array((chains.rows, chains.ends))
+        later = np.arange(steps - 1)[:, None]
+        decodes = Decodes(
+            np.concatenate((first_rows, *repeat(own_rows, steps - 1))),
+            np.concatenate((first_positions, own_ends + later), None),
+            [len(first_rows), *repeat(len(own_rows), steps - 1)],
+        )
+        tokens = self._column([job.tokens[-lag:] for job, lag in zip(jobs, lags, strict=True)])
+        columns = (tokens, chains.sources) if chains.ranks is None else (tokens, chains.sources, np.array(chains.ranks))
+        sampler = self._sampler(jobs, chains)
+        passes, on_device = model.prepare(decodes, *columns)
+        if chains.ranks and (shared := self._shared_pages(jobs)):
+            passes[0] = partial(self._then_copy, passes[0], *shared)
+        return self._draft(passes, sampler, *on_device)
 
-    def _sampler(self, jobs: list[Job], rows: list[int], ends: list[int]) -> Sampler:
+    def _branch(self, trunks: _Chains) -> _Chains:
+        """Give each branch of a lookahead its row. It shares the slots of its request's context."""
+        jobs, rows, ends, sources, ranks, forks, parents = [], [], [], [], [], [], []
+        for job, row, end, source in zip(trunks.jobs, trunks.rows, trunks.ends, trunks.sources.tolist(), strict=True):
+            num_assumed = len(job.ask.assumed) if job.ask else 0
+            for accepted, rank, fork in job.branches or [(num_assumed, 0, None)]:
+                jobs.append(job)
+                rows.append(fork.index if fork else row)
+                ends.append(end - num_assumed + accepted)
+                sources.append(source - num_assumed + accepted)
+                ranks.append(rank)
+                if fork:
+                    forks.append(fork)
+                    parents.append(row)
+        if forks:
+            self._model.fork(forks, parents)
+        return _Chains(jobs, rows, ends, np.array(sources), ranks)
+
+    def _shared_pages(self, jobs: list[Job]) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """A fork that parts from its request inside a page needs a copy of that page. Returns both sets of slots."""
+        spans = [
+            (job.row.index, fork.index, fork.start, width)
+            for job in jobs
+            for accepted, _, fork in job.branches
+            if fork and (width := len(job.request.tokens) + accepted - fork.start)
+        ]
+        if not spans:
+            return None
+        parents, rows, starts, widths = map(list, zip(*spans, strict=True))
+        return self._model.slots(parents, starts, widths), self._model.slots(rows, starts, widths)
+
+    def _then_copy(self, run: Pass, source: torch.Tensor, sink: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        logits, planes = run(tokens), self._planes
+        staging = torch.empty((len(source), *planes.token_shape), dtype=torch.uint8, device=planes.device)
+        gather_kv(planes, source, staging)
+        scatter_kv(planes, sink, staging)
+        return logits
+
+    @cached_property
+    def _planes(self) -> KVPlanes:
+        return self._model.kv_planes()
+
+    def _sampler(self, jobs: list[Job], chains: _Chains) -> Sampler:
         """Penalties count the tokens that have been committed since each request's last draft."""
         new: list[tuple[int, Sampling, Tokens]] = []
         counted: dict[int, Tokens] = {}
-        for job, row in zip(jobs, rows, strict=True):
-            request, owner = job.request, self._owners.get(row)
+        has_penalties = self._sampling.has_penalties
+        for job in jobs:
+            request, owner = job.request, self._owners.get(row := job.row.index)
             sampling = request.sampling
             if owner is None or owner[0]() is not request:
                 new.append((row, sampling, request.tokens[sampling.prompt_length - sampling.skipped :]))
-            elif sampling.has_penalties:
+            elif has_penalties and sampling.has_penalties:
                 counted[row] = request.tokens[owner[1] :]
             else:
                 continue
@@ -113,16 +188,25 @@ class ModelProposer:
             self._sampling.assign(*map(list, zip(*new, strict=True)))
         if counted:
             self._sampling.count(list(counted), list(counted.values()))
-        positions = [end + job.request.sampling.skipped for job, end in zip(jobs, ends, strict=True)]
-        return self._sampling.sampler(rows, positions, None, [job.ask.assumed for job in jobs if job.ask])
+        if self._sampling.are_all_greedy:
+            return Sampler()
+        pairs = list(zip(chains.jobs, chains.ends, strict=True))
+        positions = [end + job.request.sampling.skipped for job, end in pairs]
+        assumed = [job.ask.assumed[: end - len(job.request.tokens)] for job, end in pairs if job.ask]
+        return self._sampling.sampler([job.row.index for job in chains.jobs], positions, None, assumed)
 
     def _read(self, jobs: list[Job], tables: list[torch.Tensor], stopwatch: Stopwatch) -> tuple[list[Draft], float]:
         seconds = stopwatch.seconds()
-        proposals, confidences, *_ = [*(iter(each.tolist()) for each in tables), iter(()), iter(())]
-        drafts: list[Draft] = [
-            (next(proposals)[: job.ask.depth], next(confidences, [])[: job.ask.depth]) if job.ask else ([], [])
-            for job in jobs
-        ]
+        chains = tables[0].tolist() if tables else []
+        confidences = tables[1].tolist() if tables[1:] else [[] for _ in chains]
+        found, steps = zip(chains, confidences, strict=True), len(chains[0]) if chains else 0
+        if all(job.ask and job.ask.depth == steps for job in jobs):
+            return list(found), seconds
+        drafts: list[Draft] = []
+        for job in jobs:
+            depth = job.ask.depth + bool(job.branches) if job.ask else 0
+            own = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
+            drafts += [(tokens[:depth], chances[:depth]) for tokens, chances in own]
         return drafts, seconds
 
 

@@ -41,6 +41,7 @@ class Load(Struct, frozen=True, gc=False):
     prefill_tokens: int = 0
     proposals: int = 0  # that a target judges
     steps: int = 1  # that a drafter takes
+    first_tokens: int = 0  # in the first of them, if that is not `rounds`
 
 
 class Profile(Struct, frozen=True):
@@ -65,7 +66,8 @@ class Profile(Struct, frozen=True):
             step_s = min(self.step(padded) + context_s, self.step(tokens) + context_s * tokens / load.rounds)
         else:
             step_s = self.step(tokens) + context_s
-        return load.steps * step_s + self.prefill(load.prefill_tokens)
+        first_s = self.step(load.first_tokens) + context_s * load.first_tokens / tokens if load.first_tokens else step_s
+        return first_s + (load.steps - 1) * step_s + self.prefill(load.prefill_tokens)
 
 
 def choose_batch_limit(step: Curve, width: int, max_batch: int) -> int:

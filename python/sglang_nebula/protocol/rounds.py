@@ -6,6 +6,22 @@ from sglang_nebula.policy.costs import Load
 from sglang_nebula.protocol.tokens import Tokens, pack
 
 
+class Lookahead(Struct, array_like=True, gc=False):
+    """Asks for a draft after each of the likeliest outcomes of the verification that is running."""
+
+    fan_out: int  # the most outcomes
+    chances: list[float]  # that each assumed token passes, and then that the draft's next one would
+
+
+class Chain(Struct, array_like=True, gc=False):
+    """A draft for the outcome that `accepted` proposals pass, and that the target's own token is `guess`."""
+
+    accepted: int
+    guess: int
+    tokens: list[int]
+    confidences: list[float]
+
+
 class Asks(Struct, array_like=True, tag=True):
     """Each row brings a drafter up to date with a request, and asks it to continue from there."""
 
@@ -17,6 +33,7 @@ class Asks(Struct, array_like=True, tag=True):
     num_assumed: list[int] = []  # the last of them, which are still being verified
     depths: list[int] = []  # 0 asks only for the KV to be computed
     tokens: Tokens = field(default_factory=pack)
+    lookaheads: dict[int, Lookahead] = {}  # by number
 
     def add(
         self, draft_lease: int, lease: int, number: int, start: int, tokens: Tokens, num_assumed: int, depth: int
@@ -30,6 +47,16 @@ class Asks(Struct, array_like=True, tag=True):
         self.depths.append(depth)
         self.tokens += tokens
 
+    def add_rows(self, rows: list[tuple[int, ...]], tokens: list[Tokens]) -> None:
+        """Each row has a value for each of `columns`."""
+        for column, values in zip(self.columns, zip(*rows, strict=True), strict=True):
+            column += values
+        self.tokens.frombytes(b"".join(tokens))
+
+    @property
+    def columns(self) -> tuple[list[int], ...]:
+        return self.draft_leases, self.leases, self.numbers, self.starts, self.counts, self.num_assumed, self.depths
+
 
 class Proposals(Struct, array_like=True, tag=True):
     leases: list[int] = []
@@ -40,6 +67,7 @@ class Proposals(Struct, array_like=True, tag=True):
     drafter: str = ""
     load: Load | None = None
     seconds: float = 0.0
+    tables: dict[int, list[Chain]] = {}  # by lease: the answer to a lookahead, whose row has no tokens
 
     def add(self, lease: int, number: int, tokens: list[int], confidences: list[float]) -> None:
         self.leases.append(lease)

@@ -49,6 +49,14 @@ class SamplingRows:
         self._biases = TablePool(size, vocab_size, torch.float32, device)
         self._stop_masks = TablePool(size, self._mask_bytes, torch.uint8, device)
 
+    @property
+    def are_all_greedy(self) -> bool:
+        return not self._params
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self._params) and self._counts.num_used > 0
+
     def assign(self, rows: list[int], params: list[Sampling], outputs: list[Sequence[int]]) -> None:
         """Give these distinct rows to new requests, which have `outputs` so far. They need not be released first."""
         if self._params:
@@ -94,7 +102,7 @@ class SamplingRows:
 
     def count(self, rows: list[int], tokens: list[Sequence[int]]) -> None:
         """Count newly committed tokens towards later penalties. `Sampler.commit` does the same on the device."""
-        if not self._params or not self._counts.num_used:
+        if not self.has_penalties:
             return
         indices, slots = self._counts.find(np.array(rows, np.int64))
         if len(cells := self._cells(slots, [tokens[index] for index in indices.tolist()])):
@@ -105,7 +113,7 @@ class SamplingRows:
         rows: list[int],
         positions: list[int],
         masks: dict[int, list[bytes]] | None = None,
-        assumed: list[Sequence[int]] | None = None,
+        assumed: Sequence[Sequence[int]] | None = None,
     ) -> Sampler:
         """For a batch of these rows.
 
@@ -122,7 +130,7 @@ class SamplingRows:
         edits = [*self._edits(batch, starts), *edits]
         return Sampler(self._penalties(batch, assumed), edits, self._noise(batch, starts), self._questions(rows))
 
-    def _penalties(self, rows: NDArray[np.int64], assumed: list[Sequence[int]] | None) -> BatchPenalties | None:
+    def _penalties(self, rows: NDArray[np.int64], assumed: Sequence[Sequence[int]] | None) -> BatchPenalties | None:
         requests, _ = self._counts.find(rows)
         if not len(requests):
             return None

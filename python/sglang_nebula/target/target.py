@@ -265,9 +265,9 @@ class Target:
         logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
         runs = [verdict[: verdict[-1] + 1] for verdict in verdicts]
         live, to_send, num_tokens = [], [], 0
-        for index, (reply, run, proposals) in enumerate(zip(launch.replies, runs, launch.work.proposals, strict=True)):
-            if reply.request.state is not CLOSED:
-                if reply.commit(run, len(proposals), logprobs.get(index)):
+        for index, (reply, run, request) in enumerate(zip(launch.replies, runs, launch.batch.requests, strict=True)):
+            if request.state is not CLOSED:
+                if reply.commit(run, len(request.proposals), logprobs.get(index) if logprobs else None):
                     to_send.append(reply)
                 live.append(reply)
                 num_tokens += len(run)
@@ -324,7 +324,9 @@ class Target:
             rows = [self._replies[request].row for request, _, _ in spans]
             slots = self._model.slots(rows, [each.start for each in spans], [each.end - each.start for each in spans])
             self._scheduler.order_compute_after_planning()
-            self._transfers.write_back(slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended)
+            self._transfers.write_back(
+                slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended
+            )
         for request in released:
             self._scheduler.release(self._replies.pop(request))
             self._has_progressed = True

@@ -44,6 +44,9 @@ class Model(Protocol):
     def map_slots(self, rows: list[Row]) -> None:
         """Bring the device's table up to date with rows whose slots are kept on the host."""
 
+    def fork(self, forks: list[Row], parents: list[int]) -> None:
+        """Map new rows, each of which has the slots of its parent row up to its own start."""
+
     def slots(self, rows: list[int], starts: list[int], widths: list[int]) -> torch.Tensor:
         """Of these positions, as the device's table has them at this point of the current stream."""
 
@@ -70,4 +73,6 @@ def by_token(rows: list[int], starts: list[int], widths: list[int]) -> tuple[Col
     if (total := sum(widths)) == len(widths) and min(widths):
         return np.array(rows), np.array(starts)
     counts = np.array(widths)
-    return np.array(rows).repeat(counts), (np.array(starts) - counts.cumsum() + counts).repeat(counts) + np.arange(total)
+    return np.array(rows).repeat(counts), (np.array(starts) - counts.cumsum() + counts).repeat(counts) + np.arange(
+        total
+    )

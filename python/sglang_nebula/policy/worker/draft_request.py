@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sglang_nebula.policy.worker.holdings import Holding
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.leases import DraftLease
+from sglang_nebula.protocol.rounds import Lookahead
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.tokens import Tokens, pack
 
@@ -21,13 +23,14 @@ class State(Enum):
 IDLE, RESTORING, RUNNING = State
 
 
-class Ask(NamedTuple):
+class Ask(Struct, gc=False):
     sender: str
     lease: int  # the sender's
     number: int
     assumed: Tokens
     depth: int
     asked_at: float
+    lookahead: Lookahead | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -52,14 +55,13 @@ class DraftRequest(Holding):
     def of(cls, lease: DraftLease) -> "DraftRequest":
         return cls(lease.id, lease.request, lease.tokens, lease.kv, lease.rounds or math.inf, sampling=lease.sampling)
 
-    def keep_valid_kv(self, assumed: Tokens) -> int:
+    def keep_valid_kv(self) -> int:
         """Drop the KV of what has not come true, and of the last token, whose logits are needed. Returns the rest."""
         assert self.copy
-        known, valid = self.copy.tokens, min(self.num_kv_tokens, len(self.tokens) - 1)
-        for token in (self.tokens[valid : len(known) + 1] + assumed)[:-1]:
-            if valid == len(known) or known[valid] != token:
-                break
-            valid += 1
+        known, tokens, first = self.copy.tokens, self.tokens, self.num_kv_tokens
+        valid = len(known) if len(known) < len(tokens) else len(tokens) - 1
+        if known[first:valid] != tokens[first:valid]:
+            valid = next(position for position in range(first, valid) if known[position] != tokens[position])
         del known[valid:]
-        self.num_kv_tokens = min(valid, len(self.tokens))
+        self.num_kv_tokens = valid
         return valid

@@ -1,26 +1,31 @@
 """A drafter's decisions. Its caller owns the model and all I/O.
 
 For each step the caller passes on the messages that have arrived, starts the copies of `plan_restores`, launches
-`next_batch`, and calls `commit` when that has ended. It starts the copy of `plan_write_back` before the next restore or
-batch, sends what `take` and `holdings.take_progress` return, and sleeps no later than `wake_at`.
+`next_batch`, and calls `commit` when that has ended. Two may be in flight. It starts the copy of `plan_write_back`
+before the next restore or batch, sends what `take` and `holdings.take_progress` return, and sleeps no later than
+`wake_at`.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from sglang_nebula.policy.costs import CostModel, Load
 from sglang_nebula.policy.delay_bound import DelayBound
-from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.settings import USUAL_LAG, Policy
 from sglang_nebula.policy.worker.draft_request import IDLE, RESTORING, RUNNING, Ask, DraftRequest
 from sglang_nebula.policy.worker.holdings import Holdings, Span
+from sglang_nebula.policy.worker.outcomes import likeliest
 from sglang_nebula.policy.worker.ready import ReadyQueue
 from sglang_nebula.policy.worker.residency import Residency
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import AddBlocks, End, Grant, Revoke
-from sglang_nebula.protocol.rounds import Asks, Proposals
+from sglang_nebula.protocol.rounds import Asks, Chain, Lookahead, Proposals
 from sglang_nebula.protocol.routes import Outbox
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.tokens import Tokens, pack
@@ -28,9 +33,21 @@ from sglang_nebula.protocol.workers import Configure, Flush, Ready
 
 _LEARNING_RATE = 0.25
 _FADE = 1.01  # by which the shortest turnaround grows with each message, until one is as short again
+_LEAD_S = 0.001  # about the time to launch a batch. The next is launched this long before the last should end.
+_NOTHING = pack()
+
+Draft = tuple[list[int], list[float]]  # a chain's tokens, and their probabilities if speculation is selective
 
 
-class Job(NamedTuple):
+class Branch(NamedTuple):
+    """One chain of a lookahead. It follows `accepted` of the assumed tokens, then the draft's choice of this rank."""
+
+    accepted: int
+    rank: int
+    fork: Row | None  # None: it goes on in the request's own row
+
+
+class Job(Struct, gc=False):
     """Compute KV for `tokens`, from position `start`, and then propose `ask.depth` more if there is an ask."""
 
     request: DraftRequest
@@ -38,6 +55,7 @@ class Job(NamedTuple):
     start: int
     tokens: Tokens
     ask: Ask | None  # None for a chunk of a prefill
+    branches: Sequence[Branch] = ()  # of a lookahead. Each has one token more than the depth.
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +81,8 @@ class DrafterPolicy:
         self._batch_limit = spec.batch_limit
         self._turnaround_s = self._shortest_turnaround_s = math.inf  # from a reply to the request's next ask
         self._waits_until = math.inf
-        self._is_busy = False
+        self._num_in_flight, self._ends_at = 0, 0.0
+        self._spare_rows = self._spare_places = 0  # of the batch that is being planned
 
     @property
     def wake_at(self) -> float:
@@ -94,7 +113,7 @@ class DrafterPolicy:
             if not self._residency.reserve(request, len(request.tokens)):
                 break
             del self._cold[request]
-            start, end = request.keep_valid_kv(pack()), min(request.num_restorable_tokens, len(request.tokens) - 1)
+            start, end = request.keep_valid_kv(), min(request.num_restorable_tokens, len(request.tokens) - 1)
             if start < end:
                 request.state = RESTORING
                 spans.append(Span(request, start, end))
@@ -108,50 +127,65 @@ class DrafterPolicy:
             assert request.copy
             request.copy.tokens += request.tokens[start:end]
             request.state, request.num_kv_tokens = IDLE, end
-            self._usage.restored(request.ask.asked_at if request.ask else math.inf, now, is_busy=self._is_busy)
+            self._usage.restored(
+                request.ask.asked_at if request.ask else math.inf, now, is_busy=self._num_in_flight > 0
+            )
             self._settle(request, now)
 
     def next_batch(self, now: float) -> DraftBatch | None:
         """It mixes the requests of all targets, those that have waited longest first."""
         self._waits_until = math.inf
-        if self._is_busy or not self.queue.ready:
+        ready, limit = self.queue.ready, self._batch_limit
+        if self._num_in_flight > 1 or not ready:
             return None
-        if len(self.queue.ready) < self._batch_limit and (until := self.queue.wait_until(now, self._usage.free_at)):
-            self._waits_until = until
-            return None
+        if len(ready) < limit:
+            # Until the device is almost free, more may join.
+            until = self._ends_at - _LEAD_S if self._num_in_flight else 0.0
+            if until > now or (until := self.queue.wait_until(now, self._usage.free_at) or 0.0):
+                self._waits_until = until
+                return None
         jobs: list[Job] = []
-        prefill_budget = self._policy.prefill_chunk
-        for request in list(self.queue.ready):
-            if len(jobs) == self._batch_limit:
-                break
+        # A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more.
+        prefill_budget, longest_lag, size = self._policy.prefill_chunk, self._policy.depth + 2, min(len(ready), limit)
+        self._spare_rows, self._spare_places = self._spec.num_rows - USUAL_LAG * size, limit // size - 1
+        for request in list(ready):
             if job := self._take_job(request, prefill_budget, now):
                 jobs.append(job)
-                prefill_budget -= len(job.tokens) if self._is_prefill(job) else 0
+                if job.ask is None or len(job.tokens) - len(job.ask.assumed) > longest_lag:
+                    prefill_budget -= len(job.tokens)
+                if len(jobs) == limit:
+                    break
         self._usage.num_draft_slots = self._residency.num_leased_slots
-        return self._launch(jobs, self._policy.prefill_chunk - prefill_budget) if jobs else None
+        return self._launch(jobs, self._policy.prefill_chunk - prefill_budget, now) if jobs else None
 
-    def commit(
-        self, batch: DraftBatch, drafts: list[tuple[list[int], list[float]]], seconds: float, now: float
-    ) -> None:
-        """`drafts` has the proposals and the confidences of each job."""
-        self._is_busy = False
+    def commit(self, batch: DraftBatch, drafts: list[Draft], seconds: float, now: float) -> None:
+        """`drafts` has one for each branch of each job, and one for a job that has no branches."""
+        self._num_in_flight -= 1
         self.costs.observe_compute(batch.load, seconds)
-        self._usage.ran(len(batch.jobs), batch.load.rounds, seconds, now)
-        for job, (tokens, confidences) in zip(batch.jobs, drafts, strict=True):
+        self._usage.ran(len(batch.jobs), sum([job.ask is not None for job in batch.jobs]), seconds, now)
+        results, expected, expected_at = iter(drafts), self.queue.expected, now + self._turnaround_s
+        for job in batch.jobs:
             request, ask, copy = job.request, job.ask, job.request.copy
             assert copy
             copy.tokens += job.tokens
-            copy.tokens.extend(tokens[:-1])  # the last proposal has no KV
-            request.state = IDLE
-            request.num_kv_tokens = job.start + len(job.tokens) - (len(ask.assumed) if ask else 0)
+            request.state, request.num_kv_tokens = IDLE, len(copy.tokens) - (len(ask.assumed) if ask else 0)
             if request.num_queued_tokens < request.sampling.prompt_length - 1 - request.sampling.skipped:
                 self.holdings.write_soon(request)
-            if ask:
+            if ask is None:
+                next(results)
+            elif job.branches:
+                self._add_table(job, ask, [next(results) for _ in job.branches])
+            else:
+                tokens, confidences = next(results)
+                copy.tokens.fromlist(tokens[:-1])  # the last proposal has no KV
                 self._replies[ask.sender].add(ask.lease, ask.number, tokens, confidences)
+            if ask:
                 request.rounds_left, request.replied_at = request.rounds_left - 1, now
-                if request.ask is None and self._turnaround_s < math.inf:
-                    self.queue.expected[request] = now + self._turnaround_s
-            self._settle(request, now)
+            if request.ask or request.is_revoked or not request.rounds_left:
+                self._settle(request, now)
+            elif ask and expected_at < math.inf:
+                expected[request] = expected_at
+        self._usage.num_draft_slots = self._residency.num_leased_slots
         for reply in self._replies.values():
             reply.drafter, reply.load, reply.seconds = self._name, batch.load, seconds
 
@@ -182,21 +216,22 @@ class DrafterPolicy:
 
     def _asked(self, sender: str, asks: Asks, now: float) -> None:
         """Leases arrive in the order of their ids, so a higher one than the latest is on its way."""
-        early, first, replied_at = Asks(), 0, None
-        columns = asks.draft_leases, asks.leases, asks.numbers, asks.starts, asks.counts, asks.num_assumed, asks.depths
-        for draft_lease, lease, number, start, count, num_assumed, depth in zip(*columns, strict=True):
-            tokens, first = asks.tokens[first : first + count], first + count
-            request = self.holdings.by_lease.get(draft_lease)
-            if draft_lease > self._latest_lease:
-                early.add(draft_lease, lease, number, start, tokens, num_assumed, depth)
-            elif request and lease >= request.asker_lease:
-                known = len(request.tokens) + request.sampling.skipped
-                if start > known:
-                    continue  # an earlier ask was lost with its connection
-                request.tokens += tokens[known - start : count - num_assumed]
-                request.asker_lease, replied_at = lease, request.replied_at or replied_at
-                request.ask = Ask(sender, lease, number, tokens[count - num_assumed :], depth, now)
-                self._settle(request, now)
+        early, end, replied_at = Asks(lookaheads=asks.lookaheads), 0, None
+        by_lease, tokens, lookaheads = self.holdings.by_lease, asks.tokens, asks.lookaheads
+        for draft_lease, lease, number, start, count, num_assumed, depth in zip(*asks.columns, strict=True):
+            first, end = end, end + count
+            if (request := by_lease.get(draft_lease)) is None:
+                if draft_lease > self._latest_lease:
+                    early.add(draft_lease, lease, number, start, tokens[first:end], num_assumed, depth)
+                continue
+            num_known = len(request.tokens) + request.sampling.skipped - start
+            if lease < request.asker_lease or num_known < 0:  # or an earlier ask was lost with its connection
+                continue
+            request.tokens += tokens[first + num_known : end - num_assumed]
+            request.asker_lease, replied_at = lease, request.replied_at or replied_at
+            assumed = tokens[end - num_assumed : end] if num_assumed else _NOTHING
+            request.ask = Ask(sender, lease, number, assumed, depth, now, lookaheads.get(number) if depth else None)
+            self._settle(request, now)
         if early.leases:
             self._early.append((sender, early))
         if replied_at is not None:
@@ -234,12 +269,14 @@ class DrafterPolicy:
         num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth
         if not self._residency.reserve(request, num_slots, self._precedes):
             return None
-        start = request.keep_valid_kv(ask.assumed)
-        tokens = request.tokens[start:] + ask.assumed[max(start - len(request.tokens), 0) :]
-        if ask.depth and len(tokens) <= max(self._policy.depth + 2, prefill_budget):
+        start = request.keep_valid_kv()
+        tokens = request.tokens[start:] + ask.assumed if ask.assumed else request.tokens[start:]
+        if ask.depth and (len(tokens) <= prefill_budget or len(request.tokens) - start <= self._policy.depth + 2):
             job, request.ask = Job(request, request.copy.row, start, tokens, ask), None
+            if ask.lookahead:
+                job.branches = self._branches(request, ask, ask.lookahead)
         elif prefill_budget > 0:
-            end = min(start + prefill_budget, len(request.tokens) - (not ask.assumed))
+            end = min(start + prefill_budget, len(request.tokens) - 1)
             job = Job(request, request.copy.row, start, request.tokens[start:end], None)
             if not ask.depth and end == len(request.tokens) - 1:
                 request.ask = None
@@ -249,23 +286,64 @@ class DrafterPolicy:
         request.state = RUNNING if job.tokens else IDLE
         return job if job.tokens else None
 
+    def _branches(self, request: DraftRequest, ask: Ask, lookahead: Lookahead) -> list[Branch]:
+        """For the likeliest outcomes, as far as the batch has places for them and the pool has room."""
+        num_assumed, branches = len(ask.assumed), []
+        # The first pass needs a row for each position from the earliest outcome on.
+        earliest = max(num_assumed + 1 - USUAL_LAG - max(self._spare_rows, 0), 0)
+        self._spare_rows -= max(num_assumed + 1 - earliest - USUAL_LAG, 0)
+        count = min(lookahead.fan_out, 1 + self._spare_places)
+        # An n-gram lookup has no second choice.
+        outcomes = likeliest(lookahead.chances, count, earliest) if self._spec.profile.token_bytes else []
+        for _, accepted, rank in outcomes:
+            if rank == 0:
+                branches.append(Branch(accepted, rank, None))
+            elif fork := self._residency.fork(len(request.tokens) + accepted, self._policy.depth):
+                branches.append(Branch(accepted, rank, fork))
+        return branches or [Branch(num_assumed, 0, None)]
+
+    def _add_table(self, job: Job, ask: Ask, drafts: list[Draft]) -> None:
+        assert job.request.copy
+        reply, table = self._replies[ask.sender], []
+        for branch, (tokens, confidences) in zip(job.branches, drafts, strict=True):
+            if branch.fork:
+                self._residency.discard(branch.fork)
+            else:
+                job.request.copy.tokens.fromlist(tokens[:-1])
+            if len(tokens) > 1:
+                table.append(Chain(branch.accepted, tokens[0], tokens[1:], confidences[1:]))
+        reply.add(ask.lease, ask.number, [], [])
+        reply.tables[ask.lease] = table
+
     def _precedes(self, request: DraftRequest, other: DraftRequest) -> bool:
         """The earlier ask keeps its slots, or two prefills could evict each other's chunks without end."""
         assert request.ask
         assert other.ask
         return other in self._cold or (request.ask.asked_at, request.lease) < (other.ask.asked_at, other.lease)
 
-    def _is_prefill(self, job: Job) -> bool:
-        """A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more."""
-        return job.ask is None or len(job.tokens) > self._policy.depth + 2
-
-    def _launch(self, jobs: list[Job], prefill_tokens: int) -> DraftBatch:
+    def _launch(self, jobs: list[Job], prefill_tokens: int, now: float) -> DraftBatch:
         drafting = [job for job in jobs if job.ask]
-        context_tokens = sum(job.start + len(job.tokens) for job in drafting)
-        steps = max((job.ask.depth for job in drafting if job.ask), default=1)
-        batch = DraftBatch(jobs, Load(len(drafting), context_tokens, prefill_tokens, steps=steps))
-        self._is_busy = True
+        if any(job.branches for job in drafting):
+            load = _load_ahead(drafting, prefill_tokens)
+        else:
+            context_tokens = sum([len(job.request.tokens) for job in drafting])
+            steps = max([job.ask.depth for job in drafting if job.ask], default=1)
+            load = Load(len(drafting), context_tokens, prefill_tokens, steps=steps)
+        batch, seconds = DraftBatch(jobs, load), self.costs.compute_s(load)
+        self._ends_at = (max(self._ends_at, now) if self._num_in_flight else now) + seconds
+        self._num_in_flight += 1
         self._usage.launched([job.request for job in jobs])
         newcomers = [job.request for job in drafting if not job.request.has_started]
-        self.holdings.started(newcomers, [0] * len(newcomers), self.costs.compute_s(batch.load))
+        self.holdings.started(newcomers, [0] * len(newcomers), seconds)
         return batch
+
+
+def _load_ahead(jobs: list[Job], prefill_tokens: int) -> Load:
+    """Each chain reads its request's context for itself."""
+    chains = context_tokens = steps = first_tokens = 0
+    for job in jobs:
+        assert job.ask
+        chains += len(job.branches) or 1
+        context_tokens += (len(job.branches) or 1) * (job.start + len(job.tokens))
+        steps, first_tokens = max(steps, job.ask.depth + bool(job.branches)), first_tokens + 1 + len(job.ask.assumed)
+    return Load(chains, context_tokens, prefill_tokens, steps=steps, first_tokens=first_tokens)

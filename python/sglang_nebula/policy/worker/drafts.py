@@ -1,11 +1,11 @@
 """A target's side of drafting: its asks, the replies, and what happens when one is late.
 
-A *lookahead* (SPECTRE) is asked for beside a verification. It assumes that all proposals will pass, guesses the
-target's own token, and drafts on from there.
+A *lookahead* is asked for beside a verification. Its reply is a table with a draft for each of several outcomes.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import Policy, round_load
@@ -15,9 +15,10 @@ from sglang_nebula.policy.worker.speculation import Speculation
 from sglang_nebula.policy.worker.target_request import DRAFTING, READY, SentAsk, TargetRequest
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.leases import DraftRoute
-from sglang_nebula.protocol.rounds import Asks, Proposals
+from sglang_nebula.protocol.rounds import Asks, Chain, Lookahead, Proposals
 from sglang_nebula.protocol.routes import Outbox
 from sglang_nebula.protocol.stage import DRAFT
+from sglang_nebula.protocol.tokens import Tokens
 
 _ASKED_BY_ROUTER = 0  # the number of such an ask
 
@@ -64,44 +65,91 @@ class Drafts:
         if route and route.num_kv_tokens < len(request.tokens) - 1 and route.worker not in self._on_this_device:
             self._send(request, route, [], 0)
 
-    def begin_round(self, request: TargetRequest, now: float) -> None:
-        """It has no batch in flight. It waits for proposals if it wants any, and is otherwise ready."""
-        depth = request.depth_at(len(request.tokens))
-        if depth and (ask := self._ask(request, None, depth, now)):
-            self._await(request, ask)
-        else:
-            self._make_ready(request, now)
+    def begin_rounds(self, requests: Iterable[TargetRequest], now: float) -> None:
+        """They have no batch in flight. Each waits for proposals if it wants any, and is otherwise ready."""
+        usual_lag, awaited, expected = 2 * self._policy.depth + 2, self.awaited, self._queue.expected
+        rows: list[tuple[int, ...]] = []
+        told: list[Tokens] = []
+        drafter, shared = "", None
+        for request in requests:
+            tokens, route = request.tokens, request.route
+            length = len(tokens)
+            if not (route and (depth := request.depth_at(length)) and route.worker in self._patience):
+                self._make_ready(request, now)
+                continue
+            if length - route.num_kv_tokens > usual_lag or route.num_told_tokens > length:
+                self._await(request, self._ask(request, route, None, depth, now))
+                continue
+            if route.worker != drafter or shared is None:
+                self._add_rows(drafter, rows, told)
+                drafter, rows, told, shared = route.worker, [], [], self._new_ask(route.worker, 0.0, now)
+                self.late_at = min(self.late_at, shared.late_at)
+            start = route.num_told_tokens
+            rows.append((route.lease, request.lease, shared.number, start, length - start, 0, depth))
+            told.append(tokens[start:])
+            route.num_told_tokens = route.num_kv_tokens = length
+            request.state, request.ask = DRAFTING, shared
+            awaited[request], expected[request] = None, shared.expected_at
+        self._add_rows(drafter, rows, told)
 
     def look_ahead(self, request: TargetRequest, now: float) -> None:
-        if depth := request.depth_at(len(request.tokens) + len(request.proposals) + 1):
-            self._ask(request, request.proposals, depth + 1, now)
+        route, depth = request.route, request.depth_at(len(request.tokens) + len(request.proposals) + 1)
+        if depth and route and route.worker in self._patience:
+            ask = self._ask(request, route, request.proposals, depth, now)
+            lookahead = Lookahead(self._speculation.plan.fan_out, self._speculation.chances(request))
+            self._asks[route.worker].lookaheads[ask.number] = lookahead
 
     def expect(self, request: TargetRequest, seconds: float, now: float) -> None:
         """The router has asked for it."""
         allowed_s = max((each.allowed_s(seconds) for each in self._patience.values()), default=0.0)
         request.ask = SentAsk(_ASKED_BY_ROUTER, now, now + seconds, now + allowed_s)
 
-    def continue_after(self, request: TargetRequest, accepted: int, now: float) -> None:
-        """Its verdict has been committed, or it has joined with its KV in place."""
-        if (ask := request.ask) is None:
-            self.begin_round(request, now)
-        elif ask.num_assumed is not None and accepted < ask.num_assumed:
-            self._roll_back(request, ask.num_assumed, now)
-        elif ask.reply is None:
-            self._await(request, ask)
-        elif self._settle(request, ask, *ask.reply, now):
-            self._speculation.drafted([request])
+    def continue_after(self, requests: list[TargetRequest], counts: list[int], now: float) -> None:
+        """Their verdicts have been committed, with `counts` accepted, or they have joined with their KV in place."""
+        unasked, drafted = [], []
+        for request, accepted in zip(requests, counts, strict=True):
+            if (ask := request.ask) is None:
+                unasked.append(request)
+                continue
+            ask.accepted = accepted
+            if ask.reply is None:
+                self._await(request, ask)
+            elif self._settle(request, ask, ask.reply, now):
+                drafted.append(request)
+        self.begin_rounds(unasked, now)
+        self._speculation.drafted(drafted)
+
+    def pick(self, request: TargetRequest, ask: SentAsk, table: list[Chain]) -> bool:
+        """Give the request the draft for its last outcome, if the table has one."""
+        self.forget(request)
+        chain: Chain | None = table[0] if table else None
+        if ask.num_assumed is not None:
+            outcome = ask.accepted, request.tokens[-1]
+            chain = next((each for each in table if (each.accepted, each.guess) == outcome), None)
+            self._speculation.picked(request, ask.num_assumed, is_hit=chain is not None)
+        if chain:
+            room = max(request.max_length - len(request.tokens) - 1, 0)
+            request.proposals, request.confidences = chain.tokens[:room], chain.confidences[:room]
+        return chain is not None
 
     def receive(self, proposals: Proposals, requests: dict[int, TargetRequest], now: float) -> None:
-        drafted, asked_at = [], None
+        drafted, asked_at, queue = [], None, self._queue
         rows = zip(proposals.leases, proposals.numbers, proposals.tokens, proposals.confidences, strict=True)
         for lease, number, tokens, confidences in rows:
             if not ((request := requests.get(lease)) and (ask := request.ask) and ask.number == number):
                 continue
-            asked_at = ask.asked_at
+            asked_at, fits = ask.asked_at, len(request.tokens) + len(tokens) < request.max_length
+            if request.state is DRAFTING and ask.num_assumed is None and fits:
+                request.state, request.ask, request.proposals, request.confidences = READY, None, tokens, confidences
+                del self.awaited[request]
+                queue.add(request, now)
+                if confidences:
+                    drafted.append(request)
+                continue
+            table = [Chain(0, 0, tokens, confidences)] if ask.num_assumed is None else proposals.tables.get(lease, [])
             if request.state is not DRAFTING:
-                ask.reply, ask.expected_at = (tokens, confidences), now
-            elif self._settle(request, ask, tokens, confidences, now):
+                ask.reply, ask.expected_at = table, now
+            elif self._settle(request, ask, table, now):
                 drafted.append(request)
         self._speculation.drafted(drafted)
         if (drafter := self._speculation.drafters.get(proposals.drafter)) and proposals.load:
@@ -114,7 +162,7 @@ class Drafts:
         if request.ask and request.ask.reply is None:
             self.forget(request)
             if request.state is DRAFTING:
-                self.begin_round(request, now)
+                self.begin_rounds([request], now)
 
     def expire(self, now: float) -> None:
         """Let each request whose draft is late take a plain step."""
@@ -141,18 +189,25 @@ class Drafts:
         self._asks.clear()
         return messages
 
-    def _ask(self, request: TargetRequest, assumed: list[int] | None, depth: int, now: float) -> SentAsk | None:
-        route = request.route
-        if route is None or (patience := self._patience.get(route.worker)) is None:
-            return None
+    def _new_ask(self, drafter: str, catch_up_s: float, now: float) -> SentAsk:
+        self._number += 1
+        patience = self._patience[drafter]
+        return SentAsk(self._number, now, now + patience.latency_s + catch_up_s, now + patience.allowed_s(catch_up_s))
+
+    def _ask(
+        self, request: TargetRequest, route: DraftRoute, assumed: list[int] | None, depth: int, now: float
+    ) -> SentAsk:
         lag, catch_up_s = len(request.tokens) - route.num_kv_tokens, 0.0
         if lag > 2 * self._policy.depth + 2:
             catch_up_s = self._speculation.drafters[route.worker].costs.typical_s(Load(0, 0, lag))
-        self._number += 1
+        ask = request.ask = self._new_ask(route.worker, catch_up_s, now)
+        ask.num_assumed = None if assumed is None else len(assumed)
         self._send(request, route, assumed or [], depth)
-        expected_at, late_at = now + patience.latency_s + catch_up_s, now + patience.allowed_s(catch_up_s)
-        request.ask = SentAsk(self._number, now, expected_at, late_at, None if assumed is None else len(assumed))
-        return request.ask
+        return ask
+
+    def _add_rows(self, drafter: str, rows: list[tuple[int, ...]], tokens: list[Tokens]) -> None:
+        if rows:
+            self._asks[drafter].add_rows(rows, tokens)
 
     def _send(self, request: TargetRequest, route: DraftRoute, assumed: list[int], depth: int) -> None:
         start = min(route.num_told_tokens, len(request.tokens))
@@ -170,31 +225,13 @@ class Drafts:
         if ask.late_at < self.late_at:
             self.late_at = ask.late_at
 
-    def _settle(
-        self, request: TargetRequest, ask: SentAsk, tokens: list[int], confidences: list[float], now: float
-    ) -> bool:
+    def _settle(self, request: TargetRequest, ask: SentAsk, table: list[Chain], now: float) -> bool:
         """Returns whether the request has got proposals that selection may cut."""
-        self.forget(request)
-        if ask.num_assumed is not None:
-            if len(tokens) < 2 or tokens[0] != request.tokens[-1]:
-                self._roll_back(request, ask.num_assumed, now)
-                return False
-            tokens, confidences = tokens[1:], confidences[1:]
-            self._counters.reused_lookaheads += 1
-            self._speculation.overlap.settled(ask.num_assumed, reused=True)
-        room = max(request.max_length - len(request.tokens) - 1, 0)
-        request.proposals, request.confidences = tokens[:room], confidences[:room]
-        self._make_ready(request, now)
-        return bool(request.confidences)
-
-    def _roll_back(self, request: TargetRequest, num_assumed: int, now: float) -> None:
-        request.ask = None
-        self._counters.rolled_back_lookaheads += 1
-        self._speculation.overlap.settled(num_assumed, reused=False)
-        if self._speculation.overlap.steps_plainly:
+        if self.pick(request, ask, table) or self._speculation.plan.steps_plainly:
             self._make_ready(request, now)
         else:
-            self.begin_round(request, now)
+            self.begin_rounds([request], now)
+        return bool(request.confidences)
 
     def _make_ready(self, request: TargetRequest, now: float) -> None:
         request.state = READY

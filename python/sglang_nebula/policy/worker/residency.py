@@ -4,11 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from sglang_nebula.policy.worker.draft_request import IDLE, DeviceCopy, DraftRequest
-from sglang_nebula.policy.worker.slots import SlotTable
+from sglang_nebula.policy.worker.slots import Row, SlotTable
 from sglang_nebula.protocol.workers import Ready
 
 # Slots are taken this many ahead where there is room, so that the device's table seldom changes.
-_SPARE_SLOTS = 32
+_SPARE_SLOTS = 64
 # Whether the first request may evict the second, which has been asked.
 Precedence = Callable[[DraftRequest, DraftRequest], bool]
 
@@ -18,7 +18,7 @@ class Residency:
         self._table = SlotTable(spec.num_slots, spec.num_rows, spec.page_size)
         self._leased: OrderedDict[DraftRequest, None] = OrderedDict()  # the one that ran last is last
         self._kept: OrderedDict[int, DeviceCopy] = OrderedDict()  # by request, from leases that have ended
-        self._num_kept_slots = 0
+        self._num_kept_slots, self._page_size = 0, spec.page_size
 
     @property
     def num_leased_slots(self) -> int:
@@ -36,6 +36,22 @@ class Residency:
                 if not self._evict_one(request, precedes):
                     return False
         return True
+
+    def fork(self, num_shared: int, num_more: int) -> Row | None:
+        """A row that goes on from a prefix of another. It takes only room that no lease has. Pass it to `discard`."""
+        start = num_shared - num_shared % self._page_size
+        while True:
+            if row := self._table.new_row():
+                row.start = start
+                if self._table.grow(row, num_shared - start + num_more):
+                    return row
+                self._table.release(row)
+            if not self._kept:
+                return None
+            self._evict_kept()
+
+    def discard(self, fork: Row) -> None:
+        self._table.release(fork)
 
     def release(self, request: DraftRequest, *, keep: bool = False) -> None:
         if (copy := request.copy) is None:

@@ -49,6 +49,10 @@ class Selection:
             del requests[index].proposals[position:]
         return len(ranked) - kept
 
+    def chances(self, confidences: Sequence[float]) -> list[float]:
+        """That each proposal passes, if those before it do."""
+        return [self._bins[_bin(each)].chance(each, _PRIOR_WEIGHT) for each in confidences]
+
     def observe(self, request: TargetRequest, accepted: int) -> tuple[float, float]:
         """Learn from a verdict. Returns the successes and trials that the dropped proposals would have added.
 

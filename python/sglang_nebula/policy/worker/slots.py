@@ -10,6 +10,7 @@ class Row:
     index: int
     slots: list[int] = field(default_factory=list)
     num_mapped: int = 0  # slots that the device's table already has
+    start: int = 0  # the position of the first slot. The positions before it are shared with another row.
 
 
 class SlotTable:
@@ -18,26 +19,27 @@ class SlotTable:
         self._num_slots, self._page_size = num_slots - num_slots % page_size, page_size
         # Row 0 and page 0 are where SGLang sends a graph's padding.
         self._free_rows = list(range(num_rows, 0, -1))
-        self._free_pages: list[int] = []
-        self._num_touched_pages = 0
+        self._free_slots: list[int] = []  # in whole pages
+        self._untouched = page_size  # the first slot that has never been used
 
     def new_row(self) -> Row | None:
         return Row(self._free_rows.pop()) if self._free_rows else None
 
     def grow(self, row: Row, num_slots: int) -> bool:
         """To that many in all, or not at all."""
-        size = self._page_size
-        num_pages = -(-(num_slots - len(row.slots)) // size)
-        if self.num_used_slots + num_pages * size > self._num_slots:
+        size, free = self._page_size, self._free_slots
+        count = max(-(-(num_slots - len(row.slots)) // size) * size, 0)
+        if self.num_used_slots + count > self._num_slots:
             return False
-        for _ in range(num_pages):
-            self._num_touched_pages += not self._free_pages
-            page = self._free_pages.pop() if self._free_pages else self._num_touched_pages
-            row.slots += range(page * size, (page + 1) * size)
-            self.num_used_slots += size
+        self.num_used_slots += count
+        if reused := min(count, len(free)):
+            row.slots += free[-reused:]
+            del free[-reused:]
+        row.slots += range(self._untouched, self._untouched + count - reused)
+        self._untouched += count - reused
         return True
 
     def release(self, row: Row) -> None:
         self._free_rows.append(row.index)
-        self._free_pages += [slot // self._page_size for slot in reversed(row.slots[:: self._page_size])]
+        self._free_slots += row.slots
         self.num_used_slots -= len(row.slots)

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
+from operator import lt
 
 from sglang_nebula.policy.costs import CostModel
+from sglang_nebula.policy.evidence import Evidence
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.depth import DepthControl
-from sglang_nebula.policy.worker.overlap import OverlapControl
+from sglang_nebula.policy.worker.outcomes import hit_chance
+from sglang_nebula.policy.worker.plans import LEVELS, Mode, Plan, Plans
 from sglang_nebula.policy.worker.selection import Selection
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.policy.worker.throughput import Peer, Throughput
@@ -17,6 +20,8 @@ from sglang_nebula.protocol.workers import Ready
 
 # Rates are worked out again after this long, or when the number of running requests changes by this share.
 _REVIEW_S, _REVIEW_CHANGE = 0.1, 0.25
+# The model of hits counts as this many of them, beside about so many that have been seen.
+_HITS_WEIGHT, _HITS_MEMORY = 16, 256
 
 
 class Speculation:
@@ -25,12 +30,14 @@ class Speculation:
     def __init__(self, policy: Policy, spec: Ready, counters: Counters) -> None:
         self.own = Peer(spec, CostModel(spec.profile))
         self.drafters: dict[str, Peer] = {}
-        self.overlap = OverlapControl(policy)
+        self.plan = Plan(Mode.PLAIN, 0, 0.0)
         self.throughput = Throughput({DRAFT: [], TARGET: [self.own]})
         self._policy = policy
         self._counters = counters
+        self._is_by_request = policy.adaptive or policy.selective
         self._depths = DepthControl(policy, counters)
         self._selection = Selection()
+        self._hits = Evidence()  # of drafts made ahead. Its trials are the hits that were predicted.
         self._review_at, self._reviewed_size = -math.inf, 0
         self._load = 1, 0.0  # the requests of all targets, and their mean context
 
@@ -52,9 +59,24 @@ class Speculation:
         self._review_at, self._reviewed_size = now + _REVIEW_S, size
         context = sum(len(each.tokens) for each in requests) / max(size, 1)
         self._load = max(size, 1) * len(self.throughput.pools[TARGET]), context
-        depth = self._depths.update(self.throughput, *self._load) if policy.adaptive else policy.depth
-        if policy.overlap != "off" and not policy.regroups_every_round:
-            self.overlap.update(self.throughput, *self._load, depth if self.drafters else 0)
+        if self.plan.mode is not Mode.AHEAD:  # a poor spell must not rule them out for good
+            self._hits.add(_REVIEW_S, _REVIEW_S, _HITS_MEMORY)
+        plans = Plans(policy, self.throughput, *self._load, self._hits.chance(1.0, _HITS_WEIGHT))
+        self.plan = self._depths.update(self.throughput, plans)
+
+    def chances(self, request: TargetRequest) -> list[float]:
+        """That each of its proposals passes, and then that the draft's next token would."""
+        count = len(request.proposals) + 1
+        known = self._selection.chances(request.confidences[:count])
+        return known + [self._depths.acceptance(request)] * (count - len(known))
+
+    def picked(self, request: TargetRequest, num_proposals: int, *, is_hit: bool) -> None:
+        """Whether a draft had been made ahead for the outcome of a verification."""
+        self._counters.reused_lookaheads += is_hit
+        self._counters.rolled_back_lookaheads += not is_hit
+        if self.plan.fan_out:
+            acceptance = round(self._depths.acceptance(request) * LEVELS) / LEVELS
+            self._hits.add(is_hit, hit_chance(acceptance, num_proposals, self.plan.fan_out), _HITS_MEMORY)
 
     def choose_depth(self, request: TargetRequest) -> int:
         return self._depths.choose(request) if self._policy.adaptive else self._policy.depth
@@ -65,13 +87,15 @@ class Speculation:
             rounds_per_s = partial(self.throughput.rounds_per_s, *self._load)
             self._counters.dropped_proposals += self._selection.trim(requests, rounds_per_s)
 
-    def judged(self, request: TargetRequest, accepted: int) -> None:
-        """Learn from a verdict on a draft."""
-        policy, proposed = self._policy, len(request.proposals)
-        self._counters.proposed += proposed
-        self._counters.accepted += accepted
-        if policy.overlap != "off" and not self.throughput.stages_share:
-            self.overlap.judged(proposed, accepted, request.ask is not None)
-        successes, trials = self._selection.observe(request, accepted) if policy.selective else (0.0, 0.0)
-        if policy.adaptive and (trials := trials + min(accepted + 1, proposed)):
-            self._depths.observe(request, successes + accepted, trials)
+    def judged(self, requests: Sequence[TargetRequest], counts: Sequence[int]) -> None:
+        """Learn from the verdicts on drafts. `counts` are the numbers of proposals that have passed."""
+        policy, lengths = self._policy, [len(each.proposals) for each in requests]
+        self._counters.proposed += sum(lengths)
+        self._counters.accepted += sum(counts)
+        all_successes, all_trials = float(sum(counts)), float(sum(counts) + sum(map(lt, counts, lengths)))
+        for request, accepted, proposed in zip(requests, counts, lengths, strict=True) if self._is_by_request else ():
+            successes, trials = self._selection.observe(request, accepted) if policy.selective else (0.0, 0.0)
+            all_successes, all_trials = all_successes + successes, all_trials + trials
+            if policy.adaptive and (trials := trials + min(accepted + 1, proposed)):
+                self._depths.observe(request, successes + accepted, trials)
+        self._depths.observe_batch(all_successes, all_trials)

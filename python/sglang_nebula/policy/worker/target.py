@@ -1,13 +1,16 @@
 """A target's decisions. Its caller owns the model, the device's memory, the prefill queue and all I/O.
 
 For each step the caller passes on the messages that have arrived, takes `next_batch` (or prefills), calls `launch`,
-and later `commit`. It may launch one batch before it commits the last. It sends what `drafts.take` and
-`holdings.take_progress` return, and sleeps no later than `wake_at`.
+and later `commit`. It may launch one batch before it commits the last, which can be the same requests' next round if
+`tables_after` has their drafts. It sends what `drafts.take` and `holdings.take_progress` return, and sleeps no later
+than `wake_at`.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Container
 from dataclasses import dataclass
+from itertools import accumulate
 
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.delay_bound import DelayBound
@@ -15,14 +18,17 @@ from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.depth import PLAIN_REVIEW_TOKENS
 from sglang_nebula.policy.worker.drafts import Drafts
 from sglang_nebula.policy.worker.holdings import Holdings
+from sglang_nebula.policy.worker.plans import Mode
 from sglang_nebula.policy.worker.ready import ReadyQueue
 from sglang_nebula.policy.worker.speculation import Speculation
 from sglang_nebula.policy.worker.target_request import CLOSED, READY, VERIFYING, WAITING, TargetRequest
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import AddBlocks, End, Lease, Reroute, Resume
-from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.rounds import Chain, Proposals
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.protocol.workers import Configure, Ready
+
+_PADDING_MARGIN = 1.1  # that a batch may cost more, if it is launched before its chains are known
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +37,8 @@ class Batch:
     positions: list[int]  # of that token
     load: Load
     size: int  # a prefill may also hold a chunk that stops short of its prompt's end
+    looks_ahead: bool = False
+    successor: "Batch | None" = None  # of the same requests, if that was launched before this one's verdicts were read
 
 
 class TargetPolicy:
@@ -46,7 +54,7 @@ class TargetPolicy:
         self.drafts = Drafts(policy, self._speculation, self._queue, usage.counters)
         self._batch_cap: float = math.inf
         self._waits_until = math.inf
-        self._num_in_flight = 0
+        self._in_flight: list[Batch] = []
 
     @property
     def wake_at(self) -> float:
@@ -89,7 +97,7 @@ class TargetPolicy:
     def restored(self, request: TargetRequest, now: float) -> None:
         ask = request.ask
         input_at = request.leased_at if ask is None else ask.expected_at if ask.reply else math.inf
-        self._usage.restored(input_at, now, is_busy=self._num_in_flight > 0)
+        self._usage.restored(input_at, now, is_busy=bool(self._in_flight))
 
     def join(self, request: TargetRequest, now: float) -> None:
         """The device has the KV of all its tokens but the last, so it needs no prefill."""
@@ -97,7 +105,7 @@ class TargetPolicy:
         self._speculation.review(self.holdings.by_lease.values(), now)
         if request.route and request.ask is None:
             self._choose_depth(request, len(request.tokens), now)
-        self.drafts.continue_after(request, 0, now)
+        self.drafts.continue_after([request], [0], now)
 
     def next_batch(self, now: float) -> list[TargetRequest]:
         """Those that have been ready longest. It changes nothing but which drafts are late."""
@@ -105,16 +113,18 @@ class TargetPolicy:
         self.drafts.expire(now)
         if not (self._queue.ready and self.may_compute):
             return []
+        if self._in_flight and self._in_flight[-1].looks_ahead:
+            return []  # they join that batch's next round. One of their own would double everyone's time.
         ready = list(self._queue.ready)
-        if not any(each.proposals for each in ready):
+        widths = [1 + len(each.proposals) for each in ready]
+        if max(widths) == 1:
             return ready[: int(min(self._policy.plain_batch_limit or len(ready), self._batch_cap))]
-        chosen: list[TargetRequest] = []
-        tokens_left = self._spec.token_limit
-        for request in ready[: int(min(self._spec.batch_limit, self._batch_cap))]:
-            if (tokens_left := tokens_left - 1 - len(request.proposals)) < 0 and chosen:
-                return chosen
-            chosen.append(request)
-        is_full = len(chosen) >= min(self._spec.batch_limit, self._batch_cap) or tokens_left <= self._policy.depth
+        limit = min(self._spec.batch_limit, self._batch_cap)
+        if self._speculation.plan.mode is Mode.TURNS:
+            limit = min(limit, -(-(len(ready) + self._num_elsewhere()) // 2))
+        totals = list(accumulate(widths[: int(limit)]))
+        chosen = ready[: max(bisect_right(totals, self._spec.token_limit), 1)]
+        is_full = len(chosen) >= limit or totals[-1] + self._policy.depth >= self._spec.token_limit
         if not is_full and (until := self._queue.wait_until(now, self._usage.free_at)):
             self._waits_until = until
             return []
@@ -123,8 +133,8 @@ class TargetPolicy:
     def launch(self, requests: list[TargetRequest], now: float) -> Batch:
         """Each request's `proposals` stay as they are until the batch is committed."""
         self._speculation.review(self.holdings.by_lease.values(), now)
-        ready, looks_ahead = self._queue.ready, self._speculation.overlap.is_on
-        positions, num_proposals = [], 0
+        ready, is_ahead = self._queue.ready, self._speculation.plan.mode is Mode.AHEAD
+        positions, num_proposals, looks_ahead = [], 0, False
         for request in requests:
             del ready[request]
             position = len(request.tokens) + request.num_unread_tokens
@@ -135,15 +145,53 @@ class TargetPolicy:
                 self._choose_depth(request, position, now)
             if request.depth or request.proposals or request.confidences:
                 request.state = VERIFYING
-                if looks_ahead and request.rounds_left and not request.num_unread_tokens:
+                if is_ahead and request.rounds_left and not request.num_unread_tokens:
                     self.drafts.look_ahead(request, now)
+                    looks_ahead = True
             elif request.rounds_left and position + 1 < request.max_length:
                 ready[request] = now  # a plain step adds one token, so the next need not wait for it
             else:
                 request.state = VERIFYING
             request.num_unread_tokens += 1
         load = Load(len(requests), sum(positions), 0, num_proposals)
-        return self._launched(Batch(requests, positions, load, len(requests)))
+        return self._launched(Batch(requests, positions, load, len(requests), looks_ahead))
+
+    @property
+    def awaits_tables(self) -> bool:
+        """Whether the one batch in flight can have a successor, once its lookaheads have been answered."""
+        if len(self._in_flight) != 1 or not (batch := self._in_flight[0]).looks_ahead:
+            return False
+        if self._queue.ready or self.drafts.awaited or not (self.may_compute and self._speculation.plan.steps_plainly):
+            return False
+        span, padded = 2 * self._policy.depth + 2, self._padded(batch)
+        return (
+            batch.size <= self._batch_cap
+            and padded.rounds + padded.proposals <= self._spec.token_limit
+            and self.costs.typical_s(padded) <= _PADDING_MARGIN * self.costs.typical_s(batch.load)
+            and all(
+                each.ask
+                and each.rounds_left
+                and each.sampling.prompt_length + each.sampling.min_new_tokens <= position < each.max_length - span
+                for each, position in zip(batch.requests, batch.positions, strict=True)
+            )
+        )
+
+    def tables_after(self) -> list[list[Chain]] | None:
+        """For each request of the batch in flight, the drafts that its next round can be picked from on the device."""
+        if not self.awaits_tables:
+            return None
+        tables = [each.ask.reply for each in self._in_flight[0].requests if each.ask and each.ask.reply is not None]
+        return tables if len(tables) == self._in_flight[0].size else None
+
+    def launch_successor(self, now: float) -> Batch:
+        """With those tables. Its positions and proposals are known once the batch before it has been committed."""
+        self._speculation.review(self.holdings.by_lease.values(), now)
+        batch = self._in_flight[0]
+        for request in batch.requests:
+            request.rounds_left -= 1
+            request.num_unread_tokens += 1
+        batch.successor = self._launched(Batch(batch.requests, [], self._padded(batch), batch.size))
+        return batch.successor
 
     def launch_prefill(
         self, requests: list[TargetRequest], unfinished: TargetRequest | None, num_tokens: int, now: float
@@ -165,32 +213,24 @@ class TargetPolicy:
         self, batch: Batch, runs: list[list[int]], finished: Container[TargetRequest], seconds: float, now: float
     ) -> list[TargetRequest]:
         """`runs` are each request's new tokens. The caller closes the finished, and the expired that this returns."""
-        self._num_in_flight -= 1
+        self._in_flight.remove(batch)
         self.costs.observe_compute(batch.load, seconds)
         self._usage.ran(batch.size, batch.load.rounds, seconds, now)
-        expired, rounds, drafted = [], 0, 0
+        judged, counts, rounds = [], [], 0
         for request, run in zip(batch.requests, runs, strict=True):
             if request.state is CLOSED:
                 continue
             rounds += 1
-            request.tokens.extend(run)
+            request.tokens.fromlist(run)
             request.num_kv_tokens = len(request.tokens) - 1
             request.num_unread_tokens -= 1
-            if not batch.load.rounds:
+            if request.state is not READY and (batch.successor or not request.num_unread_tokens):
+                judged.append(request)
+                counts.append(len(run) - 1 if run else 0)
+        for request in () if batch.load.rounds else batch.requests:
+            if request.state is not CLOSED:
                 self.holdings.write_soon(request)
-            if request.state is READY or request.num_unread_tokens:
-                continue
-            accepted = len(run) - 1
-            if request.proposals or request.confidences:
-                drafted += bool(request.proposals)
-                self._speculation.judged(request, max(accepted, 0))
-                request.proposals, request.confidences = [], []
-            if request in finished:
-                continue
-            if request.rounds_left:
-                self.drafts.continue_after(request, accepted, now)
-            else:
-                expired.append(request)
+        expired, drafted = self._judge(batch, judged, counts, finished, now) if judged else ([], 0)
         counters = self._usage.counters
         if self._spec.stage is not TARGET:
             counters.own_tokens += rounds
@@ -208,8 +248,57 @@ class TargetPolicy:
         self.drafts.forget(request)
         self.holdings.close(request, end, resume, keeps_slots=keeps_slots)
 
+    def _judge(
+        self,
+        batch: Batch,
+        requests: list[TargetRequest],
+        counts: list[int],
+        finished: Container[TargetRequest],
+        now: float,
+    ) -> tuple[list[TargetRequest], int]:
+        """Those whose next step depended on the batch go on. Returns the expired, and how many had proposals."""
+        self._speculation.judged(requests, counts)
+        going, going_counts, expired, drafted = [], [], [], 0
+        for request, accepted in zip(requests, counts, strict=True):
+            if request.proposals:
+                drafted += 1
+            request.proposals, request.confidences = [], []
+            if request in finished:
+                continue
+            if request.rounds_left or batch.successor:
+                going.append(request)
+                going_counts.append(accepted)
+            else:
+                expired.append(request)
+        if batch.successor:
+            self._follow_device(batch.successor, going, going_counts, now)
+        else:
+            self.drafts.continue_after(going, going_counts, now)
+        return expired, drafted
+
+    def _follow_device(self, batch: Batch, requests: list[TargetRequest], counts: list[int], now: float) -> None:
+        """Pick the chains that the device has picked for this batch, and ask for the drafts after it."""
+        batch.positions = [len(each.tokens) for each in batch.requests]
+        for request, accepted in zip(requests, counts, strict=True):
+            ask = request.ask
+            assert ask
+            assert ask.reply is not None
+            ask.accepted = accepted
+            self.drafts.pick(request, ask, ask.reply)
+            self._choose_depth(request, len(request.tokens), now)
+            if self._speculation.plan.mode is Mode.AHEAD and request.rounds_left:
+                self.drafts.look_ahead(request, now)
+                batch.looks_ahead = True
+
+    def _padded(self, batch: Batch) -> Load:
+        return Load(batch.size, sum(batch.positions), 0, batch.size * self._policy.depth)
+
+    def _num_elsewhere(self) -> int:
+        """The requests that are being drafted or verified."""
+        return len(self.drafts.awaited) + sum(each.load.rounds for each in self._in_flight)
+
     def _launched(self, batch: Batch) -> Batch:
-        self._num_in_flight += 1
+        self._in_flight.append(batch)
         self._usage.launched(batch.requests)
         if newcomers := [each for each in batch.requests if not each.has_started]:
             depths = [each.depth_at(len(each.tokens) + 1) for each in newcomers]

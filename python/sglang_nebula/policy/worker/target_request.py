@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from sglang_nebula.policy.evidence import Evidence
 from sglang_nebula.policy.worker.holdings import Holding
 from sglang_nebula.protocol.leases import DraftRoute, Lease
+from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.protocol.sampling import Sampling
 
 
@@ -22,16 +25,17 @@ class State(Enum):
 WAITING, READY, VERIFYING, DRAFTING, CLOSED = State
 
 
-@dataclass(slots=True)
-class SentAsk:
-    """A request's latest call for proposals."""
+class SentAsk(Struct, gc=False):
+    """A request's latest call for proposals. Requests that are asked together, and then wait, share one."""
 
     number: int
     asked_at: float
     expected_at: float  # when the reply came, if it is in
     late_at: float
-    num_assumed: int | None = None  # for a lookahead: the proposals that must pass
-    reply: tuple[list[int], list[float]] | None = None  # if it came before it could be used
+    num_assumed: int | None = None  # for a lookahead: the proposals that are being verified
+    accepted: int = 0  # of those, once the verdict is in
+    # The reply, if it came before it could be used. Only one to a lookahead has a choice of chains.
+    reply: list[Chain] | None = None
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The steady rate of both pools, in closed form. Depth, selection and overlap all choose by it."""
+"""The steady rate of both pools, in closed form. Plans and selection choose by it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from sglang_nebula.protocol.workers import Ready
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4
+_SLACK = 1.05  # on the time of a draft made ahead, for its messages
 
 
 class Peer(NamedTuple):
@@ -37,36 +38,82 @@ class Throughput:
         self._all_at_once = _at_once([*pools[DRAFT], *pools[TARGET]])
         self._draft_slots = sum(each.spec.num_slots for each in pools[DRAFT])
 
-    def rounds_per_s(
-        self, requests: int, context: float, drafted: int, verified: float, overlapped: bool = False
-    ) -> float:
+    def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float) -> float:
         """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
 
-        The rate is that of the tightest bound: a request's trip through both stages (at once if `overlapped`), the
-        devices of either stage, all devices together, which differs when the stages share them, or the drafters' links.
+        The rate is that of the tightest bound: a request's trip through both stages, the devices of either stage,
+        all devices together, which differs when the stages share them, or the drafters' links.
         """
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
         draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
         return 1 / max(
-            (max(target_s, draft_s) if overlapped else target_s + draft_s) / requests,
+            (target_s + draft_s) / requests,
             target_share_s / self._at_once[TARGET],
             draft_share_s / self._at_once[DRAFT],
             (target_share_s + draft_share_s) / self._all_at_once,
             self._overflow_s(requests * context) / requests if drafted else 0.0,
         )
 
+    def waiting_per_s(self, requests: int, context: float, depth: int) -> float:
+        """Rounds, if each target verifies all of its requests together and then waits for their drafts."""
+        rate = self.rounds_per_s(requests, context, depth, depth)
+        if self.stages_share or not rate or self._feeds(requests) == 1:
+            return rate
+        return min(rate, self._in_two_batches_per_s(requests, context, depth))
+
+    def turns_per_s(self, requests: int, context: float, depth: int) -> float:
+        """Rounds, if each target has two batches that take turns."""
+        if requests < 2 * len(self.pools[TARGET]) or not self.pools[DRAFT]:
+            return 0.0
+        target_s, target_share_s = self._stage_s(TARGET, -(-requests // 2), context, 1, depth)
+        return min(
+            requests / 2 / target_s,
+            self._at_once[TARGET] / target_share_s,
+            self._in_two_batches_per_s(requests, context, depth),
+        )
+
+    def ahead_per_s(self, requests: int, context: float, depth: int, fan_out: int) -> float:
+        """Steps of a request, if drafts for `fan_out` outcomes are made during each. 0 if a batch has no room."""
+        if not self.pools[DRAFT]:
+            return 0.0
+        drafter, num_batches = self.pools[DRAFT][0], min(self._feeds(requests), 2)
+        share = -(-requests // len(self.pools[DRAFT]))
+        if share * fan_out > drafter.spec.batch_limit or self._overflow_s(requests * context):
+            return 0.0
+        size = -(-share // num_batches)
+        load = Load(size * fan_out, round(size * fan_out * context), steps=depth + 1, first_tokens=size * (depth + 1))
+        draft_s = num_batches * drafter.costs.typical_s(load) + drafter.spec.profile.round_trip_s
+        target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, depth)
+        return min(requests / max(target_s, draft_s * _SLACK), self._at_once[TARGET] / target_share_s)
+
+    def round_s(self, context: float, depth: int) -> float:
+        """The time to draft for one request."""
+        return self._stage_s(DRAFT, 1, context, depth, 0)[0]
+
     def drafters_keep_up(self, requests: int, context: float, depth: int) -> bool:
         """Whether they have time to spare: a drafter for each request, or a draft that fits beside each verification.
 
         Targets drift apart, so each needs a draft batch of its own, and any may be verifying half of its share.
         """
-        feeds = -(-min(requests, len(self.pools[TARGET])) // len(self.pools[DRAFT]))
+        if not self.pools[DRAFT]:
+            return False
+        feeds = self._feeds(requests)
         draft_s, _ = self._stage_s(DRAFT, -(-requests // feeds), context, depth + (feeds > 1), 0)
         target_s, _ = self._stage_s(TARGET, -(-requests // 2), context, 1, depth)
         return requests <= len(self.pools[DRAFT]) or feeds * draft_s <= target_s
 
     def draft_s(self, load: Load) -> float:
         return self.pools[DRAFT][0].costs.typical_s(load)
+
+    def _feeds(self, requests: int) -> int:
+        """The targets that each drafter works for."""
+        return -(-min(requests, len(self.pools[TARGET])) // len(self.pools[DRAFT]))
+
+    def _in_two_batches_per_s(self, requests: int, context: float, depth: int) -> float:
+        """The drafters' most, when what arrives during one of their batches makes up the next."""
+        draft_s, share_s = self._stage_s(DRAFT, -(-requests // 2), context, depth, 0)
+        overflow_s = self._overflow_s(requests * context)
+        return 1 / max(2 * draft_s / requests, share_s / self._at_once[DRAFT], overflow_s / requests)
 
     def _overflow_s(self, tokens: float) -> float:
         """What does not fit on the drafters crosses their links once in each cycle of all requests."""

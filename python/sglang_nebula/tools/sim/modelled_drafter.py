@@ -1,10 +1,14 @@
 """A drafter around the real `DrafterPolicy`. Its model only takes time, and each proposal is right by chance."""
 
+from bisect import bisect
 from functools import partial
+from itertools import accumulate
 from random import Random
 
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.drafter import DraftBatch, DrafterPolicy
+from sglang_nebula.policy.worker.draft_request import Ask
+from sglang_nebula.policy.worker.drafter import Draft, DraftBatch, DrafterPolicy, Job
+from sglang_nebula.policy.worker.outcomes import RANK_SHARES
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import Reroute
 from sglang_nebula.protocol.rounds import Proposals
@@ -13,6 +17,8 @@ from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.device import Hardware
 from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Workload, draw_chance
+
+_UP_TO_RANK = list(accumulate(RANK_SHARES))
 
 
 class ModelledDrafter:
@@ -52,13 +58,25 @@ class ModelledDrafter:
         return self._workload.acceptance
 
     def _commit(self, batch: DraftBatch, seconds: float, now: float) -> None:
-        drafts = [
-            self._draft(job.ask.depth, self.acceptance(job.request.request, now)) if job.ask else ([], [])
-            for job in batch.jobs
-        ]
+        drafts: list[Draft] = []
+        for job in batch.jobs:
+            acceptance = self.acceptance(job.request.request, now)
+            if job.ask and job.branches:
+                drafts += self._look_ahead(job, job.ask, acceptance)
+            else:
+                drafts.append(self._draft(job.ask.depth, acceptance) if job.ask else ([], []))
         self.policy.commit(batch, drafts, seconds, now)
 
-    def _draft(self, depth: int, acceptance: float) -> tuple[list[int], list[float]]:
+    def _look_ahead(self, job: Job, ask: Ask, acceptance: float) -> list[Draft]:
+        """Where the draft is wrong, the target's token has each rank as often as was measured on real models."""
+        accepted = ask.assumed.index(WRONG) if WRONG in ask.assumed else len(ask.assumed)
+        is_right = accepted == len(ask.assumed) and self._rng.random() < acceptance
+        rank = 0 if is_right else 1 + bisect(_UP_TO_RANK, self._rng.random())
+        tokens, chances = self._draft(ask.depth, acceptance)
+        hit, miss = ([RIGHT, *tokens], chances and [1.0, *chances]), ([WRONG, *tokens], chances and [0.0, *chances])
+        return [hit if each[:2] == (accepted, rank) else miss for each in job.branches]
+
+    def _draft(self, depth: int, acceptance: float) -> Draft:
         """The proposals, and for selective speculation the chance of each."""
         random = self._rng.random
         if not self._is_selective:
