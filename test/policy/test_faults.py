@@ -42,6 +42,7 @@ EVENTS = {
     "own_tokens",
     "late_drafts",
     "breaker_trips",
+    "workers that turn drafter under leases",
 }
 
 

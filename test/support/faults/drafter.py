@@ -14,7 +14,8 @@ from support.faults.texts import kv_after, kv_of
 class DrafterLoop:
     def __init__(self, worker):
         self.worker, self.world, self.scenario = worker, worker.world, worker.world.scenario
-        self.policy = DrafterPolicy(worker.name, self.scenario.policy, worker.spec, worker.usage)
+        self._spec = worker.spec.drafter or worker.spec
+        self.policy = DrafterPolicy(worker.name, self.scenario.policy, self._spec, worker.usage)
         self._slots = {}
         self._touched = set()  # the slots that a batch or a restore may be writing
 
@@ -53,7 +54,7 @@ class DrafterLoop:
             slots = [slot for request, start, end in spans for slot in request.copy.row.slots[start:end]]
             self._touch(slots)
             self.world.seen["drafters' restores"] += 1
-            self.worker.restore(pages, partial(self._restored, spans, slots))
+            self.worker.restore(DRAFT, pages, partial(self._restored, spans, slots))
 
     def _restored(self, spans, slots, kv):
         self._slots.update(zip(slots, kv, strict=True))
@@ -87,7 +88,7 @@ class DrafterLoop:
             spans.append((text, job.start, end))
         assert len(set(touched)) == len(touched), "reuse: two jobs share a slot"
         self._touch(touched)
-        self.worker.compute(batch.load, spans, self._commit, batch, drafts, touched)
+        self.worker.compute(self._spec, batch.load, spans, self._commit, batch, drafts, touched)
 
     def _commit(self, batch, drafts, touched, seconds):
         self._touched.difference_update(touched)
@@ -101,4 +102,4 @@ class DrafterLoop:
             pages += request.pages_to_write(start, end)
             kv += values
         if pages:
-            self.worker.write_back(pages, kv, self.policy.holdings)
+            self.worker.write_back(DRAFT, pages, kv, self.policy.holdings)

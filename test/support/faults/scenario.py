@@ -1,6 +1,7 @@
 """All that a seed decides before the start."""
 
 import math
+from dataclasses import replace
 
 from sglang_nebula.policy.router.admission import QueueLimits
 from sglang_nebula.policy.router.records import Request
@@ -63,6 +64,10 @@ class Scenario:
         self._prompts = prompts + [each[: rng.randint(1, len(each))] for each in prompts[:2]]
         self._has_ranks, self._has_poison = rng.random() < 0.5, rng.random() < 0.25
         self._draft_slots = choice([self.policy.draft_context, self.policy.draft_context + 40, 4096])
+        if rng.random() < 0.3:
+            placement = choice(["target", "auto", "auto"])
+            self.policy = replace(self.policy, draft_placement=placement, draft_priority=None)
+            self.num_workers = {TARGET: rng.randint(1, 5)}
         self.is_calm = rng.random() < 0.15  # nothing goes wrong, and nothing is slow or full
         if self.is_calm:
             self.num_faults, self.fatal_size, self._has_poison = 0, math.inf, False
@@ -71,10 +76,13 @@ class Scenario:
 
     def spec(self, name, generation):
         stage, number = name.split("-")
-        devices = (str(int(number) % self._num_devices),) if self._num_devices else ()
-        endpoint = Endpoint(f"{name}/{generation}") if stage == DRAFT else None
-        slots = self._draft_slots if stage == DRAFT else self.target_slots
-        return ready(Stage(stage), num_slots=slots, devices=devices, endpoint=endpoint, **self._spec)
+        holds_drafter = self.policy.draft_placement != "pool"
+        devices = (str(int(number) % self._num_devices),) if self._num_devices else (name,) * holds_drafter
+        endpoint, shared = Endpoint(f"{name}/{generation}"), self._spec | {"devices": devices}
+        drafter = ready(DRAFT, num_slots=self._draft_slots, endpoint=endpoint, **shared)
+        if stage == DRAFT:
+            return drafter
+        return ready(TARGET, num_slots=self.target_slots, drafter=drafter if holds_drafter else None, **shared)
 
     def client(self, number):
         rng = self._rng

@@ -131,7 +131,8 @@ class TargetLoop:
             row.kv = wanted[: max((len(list(takewhile(bool, map(eq, kv, wanted)))) for kv in cached), default=0)]
             if len(row.kv) < (end := min(request.num_restorable_tokens, len(wanted))):
                 row.is_restoring = True
-                self.worker.restore(request.pages_to_read(len(row.kv), end), partial(self._restored, request))
+                pages = request.pages_to_read(len(row.kv), end)
+                self.worker.restore(self.worker.spec.stage, pages, partial(self._restored, request))
             else:
                 self._begin(request, now)
 
@@ -174,7 +175,7 @@ class TargetLoop:
                 break
         batch = self.policy.launch_prefill(requests, unfinished, self.scenario.policy.prefill_chunk - budget, now)
         runs = [[self.rows[each].text.tokens[at]] for each, at in zip(requests, batch.positions, strict=True)]
-        self.worker.compute(batch.load, spans, self._commit, batch, runs, (unfinished, spans[-1][2]))
+        self.worker.compute(self.worker.spec, batch.load, spans, self._commit, batch, runs, (unfinished, spans[-1][2]))
         return True
 
     def _decode(self, now):
@@ -190,7 +191,7 @@ class TargetLoop:
             row = self.rows[request]
             runs.append(self._verify(request, row, position))
             spans.append((row.text, position - 1, row.length - 1))
-        self.worker.compute(batch.load, spans, self._commit, batch, runs, (None, 0))
+        self.worker.compute(self.worker.spec, batch.load, spans, self._commit, batch, runs, (None, 0))
         return True
 
     def _verify(self, request, row, position):
@@ -249,7 +250,7 @@ class TargetLoop:
             pages += request.pages_to_write(start, end)
             kv += row.kv[start:end]
         if spans:
-            self.worker.write_back(pages, kv, self.policy.holdings)
+            self.worker.write_back(self.worker.spec.stage, pages, kv, self.policy.holdings)
         for request in released:
             row = self.rows.pop(request)
             self.num_free_slots += row.num_slots

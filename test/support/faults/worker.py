@@ -28,11 +28,10 @@ class Worker(Process):
         self.last_heard_from = math.inf
         self.poisoned_by = None
         self.drafters = {}  # addresses, by name
-        self._arena = world.arenas[spec.stage]
         self._free_at = {"device": 0.0, "restore": 0.0, "write-back": 0.0}
         policy = world.scenario.policy
         self.target = TargetLoop(self) if spec.stage in policy.answering_stages else None
-        self.drafter = DrafterLoop(self) if spec.stage is DRAFT else None
+        self.drafter = DrafterLoop(self) if (spec.drafter or spec).stage is DRAFT else None
         self.loops = [each for each in (self.drafter, self.target) if each]
 
     def __repr__(self):
@@ -59,7 +58,8 @@ class Worker(Process):
     def die(self):
         if not self.is_dead:
             self.is_dead, self.last_heard_from = True, self.clock.now - self.rng.choice([0, 0.02])
-            self._arena.drop_copies(self)
+            for arena in self.world.arenas.values():
+                arena.drop_copies(self)
             self.world.router.post_at(self.clock.now + 0.1 * self.rng.random(), self.world.router.reap, self)
 
     def send(self, address, message):
@@ -75,7 +75,8 @@ class Worker(Process):
 
     def receive(self, sender, message):
         if isinstance(message, Configure):
-            self.drafters = {name: spec.endpoint.address for name, spec in message.workers.items() if spec.endpoint}
+            endpoints = {name: (spec.drafter or spec).endpoint for name, spec in message.workers.items()}
+            self.drafters = {name: endpoint.address for name, endpoint in endpoints.items() if endpoint}
         if isinstance(message, Proposals) and sender.address not in (ROUTER, *self.drafters.values()):
             return  # that connection has been closed
         for loop in self.loops:
@@ -84,33 +85,37 @@ class Worker(Process):
     def step(self, now):
         return math.inf if self.hung_at < math.inf else min([loop.step(now) for loop in self.loops])
 
-    def compute(self, load, spans, on_end, *arguments):
+    def compute(self, spec, load, spans, on_end, *arguments):
         """`spans` has the text and the positions of each member. The batch's KV is in place at once."""
         scenario = self.world.scenario
         for text, start, end in spans:
             stage, position = text.client.poison or (None, 0)
-            if stage is self.spec.stage and start <= position < end:
+            if stage is spec.stage and start <= position < end:
                 self.poisoned_by = text.client
         if self.poisoned_by or len(spans) > scenario.fatal_size:
             self.die()
-        seconds = self.spec.profile.compute_s(load) * self.rng.uniform(0.8, scenario.slowdown)
+        seconds = spec.profile.compute_s(load) * self.rng.uniform(0.8, scenario.slowdown)
         self.post_at(ends_at := self._queue("device", seconds), on_end, *arguments, seconds)
         self.world.keep_busy(ends_at)
 
-    def restore(self, pages, on_end):
+    def restore(self, stage, pages, on_end):
+        arena = self.world.arenas[stage]
+
         def end():
             if not self.is_dead:
-                on_end(self._arena.end_read(self, pages))
+                on_end(arena.end_read(self, pages))
 
         if not self.is_dead:
             self.world.seen["restores"] += 1
-            self._arena.begin_read(self, pages)
+            arena.begin_read(self, pages)
             self.post_at(self._queue("restore", self.world.scenario.copy_s * self.rng.random()), end)
 
-    def write_back(self, pages, kv, holdings):
+    def write_back(self, stage, pages, kv, holdings):
+        arena = self.world.arenas[stage]
+
         def end():
             if not self.is_dead:
-                self._arena.end_write(pages, kv)
+                arena.end_write(pages, kv)
                 self.room += len(pages)
                 holdings.write_back_ended(self.clock.now)
 
@@ -118,7 +123,7 @@ class Worker(Process):
             assert len(pages) <= self.room, "memory: a write-back overflows the staging buffers"
             self.world.seen["writes by fenced workers"] += not self.world.router.serves(self)
             self.room -= len(pages)
-            self._arena.begin_write(self, pages)
+            arena.begin_write(self, pages)
             self.post_at(self._queue("write-back", self.world.scenario.copy_s * self.rng.random()), end)
 
     def _queue(self, stream, seconds):

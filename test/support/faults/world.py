@@ -49,6 +49,8 @@ class World:
         for _ in range(self.scenario.num_faults):
             time, fault = _LOADED_S + rng.random() * span_s, rng.choice(faults + orders)
             (router.post_at if fault in orders else self.clock.at)(time, fault)
+        for _ in range(rng.choice([0, 2, 6]) if self.scenario.policy.draft_placement == "auto" else 0):
+            router.post_at(rng.random() * _FAULTY_S, self._change_roles)
         self._tick()
         self.clock.run_until(lambda: self._is_done)
         self._check_the_end()
@@ -161,7 +163,7 @@ class World:
     # What an operator or a client asks of the router.
 
     def _add(self):
-        self.router.supervisor.add(self.rng.choice(list(Stage)))
+        self.router.supervisor.add(self.rng.choice(list(self.scenario.num_workers)))
         self.router.supervise()
 
     def _drain(self):
@@ -169,6 +171,14 @@ class World:
             self.router.supervisor.drain(self.rng.choice(list(self.router.supervisor.workers)), self.clock.now)
         except ResizeError:
             self.seen["refused drains"] += 1
+
+    def _change_roles(self):
+        """As the load would, at worse moments."""
+        if roles := self.router.policy.roles:
+            roles.wanted = self.rng.randint(0, 2)
+            self.seen["workers that turn drafter under leases"] += sum(
+                bool(each.leases) for each in roles.next_aside(min(roles.wanted, len(roles.workers) // 2))
+            )
 
     def _abort(self):
         if self._submitted:

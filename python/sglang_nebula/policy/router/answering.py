@@ -118,9 +118,7 @@ class Answering:
             message = f"This request crashes {request.stage} workers."
             request.abort = request.abort or Abort(message, HTTPStatus.INTERNAL_SERVER_ERROR)
         if request.state is State.LEASED:
-            # Its drafter may have been told tokens that are now lost.
-            self._drafting.end(request)
-            self._drafting.begin(request, now)
+            self._drafting.restart(request, now)
             self._look_up(request)
         self._returned(request, now)
 

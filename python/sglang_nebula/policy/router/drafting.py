@@ -1,12 +1,14 @@
 """The router's side of drafting: it leases requests to drafters, and tells their targets where to ask."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from sglang_nebula.policy.router.host_cache import PrefixHashes
 from sglang_nebula.policy.router.leases import LeaseTable
 from sglang_nebula.policy.router.outbox import RouterOutbox
 from sglang_nebula.policy.router.pool import Pool
-from sglang_nebula.policy.router.records import Lane, LeaseRecord, Request, State
+from sglang_nebula.policy.router.records import Lane, LeaseRecord, Member, Request, State
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.leases import DraftLease, DraftRoute, Lease
 from sglang_nebula.protocol.rounds import Proposals
@@ -38,18 +40,22 @@ class Drafting:
         if lane and lane.lease:
             self._leases.revoke(lane.lease)
 
+    def restart(self, request: Request, now: float) -> None:
+        """Its target has died, and its drafter may have been told tokens that are now lost."""
+        strikes = request.draft_lane.strikes if request.draft_lane else 0
+        self.end(request)
+        self.begin(request, now)
+        if request.draft_lane:
+            request.draft_lane.strikes = strikes
+
+    def follow_roles(self, requests: Iterable[Request]) -> None:
+        """Workers have changed their roles."""
+
     def plan(self, now: float, num_requests: int) -> None:
         for member, group in self.pool.plan(now, num_requests):
             self._leases.count_group(group)
             for request, (lane, ready_at) in group:
-                skipped = self._num_skipped(request)
-                lane.tokens += request.tokens[len(lane.tokens) + skipped :]
-                lease = self._leases.open(self.pool, member, request, lane)
-                sampling = replace(request.sampling, skipped=skipped, logprobs=None)
-                kv, rounds = lease.reservation.describe(), self.pool.lease_rounds
-                message = DraftLease(lease.id, request.id, lane.tokens[:], sampling, kv, rounds)
-                self._outbox.grants[member.name].draft_leases.append(message)
-                self._granted(lease, message, ready_at - now)
+                self._granted(*self._lease(member, request, lane), ready_at - now)
 
     def describe(self, request: Request, lease: Lease, ready_in_s: float) -> None:
         """Fill in what a target's new lease says about drafting."""
@@ -82,6 +88,16 @@ class Drafting:
         for request in self.pool:
             self._reroute(request)
 
+    def _lease(self, member: Member, request: Request, lane: Lane) -> tuple[LeaseRecord, DraftLease]:
+        skipped = self._num_skipped(request)
+        lane.tokens += request.tokens[len(lane.tokens) + skipped :]
+        lease = self._leases.open(self.pool, member, request, lane)
+        sampling = replace(request.sampling, skipped=skipped, logprobs=None)
+        kv, rounds = lease.reservation.describe(), self.pool.lease_rounds
+        message = DraftLease(lease.id, request.id, lane.tokens[:], sampling, kv, rounds)
+        self._outbox.grants[member.name].draft_leases.append(message)
+        return lease, message
+
     def _wait_for_drafter(self, request: Request, lane: Lane, now: float) -> None:
         self.pool.add(request, lane, now, now)
 
@@ -93,7 +109,7 @@ class Drafting:
             self._outbox.routes[lease.member.name][lease.id] = self._route(request)
 
     def _route(self, request: Request) -> DraftRoute | None:
-        if not (request.draft_lane and (lease := request.draft_lane.lease)):
+        if not (request.draft_lane and (lease := request.draft_lane.lease)) or lease.is_revoked:
             return None
         skipped, kv = self._num_skipped(request), lease.reservation
         num_kv_tokens = kv.num_host_tokens + kv.num_borrowed_tokens

@@ -13,9 +13,11 @@ from sglang_nebula.policy.router.drafting import Drafting
 from sglang_nebula.policy.router.host_cache import HostCache
 from sglang_nebula.policy.router.leases import LeaseTable
 from sglang_nebula.policy.router.outbox import RouterOutbox
+from sglang_nebula.policy.router.pairing import Pairing
 from sglang_nebula.policy.router.pool import Pool
 from sglang_nebula.policy.router.records import LeaseRecord, Member, Request, State
 from sglang_nebula.policy.router.regrouping import Regrouping
+from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.router.throttle import Throttle
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.counters import Counters
@@ -45,17 +47,20 @@ class Router:
             stage: Pool(stage, self.caches[stage], policy, policy.lease_rounds if stage is TARGET else None)
             for stage in limits
         }
-        self._drafting = (
-            Regrouping(drafts, leases, policy, outbox, pools[TARGET])
-            if policy.regroups_every_round
-            else Drafting(drafts, leases, policy, outbox)
-        )
+        self.roles: Roles | None = None
+        if policy.regroups_every_round:
+            self._drafting: Drafting = Regrouping(drafts, leases, policy, outbox, pools[TARGET])
+        elif policy.draft_placement == "pool":
+            self._drafting = Drafting(drafts, leases, policy, outbox)
+        else:
+            self.roles = Roles(pools[TARGET], drafts, leases)
+            self._drafting = Pairing(drafts, leases, policy, outbox, self.roles)
         self.models = {
             stage: Answering(pool, limits[stage], leases, self._drafting, policy, outbox)
             for stage, pool in pools.items()
         }
         self.pools = [drafts, *pools.values()]
-        self._balancers = [Balancer(pool, policy) for pool in self.pools]
+        self._balancers = [Balancer(pool, policy) for pool in (pools.values() if self.roles else self.pools)]
         self._throttles = {stage: Throttle() for stage in Stage}
         self._workers: dict[str, list[tuple[Pool, Member]]] = {}
         self._fenced: dict[str, list[LeaseRecord]] = {}  # whose blocks their workers may still write
@@ -134,28 +139,32 @@ class Router:
             model.plan(now)
         if DRAFT in self.models:
             self._stop_drafting_for_trial(self.models[DRAFT].pool, now)
+        if self.roles and self.roles.are_stale:
+            self._configure()
+            self.models[TARGET].plan(now)
         return self._outbox.take()
 
     # What the supervisor calls.
 
     def add_worker(self, name: str, generation: int, spec: Ready) -> None:
-        self._workers[name] = [
-            (pool, pool.join(name, generation, spec)) for pool in self.pools if pool.stage is spec.stage
-        ]
+        places = [(pool, spec) for pool in self.pools if pool.stage is spec.stage]
+        places += [(self._drafting.pool, spec.drafter)] if spec.drafter else []
+        self._workers[name] = [(pool, pool.join(name, generation, each)) for pool, each in places]
         self._is_reconfigured = True
 
     def has_work(self, name: str) -> bool:
         return any(member.leases for _, member in self._workers[name])
 
     def survived(self, name: str, num_batches: int) -> None:
-        if name in self._workers:
-            spec = self._workers[name][0][1].spec
-            self._is_reconfigured |= self._throttles[spec.stage].survived(num_batches, spec.batch_limit)
+        for stage, spec in {pool.stage: member.spec for pool, member in self._workers.get(name, ())}.items():
+            self._is_reconfigured |= self._throttles[stage].survived(num_batches, spec.batch_limit)
 
     def retire(self, name: str, now: float) -> None:
         """Take back a worker's leases, and give it no more."""
         for pool, member in self._workers[name]:
             self._withdraw(pool, member, now)
+        if self.roles:
+            self.roles.aside.pop(name, None)
         self._is_reconfigured = True
 
     def fence(self, name: str, now: float) -> None:
@@ -201,12 +210,18 @@ class Router:
 
     def _configure(self) -> None:
         self._is_reconfigured = False
+        if self.roles:
+            self.roles.assign()
+            self._drafting.follow_roles(self.models[TARGET].admission.running)
         ready = {name: member.spec for pool in self.pools for name, member in pool.members.items()}
         for pool in self.pools:
             pool.batch_cap = self._throttles[pool.stage].limit
-        for name, ((pool, _), *_) in self._workers.items():
-            message = Configure(ready, self._relay, self.is_paused, pool.batch_cap, self._weight_version)
-            self._outbox.first.append((name, message))
+        for name, places in self._workers.items():
+            workers = self.roles.team(places[0][1]) if self.roles else ready
+            cap = min(filter(None, (pool.batch_cap for pool, _ in places)), default=None)
+            self._outbox.first.append(
+                (name, Configure(workers, self._relay, self.is_paused, cap, self._weight_version))
+            )
 
     def _progressed(self, progress: Progress, now: float) -> None:
         leases = self._leases
