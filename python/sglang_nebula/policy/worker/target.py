@@ -65,6 +65,11 @@ class TargetPolicy:
         """Of the request that has been ready longest, or infinity."""
         return next(iter(self._queue.ready.values()), math.inf)
 
+    @property
+    def ready_times(self) -> list[float]:
+        """Since when each request has been ready, in the order in which batches take them."""
+        return list(self._queue.ready.values())
+
     def receive(self, message: Configure | Reroute | AddBlocks | Proposals, now: float) -> None:
         match message:
             case Proposals():
