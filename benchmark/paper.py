@@ -98,7 +98,7 @@ def print_plan():
     for policy, options in search.run().items():
         scenario, summary = search.best(options)
         layout = scenario.layout
-        workers, batches = str(layout.target_workers), str(layout.target_batch)
+        workers, batches = str(layout.target_workers), str(layout.target_batch or "-")
         if policy == "pooled":
             workers, batches = f"{layout.draft_workers}D+{workers}T", f"{layout.draft_batch}/{batches}"
         figures = (f"{each:,.0f}" for each in (summary.rounds_per_s, summary.tokens_per_s, summary.time_per_token_ms))

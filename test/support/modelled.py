@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.tools.sim.host_time import HostCosts
 from sglang_nebula.tools.sim.pooled import PooledServer
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 from support.specs import ready as round_costs
@@ -35,6 +36,8 @@ class _Given(Scenario):
     specs: dict = field(default_factory=dict)
     settings: Policy = field(default_factory=Policy)
 
+    host_costs = HostCosts()
+
     def pooled_workers(self):
         return self.specs
 
@@ -57,6 +60,7 @@ class Server(PooledServer):
         worker = self.workers[name]
         if worker.drafter:
             worker.drafter.acceptance = self._acceptance
+        if spec.stage is Stage.DRAFT:
             return
         launch = worker.target.policy.launch
 

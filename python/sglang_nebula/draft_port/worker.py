@@ -31,7 +31,7 @@ class SharedDrafter(Target):
         own = replace(policy, adaptive=False, selective=False, overlap="off", lease_rounds=None, length_aware=False)
         super().__init__(scheduler, verifier, services, replace(own, plain_batch_limit=services.spec.batch_limit))
         self._drafter = drafter
-        self._priority = Priority(policy.draft_priority or 0)
+        self._priority = Priority(policy.draft_priority or 0, policy.draft_share)
         self._own_since: float | None = None  # since when its own requests have had work ready
         self._held_until = math.inf  # for a draft that may not come
 
@@ -50,7 +50,7 @@ class SharedDrafter(Target):
         serves_own = self._serves_own(now)
         if super().plan(now, may_compute=serves_own):
             self._own_since = None
-            self._priority.ran(own=True)
+            self._priority.ran_own(self.policy.costs.compute_s(self._launches[-1].batch.load))
             return True
         if self._drafter.policy.queue.ready:
             self._scheduler.commit_now()
@@ -58,7 +58,7 @@ class SharedDrafter(Target):
                 has_batch = self._drafter.launch(now)
             if has_batch:
                 self._drafter.commit()
-                self._priority.ran(own=False)
+                self._priority.ran_drafts()
                 self._has_progressed = True
         return False
 

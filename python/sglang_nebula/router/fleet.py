@@ -47,7 +47,7 @@ class Fleet(Generic[M]):
         self.deployment = deployment
         self.supervisor = Supervisor(scheduler, deployment.limits, deployment.policy.answering_stages)
         self.reports = Reports()
-        self.on_batches: Callable[[str, int], None] = lambda worker_id, count: None
+        self.on_heartbeat: Callable[[str, Heartbeat], None] = lambda worker_id, heartbeat: None
         self._here = site
         self._ray = None
         if deployment.ray:
@@ -138,7 +138,7 @@ class Fleet(Generic[M]):
         worker_id = address.worker_id
         if isinstance(report, Heartbeat) and rank == 0 and worker_id in self.handles:
             self.reports.add(worker_id, report, time.monotonic())
-            self.on_batches(worker_id, len(report.passes))
+            self.on_heartbeat(worker_id, report)
         whole = self._quorums[worker_id].add(rank, report)
         if whole and self.supervisor.receive(worker_id, address.generation, whole) and isinstance(whole, Ready):
             logger.info("Worker %s is ready", worker_id)

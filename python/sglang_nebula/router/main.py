@@ -84,7 +84,7 @@ class Server:
         self.router, self.supervisor = router, fleet.supervisor
         self.numbers: Iterator[int] = count(1)
         self._fleet, self._relay = fleet, relay
-        fleet.on_batches = router.survived
+        fleet.on_heartbeat = router.heard
         self.call = Admin(fleet, self._fresh_status).answer
         self._clients: dict[Stage, Clients] = {}
         self._workers = zmq.Poller()

@@ -37,7 +37,8 @@ class RouterProcess(Process):
         if isinstance(message, Ready | Heartbeat):
             if self.workers.get(sender.name) is sender:
                 self.supervisor.receive(sender.name, sender.generation, message)
-                self.policy.survived(sender.name, len(message.passes) if isinstance(message, Heartbeat) else 0)
+                if isinstance(message, Heartbeat):
+                    self.policy.heard(sender.name, message)
         elif sender.address == RELAY or self.serves(sender):
             if isinstance(message, Fenced):
                 self._lose(message)

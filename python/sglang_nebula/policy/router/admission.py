@@ -26,13 +26,13 @@ class Admission:
         self.queued: dict[Request, int] = {}  # with its tokens
         self.num_queued_tokens = 0
         self.running: dict[Request, None] = {}  # the oldest first
-        self._limits = limits
+        self.limits = limits
         self._heap: list[tuple[int, float, int, Request]] = []  # it keeps removed requests until they surface
         self._ranks: Counter[int] = Counter()  # of those that run
 
     @property
     def is_full(self) -> bool:
-        return len(self.running) >= self._limits.running
+        return len(self.running) >= self.limits.running
 
     def push(self, request: Request) -> None:
         self.queued[request] = len(request.tokens)
@@ -64,13 +64,13 @@ class Admission:
     def preempted_by(self, request: Request) -> Request | None:
         """The latest of the lowest rank, if that is low enough."""
         lowest = max(self._ranks)
-        if lowest - request.rank <= self._limits.preemption_threshold:
+        if lowest - request.rank <= self.limits.preemption_threshold:
             return None
         return next(each for each in reversed(self.running) if each.rank == lowest)
 
     def overflow(self, newcomer: Request) -> tuple[Request, Abort] | None:
         """Who is refused, if the newcomer has made the queue too long."""
-        if len(self.queued) <= self._limits.queued or newcomer not in self.queued:
+        if len(self.queued) <= self.limits.queued or newcomer not in self.queued:
             return None
         if newcomer.rank:  # without priorities all ranks are 0, and a full queue is not searched
             last = max(self.queued, key=lambda each: (each.rank, each.id))

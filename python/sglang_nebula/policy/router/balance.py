@@ -35,15 +35,15 @@ class Balancer:
     def _worth_moving(self, donor: Member, receiver: Member, most: int) -> list[LeaseRecord]:
         saved_s = self._cycle_s(donor, len(donor.leases)) - self._cycle_s(receiver, len(receiver.leases) + 1)
         estimates = [
-            (saved_s * self._rounds_left(lease.request) - receiver.bound.round_s, _move_s(lease, receiver), lease)
+            (saved_s * self._rounds_left(lease.request) - receiver.bound.round_s, move_s(lease, receiver), lease)
             for lease in donor.leases.values()
             if not lease.is_revoked
         ]
         estimates.sort(key=lambda each: each[1] - each[0])
         moves, delay_s = [], 0.0
-        for gain_s, move_s, lease in estimates[:most]:
+        for gain_s, own_s, lease in estimates[:most]:
             # The moves share the links, so each waits for those before it.
-            if gain_s <= (delay_s := delay_s + move_s):
+            if gain_s <= (delay_s := delay_s + own_s):
                 break
             moves.append(lease)
         return moves
@@ -61,7 +61,7 @@ class Balancer:
         return member.spec.profile.compute_s(load) * num_requests / size
 
 
-def _move_s(lease: LeaseRecord, receiver: Member) -> float:
+def move_s(lease: LeaseRecord, receiver: Member) -> float:
     """To write back what the host lacks, restore all that it has room for, and compute the rest again."""
     if not lease.has_started:
         return 0.0

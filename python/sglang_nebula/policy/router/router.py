@@ -17,6 +17,7 @@ from sglang_nebula.policy.router.pairing import Pairing
 from sglang_nebula.policy.router.pool import Pool
 from sglang_nebula.policy.router.records import LeaseRecord, Member, Request, State
 from sglang_nebula.policy.router.regrouping import Regrouping
+from sglang_nebula.policy.router.role_choice import RoleChoice
 from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.router.throttle import Throttle
 from sglang_nebula.policy.settings import Policy
@@ -26,7 +27,7 @@ from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import RELAY, Outbox
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget
-from sglang_nebula.protocol.workers import Configure, Endpoint, Flush, Ready
+from sglang_nebula.protocol.workers import Configure, Endpoint, Flush, Heartbeat, Ready
 
 
 class Router:
@@ -59,6 +60,9 @@ class Router:
             stage: Answering(pool, limits[stage], leases, self._drafting, policy, outbox)
             for stage, pool in pools.items()
         }
+        self._choice: RoleChoice | None = None
+        if self.roles and policy.draft_placement == "auto":
+            self._choice = RoleChoice(policy, self.roles, self.models[TARGET].admission)
         self.pools = [drafts, *pools.values()]
         self._balancers = [Balancer(pool, policy) for pool in (pools.values() if self.roles else self.pools)]
         self._throttles = {stage: Throttle() for stage in Stage}
@@ -117,6 +121,8 @@ class Router:
             case Proposals():
                 self._drafting.proposed(message, now)
             case Finished():
+                if self._choice:
+                    self._choice.traffic.finished(len(message.requests))
                 for model in self.models.values():
                     for request in filter(None, map(model.requests.get, message.requests)):
                         model.finish(request, now)
@@ -133,14 +139,16 @@ class Router:
                     self._leases.revoke(lease)
         for model in () if self.is_paused else self.models.values():
             model.admit(now)
+        if self._choice and not self.is_paused:
+            self._choice.review(now)
+        self._follow_roles()
         # Drafters first, so that a target's lease can name one.
         self._drafting.plan(now, len(self.models[TARGET].admission.running))
         for model in self.models.values():
             model.plan(now)
         if DRAFT in self.models:
             self._stop_drafting_for_trial(self.models[DRAFT].pool, now)
-        if self.roles and self.roles.are_stale:
-            self._configure()
+        if self._follow_roles():  # a target has been emptied for a trial, or is free again
             self.models[TARGET].plan(now)
         return self._outbox.take()
 
@@ -150,14 +158,20 @@ class Router:
         places = [(pool, spec) for pool in self.pools if pool.stage is spec.stage]
         places += [(self._drafting.pool, spec.drafter)] if spec.drafter else []
         self._workers[name] = [(pool, pool.join(name, generation, each)) for pool, each in places]
+        if self._choice:
+            self._choice.traffic.joined(name)
         self._is_reconfigured = True
 
     def has_work(self, name: str) -> bool:
         return any(member.leases for _, member in self._workers[name])
 
-    def survived(self, name: str, num_batches: int) -> None:
-        for stage, spec in {pool.stage: member.spec for pool, member in self._workers.get(name, ())}.items():
-            self._is_reconfigured |= self._throttles[stage].survived(num_batches, spec.batch_limit)
+    def heard(self, name: str, heartbeat: Heartbeat) -> None:
+        if name not in self._workers:
+            return
+        for stage, spec in {pool.stage: member.spec for pool, member in self._workers[name]}.items():
+            self._is_reconfigured |= self._throttles[stage].survived(len(heartbeat.passes), spec.batch_limit)
+        if self._choice:
+            self._choice.traffic.observe(name, heartbeat.counters)
 
     def retire(self, name: str, now: float) -> None:
         """Take back a worker's leases, and give it no more."""
@@ -207,6 +221,11 @@ class Router:
             drafts.members[member.name], drafts.has_changed = member, True
         if self._trying and own.members.get(self._trying.name) is self._trying:
             self._withdraw(*self._workers[self._trying.name][0], now)
+
+    def _follow_roles(self) -> bool:
+        if are_stale := bool(self.roles and self.roles.are_stale):
+            self._configure()
+        return are_stale
 
     def _configure(self) -> None:
         self._is_reconfigured = False

@@ -54,7 +54,11 @@ def plot_file(text: str) -> Path:
     return output_file(text)
 
 
-def add_workload(parser: argparse.ArgumentParser) -> None:
+def counts(text: str) -> tuple[int, ...]:
+    return tuple(count(each) for each in text.split(","))
+
+
+def add_workload(parser: argparse.ArgumentParser, *, may_swing: bool = False) -> None:
     names, defaults = built_in_names(), Workload()
     parser.add_argument("--profile", default=names[0], metavar="NAME|FILE", help=f"built in: {', '.join(names)}")
     parser.add_argument("--requests", type=count, default=defaults.requests, help="default: %(default)s")
@@ -66,6 +70,11 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument("--rate", type=positive, help="Poisson arrivals a second; default: one burst")
     arrivals.add_argument("--clients", type=count, help="each sends a request when its last one ends")
+    if may_swing:
+        arrivals.add_argument("--phases", type=counts, default=(), help="numbers of clients in turn, as in 8,512,8")
+        parser.add_argument(
+            "--phase-seconds", type=positive, default=defaults.phase_seconds, help="default: %(default)s"
+        )
     parser.add_argument(
         "--draft-load", type=load, default=0.0, help="the draft model's own traffic, in drafters that it would fill"
     )

@@ -25,7 +25,12 @@ from sglang_nebula.tools.sim.pictures import plot_plan
 from sglang_nebula.tools.sim.planner import DEPTHS, Option, Search
 from sglang_nebula.tools.sim.scenario import Scenario
 
-_NAMES = {"pooled": "Pooled speculation", "colocated": "Co-located speculation", "plain": "Plain decoding"}
+_NAMES = {
+    "pooled": "Pooled speculation",
+    "colocated": "Co-located speculation",
+    "plain": "Plain decoding",
+    "auto": "Automatic placement",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    """Find the best pooled deployment, beside the best co-located and plain ones, and the best split of one target."""
+    """Compare automatic placement with the best pooled, co-located and plain deployments, and splits of a target."""
     profile = load_profile(args.profile)
     result, text = _plan_pools(args, profile)
     result["split"], advice = plan_splits.run(args, profile)
@@ -53,7 +58,7 @@ def _plan_pools(args: argparse.Namespace, profile: PairProfile) -> tuple[dict[st
         plot_plan(options, args.devices, limit_ms, args.plot)
 
     found = {policy: option for policy in options if (option := search.best(options[policy], limit_ms))}
-    ranked = [each.scenario.layout.policy for each in search.ranked([*found.values()])] if found else []
+    ranked = [each.kind for each in search.ranked([*found.values()])] if found else []
     result = {
         "method": "simulated",
         "profile": profile.describe(),
@@ -97,14 +102,18 @@ _HEADER = ["", "workers", "batch", "depth", "running", "tokens/s", "ms/token", "
 
 def _row(option: Option) -> list[str]:
     layout, summary = option.scenario.layout, option.summary
-    is_pooled = layout.policy == "pooled"
+    workers, batch, depth = str(layout.target_workers), "auto", f"0 to {layout.depth}"
+    if option.kind == "pooled":
+        workers, depth = f"{layout.draft_workers}D+{workers}T", str(layout.depth)
+        batch = f"{option.scenario.batch_limit(Stage.DRAFT)}/{layout.target_batch}"
+    elif option.kind != "auto":
+        workers, batch = str(num_replicas(option.scenario)), str(replica_capacity(option.scenario))
+        depth = str(option.scenario.depth)
     return [
-        layout.policy,
-        f"{layout.draft_workers}D+{layout.target_workers}T" if is_pooled else str(num_replicas(option.scenario)),
-        f"{option.scenario.batch_limit(Stage.DRAFT)}/{layout.target_batch}"
-        if is_pooled
-        else str(replica_capacity(option.scenario)),
-        str(option.scenario.depth),
+        option.kind,
+        workers,
+        batch,
+        depth,
         str(layout.max_running),
         f"{summary.tokens_per_s:,.0f}",
         f"{summary.time_per_token_ms:,.1f}",
@@ -132,7 +141,14 @@ def launch_command(scenario: Scenario) -> str:
         flags["tp-size"] = profile.target.devices
     if layout.policy != "plain":
         flags |= {"speculative-draft-model-path": profile.draft.model, "speculative-num-steps": layout.depth}
-    if layout.policy == "pooled":
+    if layout.draft_placement != "pool":
+        flags |= {
+            "spec-mode": "nebula",
+            "nebula-draft-placement": layout.draft_placement,
+            "nebula-target-workers": layout.target_workers,
+            "max-running-requests": layout.max_running,
+        }
+    elif layout.policy == "pooled":
         flags |= {
             "spec-mode": "nebula",
             "nebula-depth": "fixed",

@@ -3,7 +3,7 @@
 import argparse
 from typing import get_args
 
-from sglang_nebula.policy.settings import Overlap
+from sglang_nebula.policy.settings import DraftPlacement, Overlap
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.profiles.splitting import INTERCONNECTS
 from sglang_nebula.tools.cli.options import (
@@ -32,6 +32,7 @@ _OF_A_PIPELINE = (
 _OF_THE_POOLS = (
     *("draft_workers", "target_workers", "draft_batch", "draft_speeds", "target_speeds", "draft_load"),
     *("depth", "adaptive_depth", "selective", "overlap", "kv_restore", "lease_rounds", "ideal"),
+    *("draft_placement", "phases"),
 )
 
 
@@ -46,18 +47,27 @@ def lease_rounds(text: str) -> int | str:
 
 
 def configure_emulate(parser: argparse.ArgumentParser) -> None:
-    add_workload(parser)
+    add_workload(parser, may_swing=True)
     defaults = Layout()
     for stage in ("draft", "target"):
         parser.add_argument(f"--{stage}-workers", type=count, default=1, help="default: 1")
         parser.add_argument(f"--{stage}-batch", type=count, help="default: from the profile")
         parser.add_argument(f"--{stage}-speeds", type=speeds, default=(1.0,), help="of unequal workers, as in 1,2")
+    parser.add_argument(
+        "--draft-placement",
+        choices=get_args(DraftPlacement),
+        default=defaults.draft_placement,
+        help="as the server's: with auto or target, each target holds a drafter; default: %(default)s",
+    )
     parser.add_argument("--depth", type=count, default=defaults.depth, help="default: %(default)s")
     parser.add_argument("--adaptive-depth", action="store_true", help="choose each round's depth, up to --depth")
     parser.add_argument("--selective", action="store_true", help="drop proposals that are not worth verifying")
     parser.add_argument("--overlap", choices=get_args(Overlap), default="off", help="draft while a target verifies")
     parser.add_argument(
         "--draft-priority", type=whole, default=defaults.draft_priority, help="as the server's; default: %(default)s"
+    )
+    parser.add_argument(
+        "--draft-share", type=share, default=defaults.draft_share, help="as the server's; default: %(default)s"
     )
     parser.add_argument("--kv-restore", choices=["missing", "full"], default="missing")
     parser.add_argument(
@@ -73,7 +83,9 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
 def configure_simulate(parser: argparse.ArgumentParser) -> None:
     configure_emulate(parser)
     parser.add_argument("--policy", choices=get_args(Arrangement), default="pooled", help="on the same devices")
-    parser.add_argument("--ideal", action="store_true", help="start after prefill; KV moves freely and always fits")
+    parser.add_argument(
+        "--ideal", action="store_true", help="start after prefill; KV moves freely and always fits; no host time"
+    )
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help="draw the rate and a timeline")
     parser.add_argument("--trace", type=output_file, metavar="FILE", help="write a timeline for Perfetto")
     group, defaults = parser.add_argument_group("with --policy pipelined or spexis"), Layout()
@@ -111,14 +123,22 @@ def run_emulate(args: argparse.Namespace) -> Output:
 def _scenario(args: argparse.Namespace) -> Scenario:
     given = {name: value for name, value in vars(args).items() if name in Layout.__dataclass_fields__}
     layout = Layout(**given, restore_full=args.kv_restore == "full")
-    if layout.draft_priority != Layout.draft_priority and not args.draft_load:
-        raise ScenarioError("--draft-priority needs --draft-load")
     _refuse_strays(args, layout)
     return Scenario(load_profile(args.profile), layout, workload_from(args), getattr(args, "ideal", False))
 
 
 def _refuse_strays(args: argparse.Namespace, layout: Layout) -> None:
     defaults = vars(Layout()) | vars(Workload()) | {"kv_restore": "missing", "ideal": False}
+    needs = [
+        (("draft_priority", "draft_share"), args.draft_load, "--draft-load"),
+        (("draft_workers",), layout.draft_placement == "pool", "--draft-placement pool"),
+        (("phase_seconds",), args.phases, "--phases"),
+        (("requests",), not args.phases, "a load without --phases"),
+    ]
+    for names, is_met, needed in needs:
+        for name in names:
+            if getattr(args, name) != defaults[name] and not is_met:
+                raise ScenarioError(f"--{name.replace('_', '-')} needs {needed}")
     strays = _OF_THE_POOLS if layout.is_pipeline else _OF_A_PIPELINE
     for name in strays if layout.policy == "spexis" else (*strays, "drop_share"):
         if getattr(args, name, defaults[name]) != defaults[name]:
@@ -149,6 +169,9 @@ def _render(summary: Summary) -> str:
         ["service fraction", f"{summary.service_fraction:.1%}"],
         ["KV restored, GB", f"{summary.restored_bytes / 1e9:,.1f}"],
         ["migrations", f"{summary.migrations:,}"],
+    ]
+    overall += [
+        [f"tokens/s with {each.clients:,} clients", f"{each.tokens_per_s:,.1f}"] for each in summary.phases or ()
     ]
     if own := summary.own:
         overall += [

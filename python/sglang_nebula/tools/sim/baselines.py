@@ -7,6 +7,8 @@ A replica keeps a batch of requests, refills it as they end, and runs one thing 
 - paired: a drafter and a target on devices of their own, where the target verifies each draft batch in pieces
   while the drafter waits. This is the paper's Native Distributed.
 
+SGLang's overlap loop hides the host's time behind the device, also when it speculates. Only a pair waits for its hosts.
+
 None can share a draft, so each gives up whole devices to a separate server for the draft model's own requests.
 """
 
@@ -18,7 +20,8 @@ from sglang_nebula.policy.settings import round_load
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.clock import Clock
-from sglang_nebula.tools.sim.records import Clients, Life, Records
+from sglang_nebula.tools.sim.host_time import HostThread
+from sglang_nebula.tools.sim.records import Clients, Life, Records, clients_of
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario, ScenarioError
 
 
@@ -38,13 +41,9 @@ def num_replicas(scenario: Scenario) -> int:
 
 def replica_capacity(scenario: Scenario) -> int:
     """The most requests that one replica serves at once."""
-    draft, target, policy = scenario.profile.draft, scenario.profile.target, scenario.layout.policy
-    kv_tokens = scenario.kv_tokens(Stage.TARGET)
+    policy, kv_tokens = scenario.layout.policy, scenario.kv_tokens(Stage.TARGET)
     if policy == "paired":
         kv_tokens = min(kv_tokens, scenario.kv_tokens(Stage.DRAFT))
-    elif policy == "colocated" and not scenario.ideal:
-        room = kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
-        kv_tokens = max(room, 0) // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
     batch = scenario.batch_limit(Stage.DRAFT if policy == "paired" else Stage.TARGET)
     share = -(-(scenario.layout.max_running or UNLIMITED) // num_replicas(scenario))
     return min(batch, scenario.requests_that_fit(kv_tokens), share)
@@ -62,17 +61,20 @@ class _Replica:
         self.capacity = replica_capacity(scenario)
         self.lives: list[Life] = []
         self.busy = False
+        self._thread, self._ended_at = HostThread(), -math.inf
 
     def step(self) -> None:
         """Prefill the newcomers if there are any, and otherwise run a round."""
         workload, now = self._scenario.workload, self._clock.now
         if newcomers := [life for life in self.lives if life.tokens == 0]:
             del newcomers[max(self._scenario.layout.prefill_chunk // workload.prompt_tokens, 1) :]
+            now = self._prepare(Load(0), now)
             for stage in [] if self._scenario.ideal else self._stages:
                 now = self._run(stage, now, len(newcomers), Load(0, 0, len(newcomers) * workload.prompt_tokens))
             for life in newcomers:
                 life.tokens, life.first_token_at = 1, now
         else:
+            now = self._prepare(Load(len(self.lives)), now)
             if Stage.DRAFT in self._stages:
                 now = self._run(Stage.DRAFT, now, len(self.lives), self._load(Stage.DRAFT, self.lives))
             for first in range(0, len(self.lives), self._verify_batch):
@@ -85,11 +87,17 @@ class _Replica:
         self._clock.at(now, self._end_step)
 
     def _end_step(self) -> None:
-        self.busy, new_tokens = False, self._scenario.workload.new_tokens
+        self.busy, self._ended_at, new_tokens = False, self._clock.now, self._scenario.workload.new_tokens
         for life in self.lives:
             if life.tokens == new_tokens:
                 self._clients.finish(life, self._clock.now)
         self.lives = [life for life in self.lives if life.tokens < new_tokens]
+
+    def _prepare(self, load: Load, now: float) -> float:
+        costs = self._scenario.host_costs
+        seconds = costs.stock_step.seconds(load) + (costs.draft.seconds(load) if self._scenario.depth else 0.0)
+        overlaps = self._ended_at == now and self._scenario.layout.policy != "paired"
+        return self._thread.prepare(seconds, 0.0 if overlaps else now, now)
 
     def _load(self, stage: Stage, lives: list[Life]) -> Load:
         context_tokens = sum(self._scenario.workload.prompt_tokens + life.tokens for life in lives)
@@ -107,12 +115,15 @@ def simulate_baseline(scenario: Scenario) -> Records:
         raise ScenarioError("--adaptive-depth, --selective, --overlap and --kv-restore full need --policy pooled")
     if layout.lease_rounds is not None:
         raise ScenarioError("--lease-rounds needs --policy pooled")
+    if layout.draft_placement != "pool":
+        raise ScenarioError("--draft-placement needs --policy pooled")
     clock, records = Clock(), Records()
-    clients = Clients(scenario.workload, records)
+    clients = clients_of(scenario.workload, records)
     replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]
     for time in set(scenario.workload.arrivals()):
         clock.at(time, lambda: None)
     while clock.advance():
+        clients.advance(clock.now)
         # As a router would: each waiting request goes to the least loaded replica that has room.
         while True:
             replica = min(replicas, key=lambda each: len(each.lives))

@@ -22,8 +22,9 @@ class Device:
 
 
 class Hardware:
-    def __init__(self, profile: Profile, device: Device, usage: Usage) -> None:
-        self._profile, self._device = profile, device
+    def __init__(self, profile: Profile, device: Device, usage: Usage, prepare: Callable[[Load, float], float]) -> None:
+        """`prepare` takes a batch and the time, and returns when the host has launched it."""
+        self._profile, self._device, self._prepare = profile, device, prepare
         self._batch: tuple[float, float, Callable[[float, float], None]] | None = None
         self._restores = _Link("restore", profile.restore_bytes_per_s, profile, usage)
         self._write_backs = _Link("write-back", profile.write_back_bytes_per_s, profile, usage)
@@ -40,7 +41,7 @@ class Hardware:
     def compute(self, load: Load, on_end: Callable[[float, float], None], now: float) -> None:
         """`on_end` takes the batch's seconds, and the time."""
         seconds = self._profile.compute_s(load)
-        self._batch = self._device.book(seconds, now), seconds, on_end
+        self._batch = self._device.book(seconds, self._prepare(load, now)), seconds, on_end
 
     def collect(self, now: float) -> None:
         """Call `on_end` for each copy and batch that has ended."""

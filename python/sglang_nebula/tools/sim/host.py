@@ -3,7 +3,6 @@
 Host memory is unlimited, and no two requests share a prefix.
 """
 
-import math
 from itertools import count
 
 from sglang_nebula.policy.router.admission import QueueLimits
@@ -20,7 +19,7 @@ from sglang_nebula.protocol.tokens import pack
 from sglang_nebula.protocol.workers import Endpoint, Heartbeat
 from sglang_nebula.tools.sim.background import Background
 from sglang_nebula.tools.sim.modelled_target import RIGHT
-from sglang_nebula.tools.sim.records import Clients, Life, Records
+from sglang_nebula.tools.sim.records import Life, Records, clients_of
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario
 
 # Leases keep timers running, so a run that has stalled would otherwise never end.
@@ -42,15 +41,14 @@ class Host:
         self._counters: dict[str, Counters] = {}
 
     def start(self, now: float) -> None:
-        self.clients = Clients(self._workload, self.records, now)
+        self.clients = clients_of(self._workload, self.records, now)
         self._background = Background(self._scenario, self.records.own_lives, now)
         self._served_at = now
 
     @property
     def wake_at(self) -> float:
         """When to call `plan` again, even if no message has come."""
-        arrival = self.clients.next_arrival()
-        return min(self.router.wake_at, self._background.next_burst_at, math.inf if arrival is None else arrival)
+        return min(self.router.wake_at, self._background.next_burst_at, self.clients.next_arrival())
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         """A message to the router or to the relay."""
@@ -59,11 +57,13 @@ class Host:
         elif isinstance(message, Progress | Proposals):
             self.router.receive(message, now)
         elif isinstance(message, Heartbeat):
+            self.router.heard(sender, message)
             self._counters[sender] = message.counters
             self.records.passes += [each for each in message.passes if each.end > each.start]
             self.records.copies += message.copies
 
     def plan(self, now: float) -> Outbox:
+        self.clients.advance(now)
         while life := self.clients.take(now):
             self._submit(life, TARGET, now)
             self._served_at = now

@@ -1,65 +1,130 @@
 """One step of a modelled worker. It has no clock or socket, so simulation and emulation both run it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 from sglang_nebula.draft_port.priority import Priority
+from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.routes import Outbox, ToWorker
 from sglang_nebula.protocol.stage import DRAFT
-from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.protocol.workers import Heartbeat, Ready
 from sglang_nebula.tools.sim.device import Device, Hardware
+from sglang_nebula.tools.sim.host_time import HostThread
 from sglang_nebula.tools.sim.modelled_drafter import ModelledDrafter
 from sglang_nebula.tools.sim.modelled_target import ModelledTarget
 from sglang_nebula.tools.sim.scenario import Scenario
 
 
 class ModelledWorker:
-    """A target, a drafter, or a drafter that is also a target for the draft model's own requests."""
+    """A target, a drafter, a target that holds a drafter, or a drafter that answers the draft model's own requests."""
 
     def __init__(self, name: str, scenario: Scenario, spec: Ready, device: Device) -> None:
-        policy = scenario.policy()
-        self.usage = usage = Usage(name, spec.stage)
-        self._hardware = hardware = Hardware(spec.profile, device, usage)
-        self.priority = Priority(policy.draft_priority or 0)
+        policy, costs = scenario.policy(), scenario.host_costs
+        self.usage = Usage(name, spec.stage)
+        self.draft_usage = Usage(name, DRAFT) if spec.drafter else None
+        self.priority = Priority(policy.draft_priority or 0, policy.draft_share)
         self.drafter: ModelledDrafter | None = None
         self.target: ModelledTarget | None = None
+        self._name = name
+        self._thread = HostThread()
+        self._hardware: list[Hardware] = []  # one for each role
+        if (draft_spec := spec.drafter or spec).stage is DRAFT:
+            usage = self.draft_usage or self.usage
+            self._hardware.append(Hardware(draft_spec.profile, device, usage, partial(self._prepare, costs.of_drafter)))
+            self.drafter = ModelledDrafter(name, scenario.workload, policy, draft_spec, self._hardware[-1], usage)
         if spec.stage is DRAFT:
-            self.drafter = ModelledDrafter(name, scenario.workload, policy, spec, hardware, usage)
             policy = replace(policy, plain_batch_limit=spec.batch_limit, adaptive=False, overlap="off")
         if spec.stage in policy.answering_stages:
-            self.target = ModelledTarget(scenario, policy, spec, hardware, usage)
-        self._own_held_until = math.inf  # for a draft that may not come
+            self._hardware.append(Hardware(spec.profile, device, self.usage, partial(self._prepare, costs.of_target)))
+            self.target = ModelledTarget(scenario, policy, spec, self._hardware[-1], self.usage)
         self._roles = [role for role in (self.drafter, self.target) if role]
+        self._own_held_until = math.inf  # for a draft that may not come
+        self._ready_times: list[float] = []  # of the role that is launching
 
     @property
     def wake_at(self) -> float:
         """While a batch runs, only the ends of copies and new messages matter."""
-        if self._hardware.is_computing:
-            return self._hardware.wake_at
-        return min(self._hardware.wake_at, self._own_held_until, *[role.policy.wake_at for role in self._roles])
+        wake_at = min([each.wake_at for each in self._hardware])
+        if self._is_computing:
+            return wake_at
+        return min(wake_at, self._own_held_until, *[role.policy.wake_at for role in self._roles])
 
     def step(self, mail: Iterable[tuple[str, ToWorker]], now: float) -> Outbox:
-        self._hardware.collect(now)
+        for hardware in self._hardware:
+            hardware.collect(now)
         for sender, message in mail:
-            if self.drafter:
-                self.drafter.receive(sender, message, now)
-            if self.target:
-                self.target.receive(message, now)
+            self._receive(sender, message, now)
+        messages = self._take(now) if self.draft_usage else []
         for role in self._roles:
             role.start_copies(now)
-        if not self._hardware.is_computing:
+        if not self._is_computing:
             self._launch(now)
-        return [message for role in self._roles for message in role.take()]
+        return messages + [message for role in self._roles for message in role.take()]
+
+    def heartbeat(self, now: float) -> Heartbeat:
+        heartbeat = self.usage.heartbeat(now)
+        if self.draft_usage:
+            inner = self.draft_usage.heartbeat(now)
+            heartbeat.counters += inner.counters
+            heartbeat.passes += inner.passes
+            heartbeat.copies += inner.copies
+        return heartbeat
+
+    @property
+    def _is_computing(self) -> bool:
+        return self._hardware[0].is_computing or self._hardware[-1].is_computing
+
+    def _receive(self, sender: str, message: ToWorker, now: float) -> None:
+        if self.drafter:
+            self.drafter.receive(sender, message, now)
+        if self.target:
+            self.target.receive(message, now)
+
+    def _take(self, now: float) -> Outbox:
+        """What a target and the drafter inside it say to each other arrives before the next batch is chosen."""
+        messages: Outbox = []
+        for role in self._roles:
+            for address, message in role.take():
+                if address == self._name:
+                    self._receive(address, cast(ToWorker, message), now)
+                else:
+                    messages.append((address, message))
+        return messages
 
     def _launch(self, now: float) -> None:
-        if not (self.drafter and self.target):
-            self._roles[0].launch(now)
+        drafter, target = self.drafter, self.target
+        if drafter and target and not self.draft_usage:
+            self._share(drafter, target, now)
             return
-        drafts, own = self.drafter.policy.queue, self.target
+        if drafter and target and target.policy.holdings.by_lease:
+            drafter.policy.queue.expected.clear()  # to wait for more asks would idle a device that has other work
+        if not (drafter and self._launch_drafts(drafter, now)) and target:
+            self._launch_answers(target, now)
+
+    def _share(self, drafter: ModelledDrafter, own: ModelledTarget, now: float) -> None:
+        drafts = drafter.policy.queue
         draft_since, expected_at = next(iter(drafts.ready.values()), None), drafts.next_expected_at(now)
-        is_own = self.priority.serves_own(own.ready_since, own.predicted_s(now), draft_since, expected_at, now)
+        own_s = own.predicted_s(now)
+        is_own = self.priority.serves_own(own.ready_since, own_s, draft_since, expected_at, now)
         self._own_held_until = expected_at if expected_at is not None and expected_at > now else math.inf
-        if (own if is_own else self.drafter).launch(now):
-            self.priority.ran(own=is_own)
+        if is_own and self._launch_answers(own, now):
+            self.priority.ran_own(own_s)
+        elif self._launch_drafts(drafter, now):
+            self.priority.ran_drafts()
+
+    def _launch_drafts(self, drafter: ModelledDrafter, now: float) -> bool:
+        self._ready_times = list(drafter.policy.queue.ready.values())
+        return drafter.launch(now)
+
+    def _launch_answers(self, target: ModelledTarget, now: float) -> bool:
+        self._ready_times = target.policy.ready_times
+        return target.launch(now)
+
+    def _prepare(self, host_s: Callable[[Load], float], load: Load, now: float) -> float:
+        """The host starts on a batch when its last member is ready, and on a prefill when a round could have run."""
+        members = self._ready_times[: load.rounds or 1]
+        return self._thread.prepare(host_s(load), members[-1] if members else now, now)

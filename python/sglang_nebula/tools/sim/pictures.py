@@ -1,12 +1,13 @@
 """Plots, and traces for Perfetto."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 from sglang_nebula.policy.timeline import TRACKS, activities, in_order, trace_events
+from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.tools.sim.planner import Option, frontier
 from sglang_nebula.tools.sim.records import Records
 from sglang_nebula.tools.sim.summary import Summary
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 
 # A palette that colour-blind readers can tell apart.
 _ACTIVITIES = {"round": "#0072B2", "prefill": "#56B4E9", "restore": "#D55E00", "write-back": "#009E73"}
-_POLICIES = {"pooled": ("#0072B2", "o"), "colocated": ("#D55E00", "s"), "plain": ("#555555", "^")}
+_POLICIES = {
+    "pooled": ("#0072B2", "o"),
+    "colocated": ("#D55E00", "s"),
+    "plain": ("#555555", "^"),
+    "auto": ("#009E73", "D"),
+}
 _SHOWN_WORKERS_A_STAGE = 6
 _SHOWN_PASSES = 30
 
@@ -44,15 +50,16 @@ def plot_run(records: Records, summary: Summary, path: Path) -> None:
     figure = _figure(title, summary, 4.5 + 0.45 * len(workers))
     rates, timeline = figure.subplots(2, 1, height_ratios=[2.5, 1 + 0.45 * len(workers)])
 
-    verifications = [each for each in records.passes if each.worker.startswith("target")]
-    bins = max(min(sum(each.worker == "target-0" for each in verifications) // 8, 40), 1)
+    verifications = [each for each in records.passes if each.stage is TARGET]
+    [(busiest, num_passes)] = Counter(each.worker for each in verifications).most_common(1)
+    bins = max(min(num_passes // 8, 40), 1)
     weights = [each.rounds * bins / summary.seconds for each in verifications]
     rates.hist([each.end for each in verifications], bins, (0, summary.seconds), weights=weights, color="#9ecae1")
     rates.axhline(summary.rounds_per_s, color="#0072B2", label=f"middle 80%: {summary.rounds_per_s:,.0f}")
     rates.set(xlabel="seconds", ylabel="rounds/s", xlim=(0, summary.seconds))
     rates.legend(loc="lower center")
 
-    own = [each for each in verifications if each.worker == "target-0"]
+    own = [each for each in verifications if each.worker == busiest]
     shown = own[max(len(own) - _SHOWN_PASSES, 0) // 2 :][:_SHOWN_PASSES]
     left, right = shown[0].start, shown[-1].end
     bars = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Searches for the best pooled, co-located and plain deployments on the same devices.
+"""Searches for the best pooled, co-located and plain deployments on the same devices, and tries `auto` placement.
 
 A closed-form rate ranks thousands of layouts, and the simulator judges the few best. Every figure that is
 reported comes from the simulator. Time per token is traded against throughput by limiting running requests.
@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.policy.worker.depth import tokens_per_round
@@ -16,11 +16,12 @@ from sglang_nebula.policy.worker.overlap import tokens_per_step
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.tools.sim.baselines import num_replicas, replica_capacity
-from sglang_nebula.tools.sim.scenario import Arrangement, Layout, Scenario, ScenarioError, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario, ScenarioError, Workload
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sim.summary import Summary
 
-POLICIES: tuple[Arrangement, ...] = ("pooled", "colocated", "plain")
+Kind = Literal["pooled", "colocated", "plain", "auto"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 DEPTHS = range(1, 9)
 # How many of the best-ranked layouts are simulated: with all requests running, and at each lower limit.
 _FINALISTS, _FINALISTS_WHEN_LIMITED = 6, 2
@@ -33,6 +34,24 @@ class Option(NamedTuple):
     scenario: Scenario
     summary: Summary
 
+    @property
+    def kind(self) -> str:
+        layout = self.scenario.layout
+        return layout.policy if layout.draft_placement == "pool" else layout.draft_placement
+
+
+def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
+    """What a server does with no flags."""
+    return Layout(
+        draft_placement="auto",
+        draft_workers=0,
+        target_workers=num_workers,
+        depth=depth,
+        adaptive_depth=True,
+        selective=True,
+        overlap="auto",
+    )
+
 
 @dataclass(frozen=True)
 class Search:
@@ -42,17 +61,17 @@ class Search:
     depths: Iterable[int] = DEPTHS
 
     def run(self, track: Callable[[list[Scenario]], Iterable[Scenario]] = iter) -> dict[str, list[Option]]:
-        """Every option that was simulated, by policy. `track` can show progress."""
+        """Every option that was simulated, by kind. `track` can show progress."""
         if self.devices < self.profile.target.devices:
             raise ScenarioError(f"one target needs {self.profile.target.devices} devices")
-        scenarios = [each for policy in POLICIES for limit in self._limits() for each in self._finalists(policy, limit)]
+        scenarios = [each for kind in KINDS for limit in self._limits() for each in self._finalists(kind, limit)]
         if not scenarios:
             beside = ", or --draft-load leaves no device for one" if self.workload.draft_load else ""
             raise ScenarioError(f"a request of this length does not fit in a target's memory{beside}")
-        options: dict[str, list[Option]] = {policy: [] for policy in POLICIES}
+        options: dict[str, list[Option]] = {kind: [] for kind in KINDS}
         for scenario in track(scenarios):
             if _serves_own_load(option := Option(scenario, simulate(scenario)[0])):
-                options[scenario.layout.policy].append(option)
+                options[option.kind].append(option)
         if not any(options.values()):
             raise ScenarioError("no layout of these devices keeps up with --draft-load")
         return options
@@ -78,16 +97,16 @@ class Search:
         )
 
     def _limits(self) -> list[int]:
-        most = min(self.workload.clients or self.workload.requests, self.workload.requests)
+        most = self.workload.most_at_once
         return [most >> halvings for halvings in range(most.bit_length())]
 
-    def _finalists(self, policy: Arrangement, limit: int) -> list[Scenario]:
+    def _finalists(self, kind: Kind, limit: int) -> list[Scenario]:
         is_limited = limit != self._limits()[0]
         workload = self.workload
         if is_limited and not workload.rate:
             workload = replace(workload, requests=min(workload.requests, _GENERATIONS * max(limit, self.devices)))
         rated = []
-        for layout in self._layouts(policy, limit):
+        for layout in self._layouts(kind, limit):
             scenario = Scenario(self.profile, replace(layout, max_running=limit), workload)
             try:
                 rated.append((_rough_rate(scenario, limit), scenario))
@@ -100,15 +119,18 @@ class Search:
             return [_limited(each, self._limits()[0]) for each in chosen[: 1 if is_limited else None]]
         return [_limited(each, limit) for each in chosen]
 
-    def _layouts(self, policy: Arrangement, limit: int) -> Iterator[Layout]:
+    def _layouts(self, kind: Kind, limit: int) -> Iterator[Layout]:
         draft_devices, target_devices = self.profile.draft.devices, self.profile.target.devices
         most_targets = self.devices // target_devices
         replicas = (self.devices - math.ceil(self.workload.draft_load) * draft_devices) // target_devices
-        for depth in [1] if policy == "plain" else self.depths:
-            if policy != "pooled":
+        if kind == "auto":
+            yield from () if self.workload.draft_load else [default_layout(most_targets, max(self.depths))]
+            return
+        for depth in [1] if kind == "plain" else self.depths:
+            if kind != "pooled":
                 for batch in _batches(limit, max(replicas, 1)):
                     yield Layout(
-                        policy=policy, draft_workers=0, target_workers=most_targets, target_batch=batch, depth=depth
+                        policy=kind, draft_workers=0, target_workers=most_targets, target_batch=batch, depth=depth
                     )
                 continue
             for targets in range(1, most_targets + 1):

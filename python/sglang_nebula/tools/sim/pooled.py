@@ -13,6 +13,7 @@ from sglang_nebula.tools.sim.host import Host
 from sglang_nebula.tools.sim.modelled_worker import ModelledWorker
 from sglang_nebula.tools.sim.records import Records
 from sglang_nebula.tools.sim.scenario import Scenario
+from sglang_nebula.worker.heartbeat import HEARTBEAT_S
 
 # An alarm rings this much late, so that rounding to the clock's tick cannot ring it early.
 _TICK_S = 1e-9
@@ -38,13 +39,21 @@ class PooledServer:
     def run(self) -> Records:
         host, clock = self.host, self.clock
         host.start(0.0)
+        if self._scenario.policy().draft_placement == "auto":
+            self._beat()
         while host.clients.unfinished and clock.advance():
             while self._mail:
                 self._take_turns(clock.now)
         host.check_finished()
-        for name, worker in self.workers.items():
-            host.receive(name, worker.usage.heartbeat(clock.now), clock.now)
+        self._beat()
         return host.close()
+
+    def _beat(self) -> None:
+        now = self.clock.now
+        for name, worker in self.workers.items():
+            self.host.receive(name, worker.heartbeat(now), now)
+        self._mail.setdefault(ROUTER, [])
+        self.clock.at(now + HEARTBEAT_S, self._beat)
 
     def _take_turns(self, now: float) -> None:
         """The router plans once it has heard all that the workers have to say at this instant."""

@@ -1,5 +1,6 @@
 """What happened in a run, and the clients that drove it."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ class Life:
     first_token_at: float = 0.0
     ended_at: float = 0.0
     tokens: int = 0
+    client: int = 0  # under a load in phases
     longest_wait_s: float = 0.0  # for a token; kept only for the draft model's own requests
 
 
@@ -40,8 +42,11 @@ class Clients:
         self._unsent = workload.requests - len(self._queue)
         self.unfinished = workload.requests
 
-    def next_arrival(self) -> float | None:
-        return self._queue[0].arrived_at if self._queue else None
+    def advance(self, now: float) -> None:
+        """Time has passed."""
+
+    def next_arrival(self) -> float:
+        return self._queue[0].arrived_at if self._queue else math.inf
 
     def take(self, now: float) -> Life | None:
         # Within the virtual clock's resolution.
@@ -54,3 +59,43 @@ class Clients:
         if self._unsent:
             self._unsent -= 1
             self._queue.append(Life(now))
+
+
+class SwingingClients(Clients):
+    """In each phase the first so many send a request when their last one ends. The others finish theirs, and stop."""
+
+    def __init__(self, workload: Workload, records: Records, start: float = 0.0) -> None:
+        self._records = records
+        self._queue = deque()
+        self._phases = deque(zip((start + each for each in workload.arrivals()), (*workload.phases, 0), strict=True))
+        self._num_clients, self._sending = 0, set[int]()
+        self.unfinished = 1  # requests, and one more until the last phase is over
+
+    def advance(self, now: float) -> None:
+        while self._phases and self._phases[0][0] <= now + 1e-9:
+            start, self._num_clients = self._phases.popleft()
+            self.unfinished -= not self._phases
+            for client in range(self._num_clients):
+                if client not in self._sending:
+                    self._send(client, start)
+
+    def next_arrival(self) -> float:
+        return self._queue[0].arrived_at if self._queue else self._phases[0][0] if self._phases else math.inf
+
+    def finish(self, life: Life, now: float) -> None:
+        self.advance(now)
+        life.ended_at = now
+        self._records.lives.append(life)
+        self._sending.remove(life.client)
+        self.unfinished -= 1
+        if life.client < self._num_clients:
+            self._send(life.client, now)
+
+    def _send(self, client: int, now: float) -> None:
+        self._sending.add(client)
+        self._queue.append(Life(now, client=client))
+        self.unfinished += 1
+
+
+def clients_of(workload: Workload, records: Records, start: float = 0.0) -> Clients:
+    return (SwingingClients if workload.phases else Clients)(workload, records, start)

@@ -8,12 +8,21 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sglang_nebula.policy.costs import Curve, Load, Profile
-from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS, Overlap, Policy, headroom
+from sglang_nebula.policy.settings import (
+    DRAFT_PRIORITY,
+    DRAFT_SHARE,
+    MAX_RUNNING_REQUESTS,
+    DraftPlacement,
+    Overlap,
+    Policy,
+    headroom,
+)
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.profiles.splitting import Split
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.tools.sim.host_time import MEASURED, HostCosts
 
 Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
 LengthAware = Literal["off", "observed", "predictor"]
@@ -41,6 +50,8 @@ class Workload:
     acceptance: float = 0.7  # the chance for each proposal, given that those before it passed
     rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
     clients: int | None = None  # each sends its next request when its last one ends
+    phases: tuple[int, ...] = ()  # numbers of clients, each for `phase_seconds`, in place of `requests`
+    phase_seconds: float = 10.0
     draft_load: float = 0.0  # the draft model's own requests, as a share of what one drafter could serve
     length_spread: float = 0.0  # the sigma of log-normal lengths around those above
     seed: int = 0
@@ -49,6 +60,10 @@ class Workload:
     def max_new_tokens(self) -> int:
         """What a request asks for. With a spread, that says little about its length."""
         return self.new_tokens * (_LONGEST if self.length_spread else 1)
+
+    @property
+    def most_at_once(self) -> int:
+        return max(self.phases) if self.phases else min(self.clients or self.requests, self.requests)
 
     def lengths(self) -> list[tuple[int, int]]:
         """Of each request's prompt and output."""
@@ -60,9 +75,11 @@ class Workload:
         return [(draw(self.prompt_tokens), draw(self.new_tokens)) for _ in range(self.requests)]
 
     def arrivals(self) -> list[float]:
-        """Of the requests that do not wait for an earlier one to end."""
+        """Of the requests that do not wait for an earlier one to end, or of the phases and then of their end."""
+        if self.phases:
+            return [index * self.phase_seconds for index in range(len(self.phases) + 1)]
         rng, times = Random(self.seed), [0.0]
-        for _ in range(min(self.clients or self.requests, self.requests) - 1):
+        for _ in range(self.most_at_once - 1):
             times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
         return times
 
@@ -78,6 +95,7 @@ class Layout:
     """The baselines get the devices that the two pools would take."""
 
     policy: Arrangement = "pooled"
+    draft_placement: DraftPlacement = "pool"  # with any other, there are no draft workers
     draft_workers: int = 1
     target_workers: int = 1
     draft_batch: int | None = None  # None: from the profile
@@ -87,6 +105,7 @@ class Layout:
     selective: bool = False
     overlap: Overlap = "off"
     draft_priority: int = DRAFT_PRIORITY
+    draft_share: float = DRAFT_SHARE
     restore_full: bool = False
     lease_rounds: int | Literal["auto"] | None = None  # None: 1 with full restores or in an ideal run, otherwise auto
     max_running: int | None = None
@@ -106,13 +125,17 @@ class Layout:
     def is_pipeline(self) -> bool:
         return self.policy in ("pipelined", "spexis")
 
+    @property
+    def targets_hold_drafters(self) -> bool:
+        return self.policy == "colocated" or self.draft_placement != "pool"
+
 
 @dataclass(frozen=True)
 class Scenario:
     profile: PairProfile
     layout: Layout
     workload: Workload
-    ideal: bool = False  # start after prefill, with free state movement and unlimited device memory
+    ideal: bool = False  # start after prefill, with free state movement, unlimited device memory and no host time
     round_trip_s: float = 0.0  # of a network between every pooled worker and the host, for messages and for KV
 
     @property
@@ -128,6 +151,10 @@ class Scenario:
         if given is None:
             return 1 if self.layout.restore_full or self.ideal else None
         return None if given == "auto" else given
+
+    @property
+    def host_costs(self) -> HostCosts:
+        return HostCosts() if self.ideal else MEASURED
 
     @property
     def split(self) -> Split:
@@ -150,7 +177,9 @@ class Scenario:
         return workload.draft_load / token_s
 
     def num_workers(self, stage: Stage) -> int:
-        return self.layout.draft_workers if stage is Stage.DRAFT else self.layout.target_workers
+        if stage is Stage.TARGET:
+            return self.layout.target_workers
+        return self.layout.draft_workers if self.layout.draft_placement == "pool" else 0
 
     def costs(self, stage: Stage, index: int = 0) -> Profile:
         speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
@@ -170,7 +199,14 @@ class Scenario:
         return self.policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
 
     def kv_tokens(self, stage: Stage) -> int:
-        return UNLIMITED if self.ideal else model_of(self.profile, stage).kv_tokens
+        """Two models on one device have room for equally many."""
+        draft, target = self.profile.draft, self.profile.target
+        if self.ideal:
+            return UNLIMITED
+        if not self.layout.targets_hold_drafters:
+            return model_of(self.profile, stage).kv_tokens
+        room = target.kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
+        return max(room, 0) // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
 
     def requests_that_fit(self, kv_tokens: int) -> int:
         """At their full length."""
@@ -186,6 +222,8 @@ class Scenario:
             selective=self.layout.selective,
             overlap=self.layout.overlap,
             draft_priority=self.layout.draft_priority if self.workload.draft_load else None,
+            draft_share=self.layout.draft_share,
+            draft_placement=self.layout.draft_placement,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
             prefill_chunk=UNLIMITED if self.ideal else self.layout.prefill_chunk,
             lease_rounds=self.lease_rounds,
@@ -196,13 +234,19 @@ class Scenario:
 
     def pooled_workers(self) -> dict[str, Ready]:
         self.requests_that_fit(self.kv_tokens(Stage.TARGET))
-        workers, cores = {}, self.profile.parallel_workers
-        rows = self.workload.requests + (MAX_RUNNING_REQUESTS if self.workload.draft_load else 0)
-        for stage in Stage:
-            (batch_limit, token_limit), slots = self._limits(stage), self.kv_tokens(stage)
-            for index in range(self.num_workers(stage)):
-                devices = (str(index % min(cores, self.layout.target_workers)),) if cores else ()
-                workers[f"{stage}-{index}"] = Ready(
-                    stage, batch_limit, slots, rows, _PAGE_SIZE, self.costs(stage, index), token_limit, devices
-                )
-        return workers
+        if self.layout.targets_hold_drafters and (self.lease_rounds or self.workload.draft_load):
+            raise ScenarioError(
+                "--ideal, --lease-rounds, --kv-restore full and --draft-load need --draft-placement pool"
+            )
+        return {
+            f"{stage}-{index}": self._spec(stage, index) for stage in Stage for index in range(self.num_workers(stage))
+        }
+
+    def _spec(self, stage: Stage, index: int) -> Ready:
+        workload, cores, are_together = self.workload, self.profile.parallel_workers, self.layout.targets_hold_drafters
+        rows = max((workload.requests, *workload.phases)) + (MAX_RUNNING_REQUESTS if workload.draft_load else 0)
+        devices = (str(index % min(cores or UNLIMITED, self.layout.target_workers)),) if cores or are_together else ()
+        batch_limit, token_limit = self._limits(stage)
+        sizes = batch_limit, self.kv_tokens(stage), rows, _PAGE_SIZE
+        drafter = self._spec(Stage.DRAFT, index) if are_together and stage is Stage.TARGET else None
+        return Ready(stage, *sizes, self.costs(stage, index), token_limit, devices, drafter=drafter)

@@ -17,7 +17,7 @@ from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.records import Life, Records
-from sglang_nebula.tools.sim.scenario import Scenario
+from sglang_nebula.tools.sim.scenario import Scenario, Workload
 
 
 class StageSummary(Struct, frozen=True):
@@ -44,6 +44,13 @@ class PipelineSummary(Struct, frozen=True):
     recomputed_tokens: int
 
 
+class PhaseSummary(Struct, frozen=True):
+    """Of the requests that were sent in one phase, so that what is left of the last does not count."""
+
+    clients: int
+    tokens_per_s: float  # by Little's law
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     method: str  # "simulated" or "emulated"
     profile: str
@@ -63,6 +70,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     target: StageSummary | None
     own: OwnSummary | None
     pipeline: PipelineSummary | None
+    phases: list[PhaseSummary] | None
 
 
 def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
@@ -99,7 +107,16 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
         target=_summarize_stage([each for each, _ in passes if each.stage is Stage.TARGET]),
         own=_summarize_own(scenario, records.own_lives, ended - began) if records.own_lives else None,
         pipeline=_summarize_pipeline(records.counters, [each for each, _ in passes]) if records.counters else None,
+        phases=_summarize_phases(scenario.workload, lives, began) or None,
     )
+
+
+def _summarize_phases(workload: Workload, lives: list[Life], began: float) -> list[PhaseSummary]:
+    phases = []
+    for clients, (start, end) in zip(workload.phases, pairwise(workload.arrivals()), strict=False):
+        seconds = [life.ended_at - life.arrived_at for life in lives if start <= life.arrived_at - began + 1e-9 < end]
+        phases.append(PhaseSummary(clients, clients * workload.new_tokens / fmean(seconds) if seconds else 0.0))
+    return phases
 
 
 def _summarize_pipeline(counters: Counters, passes: list[Pass]) -> PipelineSummary:

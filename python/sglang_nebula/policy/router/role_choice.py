@@ -1,0 +1,121 @@
+"""How many workers are set aside to draft: as many as give the most tokens a second, once a change has paid."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+from sglang_nebula.policy.costs import CostModel
+from sglang_nebula.policy.router.admission import Admission
+from sglang_nebula.policy.router.balance import move_s
+from sglang_nebula.policy.router.records import Member
+from sglang_nebula.policy.router.roles import Roles
+from sglang_nebula.policy.router.traffic import Demand, Traffic
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.depth import tokens_per_round
+from sglang_nebula.policy.worker.throughput import Peer, Throughput
+from sglang_nebula.protocol.stage import DRAFT, TARGET
+
+# Rates are worked out again after this long, or when the number of requests has grown by this share.
+_REVIEW_S, _REVIEW_GROWTH = 0.25, 0.5
+_MARGIN = 1.03  # by which other roles must win
+_MOST_FED = 7  # targets for one drafter
+# A change costs every request about this many rounds, in plain steps and in waiting for its draft KV.
+_ROUNDS_LOST = 4
+
+
+class RoleChoice:
+    def __init__(self, policy: Policy, roles: Roles, admission: Admission) -> None:
+        self.traffic = Traffic()
+        self._policy = policy
+        self._roles = roles
+        self._admission = admission
+        self._reviewed_at, self._reviewed_size = -math.inf, 0
+        self._lost_s = 0.0  # that better roles would have saved, since they have been better
+
+    def review(self, now: float) -> None:
+        """Roles change once they have lost as much time as the change costs, so a load that wavers costs little."""
+        running, queued = self._admission.running, self._admission.queued
+        size, elapsed_s = min(len(running) + len(queued), self._admission.limits.running), now - self._reviewed_at
+        if not size or (elapsed_s < _REVIEW_S and size <= (1 + _REVIEW_GROWTH) * self._reviewed_size):
+            return
+        self._reviewed_at, self._reviewed_size = now, size
+        roles, workers = self._roles, self._roles.workers
+        devices = [device for each in workers for device in each.spec.devices]
+        if len(workers) < 2 or len(set(devices)) < len(devices):  # to set a worker aside would free no device
+            roles.wanted = 0
+            return
+        rates = _Rates(self._policy, workers, self.traffic.demand(size, chain(running, queued)))
+        present = len(roles.aside)
+        # Among equals the most drafters, so that a device with no request is of some use.
+        best = max(_counts(len(workers), size), key=lambda count: (rates.tokens_per_s(count), count))
+        gain = rates.tokens_per_s(best) / rates.tokens_per_s(present)
+        if not any(each.leases for each in workers):
+            roles.wanted, self._lost_s = best, 0.0
+        elif gain < _MARGIN:
+            self._lost_s = 0.0
+        else:
+            self._lost_s += (1 - 1 / gain) * min(elapsed_s, _REVIEW_S)
+            if self._lost_s >= self._change_s(best, workers[0]):
+                roles.wanted, self._lost_s = best, 0.0
+
+    def _change_s(self, count: int, receiver: Member) -> float:
+        """For which the mean request stands still. A worker's requests share its link, so they wait for each other."""
+        waits_s = sum(
+            len(member.leases) / 2 * sum(move_s(lease, receiver) for lease in member.leases.values())
+            for member in self._roles.next_aside(count)
+        )
+        return waits_s / self._reviewed_size + _ROUNDS_LOST * receiver.bound.round_s
+
+
+def _counts(num_workers: int, num_requests: int) -> set[int]:
+    """The numbers of drafters that are worth a look: none, the fewest for each size of team, and all that are idle."""
+    counts = {0, max(num_workers - num_requests, 0), *(-(-num_workers // (fed + 1)) for fed in range(1, _MOST_FED + 1))}
+    return {min(count, num_workers // 2) for count in counts}
+
+
+class _Rates:
+    """Under one demand. The first workers stand for all."""
+
+    def __init__(self, policy: Policy, workers: Sequence[Member], demand: Demand) -> None:
+        self._policy, self._workers, self._demand = policy, workers, demand
+        self._teams: dict[tuple[int, int, bool], float] = {}
+
+    def tokens_per_s(self, num_aside: int) -> float:
+        num_targets = len(self._workers) - num_aside
+        num_teams = num_aside or num_targets
+        sizes, loads = Counter[int](), Counter[int]()
+        share, rest = divmod(self._demand.requests, num_targets)
+        for index in range(min(num_targets, self._demand.requests)):
+            sizes[index % num_teams] += 1
+            loads[index % num_teams] += share + (index < rest)
+        return math.fsum(self._team(size, loads[team], bool(num_aside)) for team, size in sizes.items())
+
+    def _team(self, num_targets: int, num_requests: int, is_fed: bool) -> float:
+        if (key := (num_targets, num_requests, is_fed)) in self._teams:
+            return self._teams[key]
+        demand, targets = self._demand, [each.spec for each in self._workers[:num_targets]]
+        drafter = self._workers[-1 if is_fed else 0].spec.drafter
+        assert drafter
+        pools = {DRAFT: [drafter], TARGET: targets}
+        throughput = Throughput(
+            {stage: [Peer(each, CostModel(each.profile)) for each in pools[stage]] for stage in pools}
+        )
+        fitting = max(int(sum(each.num_slots for each in targets) / demand.context), 1)
+        depth, rate = _best(self._policy, throughput, min(num_requests, fitting), demand)
+        # A target's rounds stand still for each prefill on its device.
+        prefill_s = targets[0].profile.prefill(demand.prefill_tokens)
+        prefill_s += drafter.profile.prefill(demand.prefill_tokens) if depth and not is_fed else 0.0
+        self._teams[key] = 1 / (1 / rate + prefill_s / demand.reply_tokens / num_targets)
+        return self._teams[key]
+
+
+def _best(policy: Policy, throughput: Throughput, requests: int, demand: Demand) -> tuple[int, float]:
+    """The depth that a team would choose, and its tokens a second."""
+    ahead = policy.overlap != "off" and not throughput.stages_share
+    rates = {
+        depth: tokens_per_round(demand.acceptance, depth)
+        * throughput.rounds_per_s(requests, demand.context, depth, depth, ahead and requests <= 4)
+        for depth in (range(policy.depth + 1) if policy.adaptive else [policy.depth])
+    }
+    return max(rates.items(), key=lambda each: each[1])
