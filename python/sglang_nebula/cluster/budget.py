@@ -10,7 +10,7 @@ MIN_TOKENS = 64
 # An interpreter with SGLang imported. The server has three of them besides its workers.
 PROCESS_BYTES = GIB * 5 // 4
 _FRONT_END_PROCESSES = 3
-# SGLang's reserve for activations covers one process. A further one on the device brings a context and graphs.
+# SGLang's reserve for activations covers one model. A further one on the device brings graphs and buffers.
 SHARED_GPU_BYTES = GIB * 3 // 2
 
 
@@ -34,6 +34,7 @@ class Placement:
 
     stage: Stage
     gpu: int | None  # None is the CPU
+    has_process: bool = True  # a drafter inside a target has none of its own
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,11 @@ def split_memory(
 ) -> Budget:
     """Size whatever the user has not. `gpu_bytes` is each device's room for weights and KV.
 
-    Workers that share a device get equal numbers of tokens. A CPU pool is held to `cpu_pool_tokens`, as it is
+    Models that share a device get equal numbers of tokens. A CPU pool is held to `cpu_pool_tokens`, as it is
     carved from the same memory as the arena, and so a larger one saves only a copy.
     """
     on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
-    host_room = host_bytes - (len(placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
+    host_room = host_bytes - (sum(each.has_process for each in placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
     arena = Footprint(0, sum(each.ranks * each.token_bytes for each in footprints.values()), arena_tokens)
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 

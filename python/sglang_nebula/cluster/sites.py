@@ -14,7 +14,7 @@ from sglang_nebula.kv.proxy import Permit
 
 
 class Call(NamedTuple):
-    """Each rank runs `function((argument, info), meeting_place[, arena[, turn]])`. The last three are descriptors."""
+    """Each rank runs `function((argument, info), meeting_place, *arenas[, turn])`, which takes descriptors."""
 
     function: str
     argument: object
@@ -94,14 +94,14 @@ class LocalSite:
         self._turns = {name: Turns() for name in set(map(self._turn_of, first))}
 
     def start(
-        self, hub: Hub[Any], worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[int], ranks: int = 1
+        self, hub: Hub[Any], worker_id: str, call: Call, devices: tuple[str, ...], arenas: Sequence[Sequence[int]]
     ) -> WorkerHandle:
-        """It has a rank for each arena, or `ranks` if there are none."""
-        descriptors = [[arena] for arena in arenas] or [[] for _ in range(ranks)]
+        """`arenas` has those of each rank: one for each of its models that has any."""
+        descriptors = [list(own) for own in arenas]
         address = hub.invite(worker_id, len(descriptors))
         infos = [RankInfo(address, rank, devices) for rank in range(address.ranks)]
         with ExitStack() as stack:
-            if self._turns and arenas:
+            if self._turns and arenas[0]:
                 descriptors[0].append(turn := self._turns[self._turn_of(devices)].join())
                 stack.callback(os.close, turn)
             return LocalWorker(call, infos, descriptors, self._environment, self._template)

@@ -37,12 +37,17 @@ def load_config(flags: dict[str, Any]) -> Any:
     return config
 
 
+def can_split(config: Any, ranks: int) -> bool:
+    heads, kv_heads = config.num_attention_heads, config.get_total_num_kv_heads()
+    return not (heads % ranks or (kv_heads % ranks and ranks % kv_heads))
+
+
 def footprint(
     config: Any, flags: dict[str, Any], requested_tokens: int | None, ranks: int = 1, share: float = 1.0
 ) -> Footprint:
     """Of `share` of the layers. With fewer KV heads than ranks, each rank has a copy of one."""
     heads, kv_heads = config.num_attention_heads, config.get_total_num_kv_heads()
-    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+    if not can_split(config, ranks):
         raise LaunchError(
             f"{flags['model_path']} has {heads} heads and {kv_heads} KV heads: {ranks} ranks cannot split them"
         )

@@ -10,7 +10,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.policy.router.supervisor import Limits
-from sglang_nebula.policy.settings import DRAFT_PRIORITY, MAX_RUNNING_REQUESTS
+from sglang_nebula.policy.settings import DRAFT_PRIORITY, DRAFT_SHARE, MAX_RUNNING_REQUESTS
 
 
 class NebulaServerArgs(ServerArgs):
@@ -23,6 +23,14 @@ class NebulaServerArgs(ServerArgs):
     nebula_drafter: Annotated[
         Literal["model", "ngram"], Arg(help="Draft with a model, or by n-gram lookup in each request's own tokens.")
     ] = "model"
+    # Unset differs from a stated auto: without a placement, target workers that leave GPUs free leave them to drafters.
+    nebula_draft_placement: Annotated[
+        Literal["auto", "pool", "target"] | None,
+        Arg(
+            help="Draft on workers of their own (pool), inside each target (target), or inside targets that may also "
+            "draft for each other (auto). Default: auto, which is pool with any flag for separate drafters."
+        ),
+    ] = None
     nebula_draft_workers: Annotated[int | None, Arg(help="Draft workers. Default: from the devices.")] = None
     nebula_target_workers: Annotated[int | None, Arg(help="Target workers. Default: from the devices.")] = None
     nebula_draft_tp_size: Annotated[int, Arg(help="The GPUs that each drafter spans, as --tp-size for a target.")] = 1
@@ -57,6 +65,9 @@ class NebulaServerArgs(ServerArgs):
     nebula_draft_priority: Annotated[
         int, Arg(help="The most speculative batches before one of the draft port's. With 0, the oldest goes first.")
     ] = DRAFT_PRIORITY
+    nebula_draft_share: Annotated[
+        float, Arg(help="The share of a drafter's time, from 0 to 1, that the draft port gets if it wants it.")
+    ] = DRAFT_SHARE
     nebula_depth: Annotated[
         Literal["adaptive", "fixed"],
         Arg(help="Choose each round's depth, from 0 to --speculative-num-steps, or always use that."),

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+import msgspec
 import setproctitle
 import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.disaggregation.kv_events import KVEventsConfig, ZmqEventPublisher
 from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed.parallel_state import get_self_pp_group
 from sglang.srt.environ import envs
+from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
@@ -17,14 +22,24 @@ from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
 from sglang.srt.model_executor.hook_manager import register_forward_hooks
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_device, get_observability
+from sglang.srt.runtime_context import (
+    SpawnRanks,
+    create_context,
+    get_device,
+    get_observability,
+    get_parallel,
+    use_context,
+)
 
 from sglang_nebula.compat import graphs, process, rendezvous, scheduler
 from sglang_nebula.compat.cpu import slots
 from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.compat.server_state import Details
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import StagePlan, WorkerPlan
+
+Scope = Callable[[], AbstractContextManager[object]]
 
 
 def _skip_kv_mover(original: Any, pool: Any) -> None:
@@ -61,17 +76,22 @@ def load_runner(
 ) -> Any:
     """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
     server_args = _enter_sglang(flags, log_prefix, rank, meeting_place)
-    config = ModelConfig.from_server_args(server_args)
     bootstrap.init_parallel_runtime(server_args=server_args, device=flags["device"], dist_port=0)
-    bootstrap.init_layer_runtime(model_config=config)
-    # SGLang's Scheduler, not its ModelRunner, is what normally chooses these kernels.
-    initialize_moe_config()
+    # SGLang's Scheduler, not its ModelRunner, is what normally chooses these kernels, for the whole process.
     initialize_fp8_gemm_config()
     initialize_fp4_gemm_config()
     initialize_bf16_gemm_config()
+    return _make_runner(server_args, before_graphs)
+
+
+def _make_runner(server_args: Any, before_graphs: Callable[[Any], None] = lambda runner: None) -> Any:
+    """In the current runtime context, which has its groups of ranks."""
+    config = ModelConfig.from_server_args(server_args)
+    bootstrap.init_layer_runtime(model_config=config)
+    initialize_moe_config()
     runner = ModelRunner(
         model_config=config,
-        mem_fraction_static=flags["mem_fraction_static"],
+        mem_fraction_static=server_args.mem_fraction_static,
         gpu_id=get_device().gpu_id,
         nccl_port=0,
         server_args=server_args,
@@ -114,6 +134,36 @@ def load_scheduler(
     loaded = scheduler.TargetScheduler(server_args, before_graphs)
     _check_pool(loaded.runner, plan, name, size_flag)
     return loaded
+
+
+def load_second_model(plan: StagePlan, name: str, size_flag: str) -> tuple[Any, Scope]:
+    """Another runner in a process that has a model. All use of it must be inside the scope that comes with it.
+
+    SGLang reads its flags from a global runtime context. This model gets one of its own, and so is as ordinary as it
+    would be in its own process, with decode graphs. It is split over the first model's ranks, or is whole on each.
+    """
+    server_args, parallel = process.resolve_flags(plan.server_args), get_parallel()
+    is_split = plan.ranks == parallel.tp_size
+    ranks = SpawnRanks(world_rank=parallel.tp_rank if is_split else 0, dp_rank=None, gpu_id=get_device().gpu_id)
+    context = create_context(server_args, role="scheduler", ranks=ranks)
+    groups = {field: group for field, group in parallel._stamp.items() if field.endswith("_group")}
+    # SGLang's pipeline group of this rank alone serves as any group of one.
+    context.parallel.override_permanently(**groups if is_split else dict.fromkeys(groups, get_self_pp_group()))
+    with use_context(context):
+        initialize_dp_attention(server_args)
+        runner = _make_runner(server_args)
+    _check_pool(runner, plan, name, size_flag)
+    return runner, partial(use_context, context)
+
+
+def with_draft_memory(details: bytes, draft_runner: Any) -> bytes:
+    """Add to a Scheduler's description what the draft model beside it takes, in GiB, for `/server_info`."""
+    described = msgspec.json.decode(details, type=Details)
+    memory = described.memory_usage
+    memory["draft_weight"] = round(draft_runner.weight_load_mem_usage, 3)
+    memory["draft_kvcache"] = round(float(draft_runner.token_to_kv_pool.mem_usage), 3)
+    memory["graph"]["draft_decode"] = round(sum(draft_runner.graph_memory_usage.values()), 3)
+    return msgspec.json.encode(described)
 
 
 def worker_name(plan: StagePlan, worker_id: str, rank: int) -> str:

@@ -66,9 +66,10 @@ def plan_with_draft_port(server_args: Any, depth: int, ranks: dict[Stage, int]) 
     }
     front = shared | {name: value for name, value in flags.items() if name in _MODEL_FLAGS}
     front |= {"port": port, "context_length": max_length}
+    sharing = {"draft_priority": args.nebula_draft_priority, "draft_share": args.nebula_draft_share}
     return replace(
         deployment,
-        policy=replace(deployment.policy, draft_priority=args.nebula_draft_priority, draft_context=max_length),
+        policy=replace(deployment.policy, draft_context=max_length, **sharing),
         stages=deployment.stages | {DRAFT: plan},
         max_running_requests=deployment.max_running_requests + running,
         services={DRAFT: Service(compat.PROCESS_NAME, f"{compat.__name__}:run_front", front, running)},

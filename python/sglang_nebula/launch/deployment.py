@@ -1,7 +1,7 @@
 """What the launcher decides, for the router and the workers to carry out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,11 @@ class Deployment:
     adapter: Path | None = None
     predictor: Predictor | None = None
 
+    def models_of(self, stage: Stage) -> tuple[Stage, ...]:
+        """The stages whose models a worker of this stage holds, its own first."""
+        holds_drafter = stage is Stage.TARGET and self.policy.draft_placement != "pool"
+        return (stage, Stage.DRAFT) if holds_drafter else (stage,)
+
     def running_limit(self, stage: Stage) -> int:
         """For the requests that this stage's model answers."""
         limits = {each: service.max_running_requests for each, service in self.services.items()}
@@ -94,3 +99,7 @@ class Assignment:
     deployment: Deployment
     worker: WorkerPlan
     costs: Profile | None  # None: it measures its own
+    draft_costs: Profile | None = None  # the same for a drafter inside it
+
+    def of_its_drafter(self) -> "Assignment":
+        return Assignment(self.deployment, replace(self.worker, stage=Stage.DRAFT), self.draft_costs)

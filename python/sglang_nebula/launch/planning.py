@@ -2,10 +2,13 @@
 
 import logging
 import math
+from collections.abc import Container
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint
-from sglang_nebula.compat.configs import check_tokenizers, footprint, load_config
+from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint, Placement
+from sglang_nebula.compat.configs import can_split, check_tokenizers, footprint, load_config
 from sglang_nebula.compat.flags import resolved
 from sglang_nebula.draft import lookup
 from sglang_nebula.errors import LaunchError
@@ -19,12 +22,13 @@ from sglang_nebula.launch.devices import (
     place_workers,
     plan_workers,
 )
+from sglang_nebula.launch.draft_placement import plan_with_best_placement
 from sglang_nebula.launch.heads import plan_predictor
 from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, scheduler_flags, settle_budget
 from sglang_nebula.launch.supported import given_flags
 from sglang_nebula.policy.costs import Profile
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, Policy, headroom
-from sglang_nebula.profiles.format import PairProfile, ProfileError, load_profile
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Policy, headroom
+from sglang_nebula.profiles.format import ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.protocol.stage import Stage
 
@@ -39,10 +43,19 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
 
     Host memory is set aside for `other_processes` too.
     """
+    args = resolved(server_args)
+    plan = partial(_plan_placed, server_args, depth, ranks, other_processes)
+    return plan_with_best_placement(args, given_flags(server_args), len(checked_gpus(args)), ranks[Stage.TARGET], plan)
+
+
+def _plan_placed(
+    server_args: Any, depth: int, ranks: dict[Stage, int], other_processes: int, placement: DraftPlacement
+) -> Deployment:
     args, given = resolved(server_args), given_flags(server_args)
     visible = checked_gpus(args)
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
     modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
+    separate = modelled if placement == "pool" else {Stage.TARGET: ranks[Stage.TARGET]}  # those with processes
     flags = {stage: model_flags(stage, args, given) for stage in modelled}
     flags[Stage.TARGET] |= scheduler_flags(args, given, depth)
     rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
@@ -52,24 +65,28 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
         ray = ray_cluster.lay_out(args, modelled, paths, rooms, reserve_bytes=reserve, wants_cpu="device" in given)
         placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
     else:
-        placements = place_workers(args, len(visible), modelled)
+        placements = place_workers(args, len(visible), separate)
     configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
     if not (args.skip_tokenizer_init or lookups):
         check_tokenizers(args)
+    inside = []
+    if placement != "pool":
+        size = ranks[Stage.TARGET]
+        modelled[Stage.DRAFT] = size if can_split(configs[Stage.DRAFT], size) else 1  # or each rank has all of it
+        inside = [Placement(Stage.DRAFT, each.gpu, has_process=False) for each in placements]
 
     footprints = {
         stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"), size)
         for stage, size in modelled.items()
     }
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
-    profile = _matching_profile(args, wholes, modelled) if args.nebula_profile else None
+    costs = _profiled_costs(args, wholes, modelled, separate) if args.nebula_profile else {}
     host_bytes = host_room(args, given)
     other_processes += args.tokenizer_worker_num + args.detokenizer_worker_num - 2
     host_bytes -= (lookups + other_processes) * PROCESS_BYTES
     host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
-    budget = settle_budget(
-        given, placements, footprints, host_bytes, rooms, given.get("max_total_tokens"), ray.gpu_names if ray else ()
-    )
+    arena_tokens, gpu_names = given.get("max_total_tokens"), ray.gpu_names if ray else ()
+    budget = settle_budget(given, [*placements, *inside], footprints, host_bytes, rooms, arena_tokens, gpu_names)
     if budget.arena_tokens < MIN_TOKENS:
         raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
 
@@ -84,11 +101,13 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
             sizes_in_bytes=footprints[stage],
             pool_tokens=budget.pool_tokens[stage],
             max_running=max_running,
-            costs=stage_costs(profile, stage) if profile else None,
+            costs=costs.get(stage),
         )
         for stage in modelled
     }
-    workers = plan_workers(placements, visible, modelled, stages_apart=args.nebula_overlap == "on" and not lookups)
+    if inside:
+        stages[Stage.TARGET] = replace(stages[Stage.TARGET], function="sglang_nebula.colocated.main:run")
+    workers = plan_workers(placements, visible, separate, stages_apart=args.nebula_overlap == "on" and not lookups)
     if ray:
         workers = list(map(ray_cluster.for_any_node, workers))
     if lookups:
@@ -111,6 +130,7 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=args.nebula_overlap,
+            draft_placement=placement,
             draft_context=stages[Stage.DRAFT].max_length,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
@@ -158,8 +178,13 @@ def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: in
     )
 
 
-def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict[Stage, int]) -> PairProfile:
-    """Models are told apart by their sizes, since a path differs from machine to machine."""
+def _profiled_costs(
+    args: Any, footprints: dict[Stage, Footprint], ranks: dict[Stage, int], separate: Container[Stage]
+) -> dict[Stage, Profile]:
+    """Models are told apart by their sizes, since a path differs from machine to machine.
+
+    A draft model inside a target is split as that is. If the profile has it split otherwise, it measures itself.
+    """
     try:
         profile = load_profile(args.nebula_profile)
     except ProfileError as error:
@@ -169,7 +194,7 @@ def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict
         raise LaunchError(f"{mismatch}: it is for {profile.device}, and this server runs on {args.device}")
     for stage, actual in footprints.items():
         stored = model_of(profile, stage)
-        if stored.devices != ranks[stage]:
+        if stored.devices != ranks[stage] and stage in separate:
             raise LaunchError(f"{mismatch}: its {stage} spans {stored.devices} devices, and a worker {ranks[stage]}")
         if stored.kv_bytes_per_token != actual.token_bytes or not math.isclose(
             stored.weight_bytes, actual.weight_bytes, rel_tol=0.02
@@ -180,7 +205,7 @@ def _matching_profile(args: Any, footprints: dict[Stage, Footprint], ranks: dict
                 f"{actual.token_bytes:,}; the model or its dtype differs"
             )
     logger.info("nebula: costs start from the %s", profile.describe())
-    return profile
+    return {stage: stage_costs(profile, stage) for stage in ranks if model_of(profile, stage).devices == ranks[stage]}
 
 
 def _plan_stage(

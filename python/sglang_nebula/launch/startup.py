@@ -39,9 +39,11 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     else:
         plan = plan_with_draft_port if server_args.nebula_draft_port else plan_deployment
         deployment = plan(server_args, depth, ranks)
+        settle(server_args, nebula_draft_placement=deployment.policy.draft_placement)
         for stage, each in deployment.stages.items():
             count = sum(worker.stage is stage for worker in deployment.workers)
-            logger.info("nebula: %d %s workers, each with KV for %d tokens", count, stage, each.pool_tokens)
+            holders = f"{count} {stage} workers, each" if count else "a drafter inside each target,"
+            logger.info("nebula: %s with KV for %d tokens", holders, each.pool_tokens)
         logger.info("nebula: host arenas for %d tokens", deployment.arena_tokens)
     server_args._deployment = deployment
     settle(server_args, max_total_tokens=deployment.arena_tokens, max_running_requests=deployment.max_running_requests)

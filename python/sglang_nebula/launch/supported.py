@@ -83,6 +83,7 @@ _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
     *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "resources", "dtype", "kv_tokens", "prompt", "port")),
 )
+_NEED_THE_DRAFT_PORT = ("nebula_draft_priority", "nebula_draft_running_requests", "nebula_draft_share")
 _NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
 _OF_A_PIPELINE = ("pp_size", "spexis_")
 # A pipeline has one target and no drafter, and its pages are single tokens.
@@ -126,7 +127,7 @@ def check_flags(server_args: Any) -> int:
             _check_value(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
             raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
-        if name in ("nebula_draft_priority", "nebula_draft_running_requests") and "nebula_draft_port" not in given:
+        if name in _NEED_THE_DRAFT_PORT and "nebula_draft_port" not in given:
             raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
         if name in _NEED_RAY and "use_ray" not in given:
             raise LaunchError(f"{flag_name(name)} needs --use-ray")
@@ -178,7 +179,7 @@ def _check_value(name: str, value: Any) -> None:
     least = int(name != "nebula_draft_priority")
     if kind is int and not (isinstance(value, int) and value >= least):
         raise LaunchError(f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
-    if name == "spexis_drop_share":
+    if name in ("spexis_drop_share", "nebula_draft_share"):
         if not (isinstance(value, int | float) and 0 <= value <= 1):
             raise LaunchError(f"{flag_name(name)} must be from 0 to 1, not {value!r}")
     elif kind is float:

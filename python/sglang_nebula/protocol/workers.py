@@ -33,6 +33,11 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     drafter: "Ready | None" = None  # of a target whose process holds the draft model too
 
 
+def inner_drafter_name(worker: str) -> str:
+    """Under which the passes and copies of a drafter inside a target are reported."""
+    return f"{worker}/draft"
+
+
 class Configure(Struct, array_like=True, tag=True):
     """All that a worker knows of the rest of the server. It is sent again whenever that changes."""
 
@@ -84,3 +89,4 @@ class Heartbeat(Struct, array_like=True, tag=True):
     passes: list[Pass] = []
     copies: list[Copy] = []
     now: float = 0.0
+    num_draft_slots: int = 0  # in use in the pool of a drafter inside a target

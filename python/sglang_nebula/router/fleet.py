@@ -142,7 +142,8 @@ class Fleet(Generic[M]):
         whole = self._quorums[worker_id].add(rank, report)
         if whole and self.supervisor.receive(worker_id, address.generation, whole) and isinstance(whole, Ready):
             logger.info("Worker %s is ready", worker_id)
-            self._costs[whole.stage, whole.devices] = whole.profile
+            for spec in filter(None, (whole, whole.drafter)):
+                self._costs[spec.stage, spec.devices] = spec.profile
 
     def _start(self, worker_id: str) -> None:
         try:
@@ -154,14 +155,17 @@ class Fleet(Generic[M]):
 
     def _spawn(self, worker_id: str) -> WorkerHandle:
         deployment, worker = self.deployment, self.plans[worker_id]
-        plan, arenas = deployment.stages[worker.stage], self._arenas[worker.stage]
-        costs = self._costs.get((worker.stage, worker.devices), plan.costs)
+        plan, models = deployment.stages[worker.stage], deployment.models_of(worker.stage)
+        costs = [self._costs.get((stage, worker.devices), deployment.stages[stage].costs) for stage in models]
         # The flags of further HTTP servers hold the API keys, which should not cross a network.
-        assignment = Assignment(replace(deployment, services={}), worker, costs)
+        assignment = Assignment(replace(deployment, services={}), worker, *costs)
         call = Call(plan.function, assignment, worker.environment)
         if self._ray and deployment.ray and (resources := deployment.ray.resources.get(worker.stage)) is not None:
-            return self._ray.start(self.hub, worker_id, call, worker.devices, arenas, resources)
-        return self._here.start(self.hub, worker_id, call, worker.devices, arenas, plan.ranks)
+            return self._ray.start(self.hub, worker_id, call, worker.devices, self._arenas[worker.stage], resources)
+        # The copies of a draft model that is not split all have the same KV, and so one arena.
+        by_model = [self._arenas[stage] for stage in models]
+        arenas = [[own[rank % len(own)] for own in by_model if own] for rank in range(plan.ranks)]
+        return self._here.start(self.hub, worker_id, call, worker.devices, arenas)
 
 
 def local_site(deployment: Deployment, environment: Mapping[str, str]) -> LocalSite:

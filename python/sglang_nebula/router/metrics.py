@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sglang_nebula.router.status import Status
+from sglang_nebula.router.status import Status, by_role
 
 PREFIX = "sglang:nebula_"
 # By section of the status. A field is a counter unless it is one of `_GAUGES`.
@@ -89,7 +89,7 @@ class Metrics:
         rows += [("pool", (role,), {"depth": depth}) for role, depth in status["scheduler"]["pool_depths"].items()]
         rows += [
             ("worker", (each["id"], each["role"]), each | {"ready": each["state"] == "ready"})
-            for each in status["workers"]
+            for each in by_role(status)
         ]
         values = {(section, field, labels): row[field] for section, labels, row in rows for field in FIELDS[section]}
         # A series cannot be withdrawn in multiprocess mode, so a drained worker's gauges go to 0.

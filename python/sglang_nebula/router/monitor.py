@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from sglang_nebula.router.metrics import Metrics
-from sglang_nebula.router.status import Status
+from sglang_nebula.router.status import Status, by_role
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
             f"{rise('scheduler', 'rounds') / max(steps, 1):.1f} tokens a step, "
             f"acceptance {_percent(accepted, started)}, drop share {after['pipeline']['drop_share']:.2f}"
         )
-    earlier = {each["id"]: each for each in before["workers"]}
+    earlier = {(each["id"], each["role"]): each for each in by_role(before)}
     parts = []
     for role, depth in after["scheduler"]["pool_depths"].items():
-        workers = [each for each in after["workers"] if each["role"] == role]
+        workers = [each for each in by_role(after) if each["role"] == role]
         busy_s, batches, requests, wait_s = (
-            sum(each[field] - earlier.get(each["id"], each)[field] for each in workers)
+            sum(each[field] - earlier.get((each["id"], role), each)[field] for each in workers)
             for field in ("busy_seconds", "batches", "batched_requests", "exposed_kv_wait_seconds")
         )
         ready = sum(each["state"] == "ready" for each in workers)

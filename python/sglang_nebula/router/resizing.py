@@ -1,6 +1,7 @@
 """Finds a place for a worker that is added to a running server."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES, SHARED_GPU_BYTES
 from sglang_nebula.compat.machine import free_host_bytes
@@ -13,6 +14,8 @@ def plan_new_worker(
     deployment: Deployment, stage: Stage, gpu: int | None, placed: Sequence[WorkerPlan], loading: Sequence[Stage]
 ) -> WorkerPlan:
     """It gets a pool of its stage's size. Workers of the `loading` stages have yet to take their memory."""
+    if stage is Stage.DRAFT and deployment.policy.draft_placement == "target":
+        raise ResizeError("with --nebula-draft-placement target, each target drafts for itself: add a target")
     if gpu is not None and deployment.ray:
         raise ResizeError('with --use-ray, Ray chooses the "device"')
     if gpu is not None and gpu >= len(deployment.gpus):
@@ -21,7 +24,7 @@ def plan_new_worker(
     if needed > free and not (deployment.ray and deployment.ray.address):
         raise ResizeError(f"too little memory on the host: {needed / GIB:.2f} GiB needed, {free / GIB:.2f} GiB free")
 
-    peers = [each for each in deployment.workers if each.stage is stage]
+    peers = [replace(each, stage=stage) for each in deployment.workers if stage in deployment.models_of(each.stage)]
     if not peers[0].devices and gpu is not None:
         raise ResizeError("an n-gram drafter takes no device")
     if not (deployment.gpus and peers[0].devices):
@@ -42,8 +45,9 @@ def _choose_gpus(deployment: Deployment, stage: Stage, gpu: int | None, placed: 
         )
     for name in names:
         # Alone, it can only fail itself. Beside others, it could take the memory that their batches need.
-        needed = sum(_device_bytes(deployment, each) for each in (stage, *tenants[name]))
-        needed += len(tenants[name]) * SHARED_GPU_BYTES
+        workers = stage, *tenants[name]
+        needed = sum(_device_bytes(deployment, each) for each in workers)
+        needed += (sum(len(deployment.models_of(each)) for each in workers) - 1) * SHARED_GPU_BYTES
         if tenants[name] and needed > deployment.gpus[name]:
             raise ResizeError(
                 f"too little memory on GPU {list(tenants).index(name)}: its workers would need "
@@ -53,8 +57,8 @@ def _choose_gpus(deployment: Deployment, stage: Stage, gpu: int | None, placed: 
 
 
 def _device_bytes(deployment: Deployment, stage: Stage) -> int:
-    plan = deployment.stages[stage]
-    return plan.weight_bytes + plan.pool_tokens * plan.token_bytes
+    plans = (deployment.stages[each] for each in deployment.models_of(stage))
+    return sum(plan.weight_bytes + plan.pool_tokens * plan.token_bytes for plan in plans)
 
 
 def _host_bytes(deployment: Deployment, stage: Stage) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.protocol.workers import Heartbeat, Ready, inner_drafter_name
 from sglang_nebula.router.fleet import Fleet
 
 Status = dict[str, Any]
@@ -28,6 +29,7 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
     counters = fleet.reports.counters + gauges.counters
     return {
         "router": {"pid": os.getpid()},
+        "draft_placement": fleet.deployment.policy.draft_placement,
         "workers": [_describe_worker(fleet, worker_id) for worker_id in fleet.supervisor.workers],
         "requests": {"active": gauges.active, "queued": gauges.queued},
         "kv": {
@@ -70,10 +72,20 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
     }
 
 
+def by_role(status: Status) -> list[Status]:
+    """The workers, and then each drafter inside one as if it were a worker too, with the same id."""
+    workers = status["workers"]
+    return [*workers, *(each | each["drafter"] | {"role": str(Stage.DRAFT)} for each in workers if each["drafter"])]
+
+
 def _describe_worker(fleet: Fleet[Any], worker_id: str) -> Status:
-    worker, usage = fleet.supervisor.workers[worker_id], fleet.reports.timeline.usage[worker_id]
-    handle, heartbeat = fleet.handles.get(worker_id), fleet.reports.latest.get(worker_id)
+    worker, handle = fleet.supervisor.workers[worker_id], fleet.handles.get(worker_id)
     pids, info = (handle.pids, handle.info) if handle else ([], None)
+    heartbeat = (fleet.supervisor.is_serving(worker_id) and fleet.reports.latest.get(worker_id)) or Heartbeat()
+    drafter = None
+    if len(fleet.deployment.models_of(worker.stage)) > 1:
+        spec = worker.spec and worker.spec.drafter
+        drafter = _describe_work(fleet, inner_drafter_name(worker_id), Stage.DRAFT, spec, heartbeat.num_draft_slots)
     return {
         "id": worker_id,
         "role": str(worker.stage),
@@ -85,12 +97,21 @@ def _describe_worker(fleet: Fleet[Any], worker_id: str) -> Status:
         "kv_through_nixl": bool(info and info.permit),
         "restarts": worker.restarts,
         "last_failure": worker.last_failure,
+        **_describe_work(fleet, worker_id, worker.stage, worker.spec, heartbeat.num_used_slots),
+        "drafter": drafter,
+    }
+
+
+def _describe_work(fleet: Fleet[Any], name: str, stage: Stage, spec: Ready | None, num_used_slots: int) -> Status:
+    """Of one model."""
+    usage = fleet.reports.timeline.usage[name]
+    return {
         "batches": usage.batches,
         "batched_requests": usage.requests,
         "busy_seconds": usage.busy_s,
         "gap_seconds": usage.gap_s,
         "exposed_kv_wait_seconds": usage.kv_wait_s,
-        "batch_limit": worker.spec.batch_limit if worker.spec else None,
-        "kv_tokens": fleet.deployment.stages[worker.stage].pool_tokens,
-        "kv_tokens_in_use": heartbeat.num_used_slots if heartbeat and fleet.supervisor.is_serving(worker_id) else 0,
+        "batch_limit": spec.batch_limit if spec else None,
+        "kv_tokens": fleet.deployment.stages[stage].pool_tokens,
+        "kv_tokens_in_use": num_used_slots,
     }

@@ -1,6 +1,7 @@
 """A target's process, from loading its model to serving."""
 
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.heads.hints import LengthHints
-from sglang_nebula.launch.deployment import Assignment
+from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.target.target import Target
 from sglang_nebula.target.verifier import Verifier
-from sglang_nebula.worker.services import Startup
+from sglang_nebula.worker.services import Services, Startup
 
 
 def load(
@@ -41,14 +42,25 @@ def load(
 @torch.no_grad()
 def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = -1, turn: int | None = None) -> None:
     assignment, info = argument
-    deployment = assignment.deployment
     scheduler, model, verifier = load(assignment, info.address.worker_id, info.rank, meeting_place)
     startup = Startup(assignment, model, verifier, own_ranks(), info.permit or arena)
     services = startup.join(info, turn, model.decode_rows, scheduler.describe())
+    serve(Target, scheduler, model, verifier, services, assignment.deployment)
+
+
+def serve(
+    make_target: Callable[..., Target],
+    scheduler: TargetScheduler,
+    model: SrtModel,
+    verifier: Verifier,
+    services: Services,
+    deployment: Deployment,
+) -> None:
+    """`make_target` takes the arguments of `Target`."""
     if services.spec.profile.verify_width:
         verifier.pad_when_cheaper(services.spec.profile, deployment.stages[TARGET].max_batch)
     precisions = deployment.predictor.precisions if deployment.predictor else ()
-    target = Target(scheduler, verifier, services, deployment.policy, precisions)
+    target = make_target(scheduler, verifier, services, deployment.policy, precisions)
     gc.freeze()
     scheduler.serve(target, lambda: model.used_graph)
 

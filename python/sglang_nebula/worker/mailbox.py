@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import zmq
 from msgspec.structs import replace
@@ -25,11 +25,24 @@ Mail = list[tuple[str, ToWorker]]  # with the senders' addresses
 
 
 class Mailbox:
-    def __init__(self, address: Address, spec: Ready, usage: Usage, ranks: Ranks, host: str | None = None) -> None:
-        """Tell the router that the worker is ready. With a `host`, a drafter on its machine is reached by TCP."""
+    def __init__(
+        self,
+        address: Address,
+        spec: Ready,
+        usage: Usage,
+        ranks: Ranks,
+        host: str | None = None,
+        draft_usage: Usage | None = None,
+    ) -> None:
+        """Tell the router that the worker is ready. With a `host`, a drafter on its machine is reached by TCP.
+
+        `draft_usage` is that of `spec.drafter`.
+        """
+        self.local: Mail = []  # between a target and the drafter inside it. Each rank has its own.
         self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # for other threads to end a wait
-        self.copying_since: Callable[[], float] = lambda: math.inf
+        self.copying_since: list[Callable[[], float]] = []  # for each of the worker's KV pools
         self._address, self._stage, self._usage, self._ranks = address, spec.stage, usage, ranks
+        self._draft_usage = draft_usage
         self._router: Connection[ToWorker] = address.connect(ToWorker, ranks.index)
         self._relay: Connection[Any] | None = None
         self._drafters: dict[str, Connection[Proposals]] = {}
@@ -40,6 +53,8 @@ class Mailbox:
             self._poller.register(source, zmq.POLLIN)
         if spec.stage is DRAFT and ranks.index == 0:
             spec = self._listen(spec, host)
+        elif spec.drafter and ranks.index == 0:
+            spec = replace(spec, drafter=self._listen(spec.drafter, host))
         self._turned_at = self._checked_at = time.monotonic()
         self._router.send(spec)
         start_heartbeats(address, ranks.index, self._heartbeat)
@@ -48,25 +63,32 @@ class Mailbox:
         """The time and the mail, the same on every rank. It waits for mail until `until`, or until `is_done`."""
         mail: Mail = []
         if self._ranks.index == 0:
-            for source in self._wait(until, is_done):
+            for source in self._wait(0.0 if self.local else until, is_done):
                 mail += self._read(source)
         self._turned_at = now = time.monotonic()
         if now - self._checked_at > HEARTBEAT_S:
             self._check(now)
-        return self._ranks.share((now, mail))
+        now, mail = self._ranks.share((now, mail))
+        return now, self.take_local() + mail if self.local else mail
+
+    def take_local(self) -> Mail:
+        mail, self.local = self.local, []
+        return mail
 
     def send(self, address: str, message: Message) -> None:
-        if self._ranks.index:
+        if address == self._address.worker_id:
+            self.local.append((address, cast(ToWorker, message)))
+        elif self._ranks.index:
             return
-        if address == ROUTER:
+        elif address == ROUTER:
             self._router.send(message)
         elif address == RELAY:
             assert self._relay
             self._relay.send(message)
-        elif self._targets:
-            self._targets.send_to(address, message)
         elif drafter := self._drafters.get(address):
             drafter.send(message)
+        elif self._targets:
+            self._targets.send_to(address, message)
 
     def send_all(self, messages: Outbox) -> None:
         for address, message in messages:
@@ -110,7 +132,11 @@ class Mailbox:
     def _connect(self, configure: Configure) -> None:
         if configure.relay and not self._relay:
             self._relay = Connection(configure.relay, self._address.name, None)
-        endpoints = {worker: spec.endpoint for worker, spec in configure.workers.items() if self._stage is TARGET}
+        endpoints = {
+            worker: (spec.drafter or spec).endpoint
+            for worker, spec in configure.workers.items()
+            if self._stage is TARGET and worker != self._address.worker_id
+        }
         for worker, connection in list(self._drafters.items()):
             if endpoints.get(worker) != connection.endpoint:
                 self._drop_drafter(worker)
@@ -141,6 +167,12 @@ class Mailbox:
                 self._reach_drafter(worker, connection.endpoint)
 
     def _heartbeat(self, now: float, probe: int) -> Heartbeat:
-        stalled_s = max(now - min(self._turned_at + HEARTBEAT_S, self.copying_since()), 0.0)
+        stalled_s = max(now - min([self._turned_at + HEARTBEAT_S, *(since() for since in self.copying_since)]), 0.0)
         heartbeat = self._usage.heartbeat(now, stalled_s, probe)
+        if self._draft_usage:
+            drafter = self._draft_usage.heartbeat(now)
+            heartbeat.counters += drafter.counters
+            heartbeat.passes += drafter.passes
+            heartbeat.copies += drafter.copies
+            heartbeat.num_draft_slots = drafter.num_used_slots
         return Heartbeat(stalled_s) if self._ranks.index else heartbeat

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,6 +41,14 @@ class Services(NamedTuple):
     usage: Usage
 
 
+@contextmanager
+def alone_on_device(turn: int | None, ranks: Ranks) -> Iterator[None]:
+    """For timing. Only the first rank takes a turn."""
+    with nullcontext() if turn is None else take_turn(turn):
+        ranks.share(None)  # on the host, as waiting in a device's collective would keep that busy
+        yield
+
+
 class Startup:
     def __init__(
         self, assignment: Assignment, model: Model, passes: Rehearsal, ranks: Ranks, arena: int | Permit
@@ -75,11 +84,14 @@ class Startup:
     def join(
         self, info: RankInfo, turn: int | None, num_rows: int, details: bytes = b"", num_slots: int | None = None
     ) -> Services:
-        """Measure the worker, and tell the router that it is ready. Only the first rank takes a turn."""
+        """Measure a worker that has one model, and tell the router that it is ready."""
+        with alone_on_device(turn, self._ranks):
+            spec = self.measure(info, num_rows, details, num_slots)
+        return self.connect(info, spec)
+
+    def measure(self, info: RankInfo, num_rows: int, details: bytes = b"", num_slots: int | None = None) -> Ready:
         model, plan, stage = self._model, self._plan, self._assignment.worker.stage
-        with nullcontext() if turn is None else take_turn(turn):
-            self._ranks.share(None)  # on the host, as waiting in a device's collective would keep that busy
-            costs = self._costs(is_remote=bool(info.permit))
+        costs = self._costs(is_remote=bool(info.permit))
         # On a CPU, the tokens of one request read its context once, so padding never helps.
         if stage is TARGET and model.device.type != "cpu":
             costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
@@ -87,15 +99,21 @@ class Startup:
         batch_limit, token_limit = policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
         link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if info.permit else ""
         logger.info(
-            "Ready: a step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
-            *(costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
+            "Ready: a %s step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
+            *(stage, costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
         )
         sizes = batch_limit, num_slots or plan.pool_tokens, num_rows, model.page_size
-        spec = Ready(stage, *sizes, costs, token_limit, info.devices, details=details)
-        usage = Usage(info.address.worker_id, stage)
-        mailbox = Mailbox(info.address, spec, usage, self._ranks)
+        return Ready(stage, *sizes, costs, token_limit, info.devices, details=details)
+
+    def connect(self, info: RankInfo, spec: Ready, draft_usage: Usage | None = None) -> Services:
+        """Tell the router that the worker is ready. `draft_usage` is that of `spec.drafter`."""
+        usage = Usage(info.address.worker_id, spec.stage)
+        return self.services(spec, Mailbox(info.address, spec, usage, self._ranks, draft_usage=draft_usage), usage)
+
+    def services(self, spec: Ready, mailbox: Mailbox, usage: Usage) -> Services:
         transfers = Transfers(self._calibration.dma, mailbox, self._ranks, usage)
-        return Services(spec, model, mailbox, transfers, self._ranks, usage)
+        mailbox.copying_since.append(transfers.oldest_start)
+        return Services(spec, self._model, mailbox, transfers, self._ranks, usage)
 
     def write_profile(self, descriptor: int) -> None:
         """A thorough Measurement, in JSON."""

@@ -34,7 +34,6 @@ class Transfers:
         self._doorbell = mailbox.doorbell
         self._restores: deque[_Copy] = deque()
         self._write_backs: deque[_Copy] = deque()
-        mailbox.copying_since = self._oldest_start
 
     def restore(
         self, pages: Sequence[int], slots: torch.Tensor, compute: Stream, on_end: Callable[[float], None]
@@ -60,6 +59,11 @@ class Transfers:
         if self._ranks.count > 1 and (self._restores or self._write_backs):
             os.eventfd_write(self._doorbell, 1)  # another rank's copy cannot wake this one
 
+    def oldest_start(self) -> float:
+        """Of the copies in flight. The heartbeat thread calls this."""
+        copies = (*self._restores.copy(), *self._write_backs.copy())
+        return min((each.began for each in copies if not each.future.done()), default=math.inf)
+
     def _track(
         self, queue: deque[_Copy], future: Future[Moved], num_tokens: int, on_end: Callable[[float], None]
     ) -> None:
@@ -70,11 +74,6 @@ class Transfers:
         moved = copy.future.result()
         self._usage.copied(kind, moved.num_bytes * self._ranks.count, moved.seconds, now)
         copy.on_end(now)
-
-    def _oldest_start(self) -> float:
-        """The heartbeat thread calls this."""
-        copies = (*self._restores.copy(), *self._write_backs.copy())
-        return min((each.began for each in copies if not each.future.done()), default=math.inf)
 
 
 def _num_done(copies: deque[_Copy]) -> int:

@@ -1,0 +1,68 @@
+"""A target that holds a drafter. One step is a whole round: commit the verdicts, draft, and plan the verification."""
+
+from collections.abc import Sequence
+
+from sglang_nebula.colocated.drafter import InnerDrafter
+from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.policy.settings import Policy
+from sglang_nebula.protocol.routes import ToWorker
+from sglang_nebula.target.target import Target, _Launch
+from sglang_nebula.target.verifier import Verifier
+from sglang_nebula.worker.services import Services
+
+
+class DraftingTarget(Target):
+    def __init__(
+        self,
+        scheduler: TargetScheduler,
+        verifier: Verifier,
+        services: Services,
+        policy: Policy,
+        precisions: Sequence[float],
+        *,
+        name: str,
+        drafter: InnerDrafter,
+    ) -> None:
+        super().__init__(scheduler, verifier, services, policy, precisions)
+        self._name, self._drafter = name, drafter
+        self._was_idle = False  # in the last step, after which SGLang has done its housekeeping
+
+    @property
+    def wake_at(self) -> float:
+        return min(super().wake_at, self._drafter.policy.wake_at)
+
+    def step(self) -> bool:
+        """With no request of its own, it keeps SGLang's loop out of the way of other targets' asks."""
+        is_idle = not (self._replies or self._launches) and self.policy.holdings.is_idle
+        if is_idle and self._was_idle:
+            self._drafter.serve_others()
+        self._was_idle = is_idle
+        return super().step()
+
+    def receive(self, sender: str, message: ToWorker, now: float) -> None:
+        super().receive(sender, message, now)
+        self._drafter.take(sender, message, now)
+
+    def plan(self, now: float, *, may_compute: bool = True) -> bool:
+        """A batch of drafts goes first, whoever has asked, and runs to its end here."""
+        drafter = self._drafter
+        self._mailbox.send_all(self.policy.drafts.take())
+        now = self._deliver(max(now, self._usage.free_at))
+        if self._replies:
+            # To wait for more asks would idle a device that has other work, or hold up the batch that brings them.
+            drafter.policy.queue.expected.clear()
+        if drafter.run_batch(now):
+            now = self._now = self._deliver(drafter.usage.free_at)
+            self._has_progressed = True
+        return super().plan(now, may_compute=may_compute)
+
+    def _deliver(self, now: float) -> float:
+        for sender, message in self._mailbox.take_local():
+            self.receive(sender, message, now)
+        return now
+
+    def _needs_result(self, launch: _Launch) -> bool:
+        """Requests that draft here can do nothing beside the batch, and should all be in the next batch of drafts."""
+        name = self._name
+        drafts_here = any(each.depth and each.route and each.route.worker == name for each in launch.batch.requests)
+        return drafts_here or super()._needs_result(launch)
