@@ -1,122 +1,36 @@
-"""1D+3T on a tiny Llama whose draft is mostly right: answers against `transformers` and against plain SGLang."""
+"""Three targets that hold drafters, on a tiny Llama with a good draft, against `transformers` and plain SGLang."""
 
+import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import unittest
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
+from sglang_nebula.router.status import by_role
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import Level, Traffic
+from support import colocated
+from support.cases import CONTEXT, DEPTH, EOS, LOGPROBS, PROMPT, approximately, cases, essence, filler, replay
 from support.loads import migrating, serve_load
 from support.models import assert_target_chose, teacher_forced, tokenizer
+from support.released import assert_released_interface
 from support.server import TIMEOUT_S, concurrently, launch, nebula_flags, request, user_environment, wait_for
 
-DEPTH, CONTEXT, EOS = 4, 8192, 2
-PROMPT = "Once upon a time"
-# With larger batches, one target would keep up with the drafter and leave nothing to the others.
+# With larger batches, one target would keep up with the load and leave nothing to the others.
 SMALL_BATCHES = ("--nebula-target-batch", 3)
+ROLES = ("target", "draft")
 SIZES = ("--max-total-tokens", 12_000, "--chunked-prefill-size", 256)
 POOLS = ("--nebula-target-kv-tokens", CONTEXT + 64, "--nebula-draft-kv-tokens", CONTEXT + 64)
-# A bias toward three tokens makes a random model repeat itself, so that penalties have something to act on.
-REPETITIVE = {"logit_bias": {"500": 11, "600": 11, "700": 11}}
-LOGPROBS = {"return_logprob": True, "top_logprobs_num": 5, "token_ids_logprob": [7, 11]}
-
-TAG = {
-    "type": "structural_tag",
-    "format": {"type": "tag", "begin": "<a>", "content": {"type": "regex", "pattern": "[0-9]{2}"}, "end": "</a>"},
-}
-
-
-def filler(length, seed=0):
-    return torch.randint(100, 40_000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
-
-
-def cases(ids):
-    """Requests whose replies must equal plain SGLang's. `ids` is the greedy output for PROMPT."""
-    words = [tokenizer().decode([token]) for token in ids]
-    usable = [at for at, word in enumerate(words) if re.fullmatch(" ?[A-Za-z]{3,}", word)]
-    pairs = [at for at in usable if at + 1 in usable][:6]
-    assert len(pairs) == 6
-    return {
-        "greedy": [request(PROMPT, 128)],
-        "competing stop strings": [request(PROMPT, 40, LOGPROBS, stop=[words[at + 1], words[at]]) for at in pairs],
-        "stop string across tokens": [request(PROMPT, 40, stop=words[at][-2:] + words[at + 1][:2]) for at in pairs],
-        "stop token before a stop string": [
-            request(PROMPT, 40, stop=words[at + 1], stop_token_ids=[ids[at]]) for at in pairs
-        ],
-        "stop regex": [request(PROMPT, 40, stop_regex=[words[at + 1], f"{words[at]}$"]) for at in pairs],
-        "stop token at each position": [request(PROMPT, 40, stop_token_ids=[token]) for token in ids[: 2 * DEPTH + 3]],
-        "eos at each position": [
-            request(PROMPT, 40, min_new_tokens=least, logit_bias={str(EOS): 100}) for least in range(2 * DEPTH + 3)
-        ],
-        "ignored eos": [request(PROMPT, 9, ignore_eos=True, logit_bias={str(EOS): 100})],
-        "stop against length": [request(PROMPT, cap, stop_token_ids=[ids[2]]) for cap in range(1, DEPTH + 4)],
-        "penalties": [
-            request(PROMPT, 40, LOGPROBS, **REPETITIVE, **penalty)
-            for penalty in ({}, {"frequency_penalty": 0.4}, {"presence_penalty": 2.0}, {"repetition_penalty": 1.3})
-        ],
-        # The bias and the penalty decide each token, so even a poor draft is right, if it counts those before it.
-        "penalties within accepted runs": [
-            request(PROMPT, 120, logit_bias={"500": 100, "600": 99, "700": 98}, frequency_penalty=1.5)
-        ],
-        "prompt logprobs": [
-            request(filler(600), 3, LOGPROBS | {"logprob_start_len": start}) for start in (0, 255, 256, 300, 599, 600)
-        ],
-        "one-token prompt": [request([9], 6, LOGPROBS | {"logprob_start_len": 0})],
-        "no new tokens": [request(PROMPT, 0), request(PROMPT, 0, LOGPROBS | {"logprob_start_len": 1}, temperature=0.5)],
-        "fields that only label a request": [request(PROMPT, 4, {"session_id": "s", "routing_key": "k"})],
-        "batch": [request([PROMPT, "Another", "A third prompt"], 12)],
-        "grammars": [
-            request(PROMPT, 40, LOGPROBS, regex=r"[a-z]{5} [0-9]{4}(yes|no)"),
-            request(PROMPT, 40, ebnf='root ::= "(" [a-m]{3,9} ")"'),
-            request(PROMPT, 40, json_schema=json.dumps({"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3})),
-            request(PROMPT, 12, regex="(yes|no)", ignore_eos=True),
-            request(PROMPT, 8, regex="("),
-            request(PROMPT, 20, structural_tag=json.dumps(TAG)),
-        ],
-        "context limit": [
-            request(filler(CONTEXT - short), new_tokens, ignore_eos=True)
-            for short in range(1, DEPTH + 7)
-            for new_tokens in (short, None)
-        ],
-    }
-
-
-def essence(reply):
-    """What a client could notice, with floats made comparable."""
-    if reply.status_code != 200:
-        # xgrammar puts the time of day in its errors.
-        return reply.status_code, json.loads(re.sub(r"\[\d\d:\d\d:\d\d\]", "", reply.text))
-    bodies = reply.json() if isinstance(reply.json(), list) else [reply.json()]
-    kept = re.compile("finish_reason|prompt_tokens|completion_tokens|.*logprobs")
-    return [
-        {"text": body["text"], "ids": body["output_ids"]}
-        | {name: value for name, value in body["meta_info"].items() if kept.fullmatch(name)}
-        for body in bodies
-    ]
-
-
-def approximately(value):
-    if isinstance(value, dict):
-        return {name: approximately(each) for name, each in value.items()}
-    if isinstance(value, list) and len(value) == 3 and value[0] == torch.finfo(torch.float32).min:
-        # Masked tokens all tie, so which of them fill a top 5 is arbitrary.
-        return [value[0], ANY, value[2]]
-    if isinstance(value, list):
-        return [approximately(each) for each in value]
-    return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
-
-
-def replay(server, exchanges):
-    return concurrently(lambda exchange: essence(server.post("/generate", exchange[0])), exchanges)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +77,8 @@ def moved(models, plain):
 
 @pytest.fixture(scope="module")
 def server(models, plain, pipelined, moved):
-    with launch(*nebula_flags(models.llama, models.llama_draft, 1, 3), *SIZES, *SMALL_BATCHES, *POOLS) as server:
+    flags = *nebula_flags(models.llama, models.llama_draft, None, 3), "--forward-hooks", colocated.HOOKS
+    with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", command=colocated.LAUNCH) as server:
         yield server
 
 
@@ -213,7 +128,7 @@ def test_the_cases_reach_what_they_are_meant_to(plain):
 
 def test_concurrent_load_gets_the_targets_tokens(models, server):
     prompts = [filler(5 + 37 * index, seed=index) for index in range(20)]
-    # Targets on the drafter's core rightly stand idle while another keeps up. With plain requests too, none can.
+    # Targets that share a core rightly stand idle while another keeps up. With plain requests too, none can.
     plain_prompts = [filler(9, seed=100 + index) for index in range(12)]
     with ThreadPoolExecutor(1) as threads:
         options = {"ignore_eos": True, "custom_params": {"nebula_speculate": False}}
@@ -296,9 +211,9 @@ def test_an_absurd_temperature_still_obeys_the_grammar(server):
 
 def test_an_opted_out_request_never_reaches_a_drafter(server):
     server.wait_until_idle()
-    before = server.status()["workers"][0]
+    before = [each["drafter"] for each in server.status()["workers"]]
     reply = server.generate(filler(50, seed=99), custom_params={"nebula_speculate": False})
-    assert server.status()["workers"][0] == before
+    assert [each["drafter"] for each in server.status()["workers"]] == before
     assert "spec_verify_ct" not in reply["meta_info"]
 
 
@@ -334,6 +249,108 @@ def test_equal_prompts_that_prefill_at_once_survive_losing_their_duplicate_pages
     for reply in server.generate([prompt] * 8, 40):
         assert_target_chose(models.llama, prompt, reply["output_ids"])
     server.wait_until_idle()
+
+
+def workers(server):
+    return {each["id"]: each for each in server.status()["workers"]}
+
+
+def work_done(server, serve):
+    """The batches that each worker has run as a target meanwhile, and as a drafter."""
+
+    def count():
+        rows = by_role(server.status())
+        return [Counter({each["id"]: each["batches"] for each in rows if each["role"] == role}) for role in ROLES]
+
+    server.wait_until_idle()
+    before = count()
+    serve()
+    server.wait_until_idle()
+    return [new - old for new, old in zip(count(), before, strict=True)]
+
+
+def stream_exactly(models, server, disturb=lambda: None):
+    """Six streams, half of them seeded, with `disturb` in their midst."""
+    prompts, samplings = [filler(40, seed) for seed in range(200, 206)], [{"temperature": 0}, {"temperature": 1}] * 3
+    streams = [
+        server.stream(prompt, 160, ignore_eos=True, sampling_seed=3, **sampling)
+        for prompt, sampling in zip(prompts, samplings, strict=True)
+    ]
+    concurrently(next, streams)
+    disturb()
+    for prompt, sampling, stream in zip(prompts, samplings, streams, strict=True):
+        *_, last = stream
+        assert (len(last["output_ids"]), last["meta_info"]["spec_accept_length"] > 2) == (160, True)
+        assert_target_chose(models.llama, prompt, last["output_ids"], seed=3, **sampling)
+
+
+def test_each_worker_holds_both_models_and_says_so(server):
+    info, status = server.get("/server_info").json(), server.status()
+    assert info["nebula_draft_placement"] == "auto"
+    assert info["internal_states"][0]["memory_usage"]["draft_kvcache"] > 0
+    for each in status["workers"]:
+        assert (each["role"], each["drafter"]["kv_tokens"]) == ("target", CONTEXT + 64)
+        assert len(list(server.directory.glob(f"hooked-{each['pid']}-*"))) == 2
+    assert_released_interface(server)
+    assert re.search(r'nebula_worker_batches_total\{.*role="draft",worker="target-0"', server.get("/metrics").text)
+
+
+def test_a_request_is_drafted_where_it_is_verified_with_one_batch_of_each_a_round(server):
+    replies = []
+    verified, drafted = work_done(server, lambda: replies.append(server.generate(filler(9, 98), 60, ignore_eos=True)))
+    ((name, batches),), rounds = verified.items(), replies[0]["meta_info"]["spec_verify_ct"]
+    assert (batches, list(drafted)) == (1 + rounds, [name])
+    assert rounds - 1 <= drafted[name] <= rounds  # the last token needs no draft
+
+
+def test_a_worker_that_is_set_aside_drafts_for_the_others_and_then_serves_again(models, server, plain):
+    def serve():
+        stream_exactly(models, server)
+        for name in ("penalties", "grammars"):
+            assert replay(server, plain[name]) == [approximately(expected) for _, expected in plain[name]]
+
+    with colocated.one_set_aside(server):
+        server.generate(PROMPT, 8)  # by the end of which the router has changed the roles
+        verified, drafted = work_done(server, serve)
+    assert (len(drafted), drafted.keys() & verified.keys()) == (1, set())
+    server.generate(PROMPT, 8)
+    verified, _ = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 60))
+    assert drafted.keys() < verified.keys()
+
+
+def test_streams_go_on_unchanged_when_roles_change_under_them(models, server):
+    with contextlib.ExitStack() as roles:
+        stream_exactly(models, server, lambda: roles.enter_context(colocated.one_set_aside(server)))
+        stream_exactly(models, server, roles.close)
+    server.wait_until_idle()
+
+
+def test_streams_outlive_a_killed_worker_which_comes_back_with_both_models(models, server):
+    def kill():
+        server.post("/pause_generation", {"mode": "in_place"})
+        victims.append(max(workers(server).values(), key=lambda each: each["kv_tokens_in_use"]))
+        os.kill(victims[0]["pid"], signal.SIGKILL)
+        server.post("/continue_generation", {})
+
+    victims = []
+    stream_exactly(models, server, kill)
+    name = victims[0]["id"]
+    assert min(victims[0]["kv_tokens_in_use"], victims[0]["drafter"]["kv_tokens_in_use"]) > 0
+    wait_for(lambda: (workers(server)[name]["restarts"], workers(server)[name]["state"]) == (1, "ready"))
+    verified, drafted = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 60))
+    assert name in verified.keys() & drafted.keys()
+
+
+def test_an_added_target_holds_a_drafter_and_an_added_drafter_feeds_all_targets(models, server):
+    added = [server.post("/nebula/workers", {"role": role}).json()["id"] for role in ROLES]
+    wait_for(lambda: all(each["state"] == "ready" for each in workers(server).values()))
+    assert [(name, bool(workers(server)[name]["drafter"])) for name in added] == [
+        ("target-3", True),
+        ("draft-0", False),
+    ]
+    assert list(work_done(server, lambda: stream_exactly(models, server))[1]) == ["draft-0"]
+    stream_exactly(models, server, lambda: [server.delete(f"/nebula/workers/{name}") for name in added])
+    wait_for(lambda: len(workers(server)) == 3)
 
 
 class TestSGLangsKits(spec_server_kits.SpecLogprobKit, unittest.TestCase):

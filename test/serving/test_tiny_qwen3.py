@@ -33,6 +33,7 @@ def server(models, tmp_path_factory):
     settings = {
         "spec-mode": "nebula",
         "speculative-draft-model-path": models.qwen3_draft,
+        "nebula-draft-workers": 1,
         "nebula-depth": "fixed",
         "nebula-draft-dtype": "bfloat16",
         "nebula-draft-kv-tokens": 256,

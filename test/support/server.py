@@ -26,9 +26,11 @@ def user_environment(**extra):
 
 
 def nebula_flags(target, draft, drafters, targets, depth="fixed"):
+    """With None for `drafters`, each target holds one."""
     return [
         *("--spec-mode", "nebula", "--model-path", target, "--speculative-draft-model-path", draft),
-        *("--nebula-draft-workers", drafters, "--nebula-target-workers", targets, "--nebula-depth", depth),
+        *(("--nebula-draft-workers", drafters) if drafters else ("--nebula-draft-placement", "auto")),
+        *("--nebula-target-workers", targets, "--nebula-depth", depth),
     ]
 
 
@@ -108,7 +110,8 @@ class Server:
 
         def is_idle():
             status = self.status()
-            held = status["kv"]["host_tokens_in_use"] + sum(each["kv_tokens_in_use"] for each in status["workers"])
+            pools = [pool for each in status["workers"] for pool in (each, each.get("drafter")) if pool]
+            held = status["kv"]["host_tokens_in_use"] + sum(each["kv_tokens_in_use"] for each in pools)
             return status["requests"] == {"active": 0, "queued": 0} and held == 0
 
         wait_for(is_idle)

@@ -29,7 +29,6 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
     counters = fleet.reports.counters + gauges.counters
     return {
         "router": {"pid": os.getpid()},
-        "draft_placement": fleet.deployment.policy.draft_placement,
         "workers": [_describe_worker(fleet, worker_id) for worker_id in fleet.supervisor.workers],
         "requests": {"active": gauges.active, "queued": gauges.queued},
         "kv": {
