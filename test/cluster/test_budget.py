@@ -30,6 +30,15 @@ def test_workers_on_one_gpu_split_it_around_any_stated_size():
     assert split([0], [0], target_tokens=4000).pool_tokens == {DRAFT: 608, TARGET: 4000}
 
 
+def test_a_drafter_inside_a_target_takes_no_memory_for_a_process():
+    def arena_tokens(has_process):
+        placements = [Placement(TARGET, None), Placement(DRAFT, None, has_process)]
+        sizes = {"host_bytes": 8 * GIB, "gpu_bytes": {}, "arena_tokens": None, "cpu_pool_tokens": 1 << 20}
+        return split_memory(placements, dict.fromkeys(Stage, Footprint(0, MIB)), **sizes).arena_tokens
+
+    assert (arena_tokens(True), arena_tokens(False)) == (1792 // 4, 3072 // 4)
+
+
 def test_the_arena_takes_at_most_half_of_the_host_unless_it_is_sized():
     assert split([0], [1], host_gib=16).arena_tokens * 2 * MIB < 8 * GIB
     assert split([0], [1], host_gib=16, arena_tokens=4500).arena_tokens == 4500

@@ -15,7 +15,7 @@ from sglang.srt.speculative import spec_info
 
 from sglang_nebula.compat.algorithm import NAME, algorithm_flags
 from sglang_nebula.compat.heads import tap_exit
-from sglang_nebula.compat.loading import load_runner
+from sglang_nebula.compat.loading import load_runner, load_second_model
 from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.speculative_worker import SpeculativeWorker
 from sglang_nebula.draft.model_proposer import ModelProposer
@@ -150,6 +150,28 @@ def test_a_draft_replays_decode_graphs_also_when_it_is_two_tokens_behind(models,
     if backend == "flashinfer":
         (wrapper,) = runner.attn_backend.decode_cuda_graph_metadata[4]
         assert len(set(wrapper.plan_buffers[-4:])) == 4, "a step overwrote a plan that may not be uploaded yet"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_draft_model_beside_a_target_replays_decode_graphs_of_its_own(models, runner, gpu_model, backend):
+    target, texts = gpu_model(backend, 2, graphs=True, is_target=True)
+    flags = {"model_path": models.llama_draft, "device": "cpu", "mem_fraction_static": 0.99, "context_length": 64}
+    flags |= {"max_total_tokens": 512, "cuda_graph_bs_decode": [4]}
+    second, scope = load_second_model(SimpleNamespace(server_args=flags, ranks=1, pool_tokens=512), "draft", "")
+    with scope():
+        draft = SrtModel(second, 2)
+        draft.map_slots([Row(text.row.index, text.row.slots) for text in texts])
+        draft.extend(segments_of(texts, [0] * 3, PREFIXES))
+        second.attn_backend = pkgutil.resolve_name(BACKENDS[backend])(second)
+        second.decode_cuda_graph_runner = graphs = DecodeCudaGraphRunner(second)
+    for step in range(2):
+        with scope():
+            logits = draft.decode(segments_of(texts[:1], [7 + step], [1]))
+        expected = teacher_forced(models.llama_draft, texts[0].tokens[: 8 + step])[-1:]
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+        assert_logits(models, target.verify(segments_of(texts[:1], [7 + 3 * step], [3]))[0], texts[0], 7 + 3 * step)
+    assert (graphs.capture_forward_mode, graphs.backend.replays) == (ForwardMode.DECODE, 2)
+    assert runner.decode_cuda_graph_runner.backend.replays == 2
 
 
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):

@@ -10,12 +10,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from sglang.srt import platforms
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.plugins import load_plugins
 
 from sglang_nebula.cluster.budget import Placement
-from sglang_nebula.compat import hooks, machine
+from sglang_nebula.compat import hooks
 from sglang_nebula.compat.configs import footprint, load_config
 from sglang_nebula.compat.cpu import detect
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name, resolved
@@ -27,31 +25,16 @@ from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.spexis import launch as pipeline
 from sglang_nebula.spexis.compat import main as coordinator_main
 from support.models import SMALL_VOCAB, smol
+from support.planning import NGRAM, pretend_gpus, resolver
 from support.server import LAUNCH_SERVER, user_environment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these plan for a machine without a GPU")
-NGRAM = {"nebula_drafter": "ngram", "speculative_draft_model_path": None}
 SPEXIS = {"spec_mode": "spexis", "pp_size": 2, "speculative_draft_model_path": None}
 
 
 @pytest.fixture
 def resolve(models):
-    load_plugins()
-
-    def resolve(**flags):
-        pair = {"model_path": models.llama, "speculative_draft_model_path": models.llama_draft}
-        server_args = NebulaServerArgs(**{"spec_mode": "nebula"} | pair | flags)
-        server_args.resolve_once()
-        return server_args
-
-    return resolve
-
-
-def pretend_gpus(monkeypatch, server_args, count, backend):
-    server_args._resolved_overrides.append(("test", {"device": "cuda", "attention_backend": backend}))
-    monkeypatch.setattr(machine, "platforms", SimpleNamespace(current_platform=platforms.CudaSRTPlatform()))
-    monkeypatch.setattr(planning, "gpu_room", lambda gpu, fraction: 1 << 30)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    return resolver(models)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +72,10 @@ def pretend_gpus(monkeypatch, server_args, count, backend):
         ({"nebula_draft_port": 70000}, "--nebula-draft-port 70000 is not a free port"),
         ({"nebula_draft_priority": 3}, "--nebula-draft-priority needs --nebula-draft-port"),
         ({"nebula_draft_priority": -1}, "--nebula-draft-priority must be 0 or a positive integer"),
+        ({"nebula_draft_share": 0.5}, "--nebula-draft-share needs --nebula-draft-port"),
+        ({"nebula_draft_share": 1.5}, "--nebula-draft-share must be from 0 to 1"),
+        ({"nebula_draft_placement": "both"}, "--nebula-draft-placement must be one of auto, pool, target"),
+        (SPEXIS | {"nebula_draft_placement": "auto"}, "--nebula-draft-placement is not supported"),
         ({"nebula_draft_prompt_tokens": 8192}, "--nebula-draft-prompt-tokens must leave room"),
         ({"tp_size": 3}, "4 heads and 2 KV heads: 3 ranks cannot split them"),
         ({"nebula_draft_tp_size": 8}, "8 ranks cannot split them"),
@@ -268,7 +255,7 @@ def test_each_model_gets_its_own_flags(resolve):
 
 
 def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resolve, monkeypatch):
-    server_args = resolve(nebula_target_batch=24)
+    server_args = resolve(nebula_target_batch=24, nebula_draft_workers=1)
     pretend_gpus(monkeypatch, server_args, 4, "trtllm_mha")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-abc,1")
     deployment = planning.plan_deployment(server_args, depth=4, ranks=dict.fromkeys(Stage, 1))

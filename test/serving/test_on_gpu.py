@@ -39,6 +39,17 @@ def test_a_self_draft_is_accepted_and_the_tokens_are_the_targets(backend):
 
 
 @pytest.mark.gpu
+def test_a_self_draft_inside_the_target_has_graphs_and_is_accepted(backend):
+    flags = [*nebula_flags(smol("360M"), smol("360M"), None, 1), "--attention-backend", backend, "--dtype", "float16"]
+    prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 26)]
+    with launch(*flags) as server:
+        assert server.log().count("Capture target decode CUDA graph end") == 2  # for plain steps, and for the draft
+        replies = serve_load(server, prompts, 128, stagger_s=0.02)
+    assert sum(reply["meta_info"]["spec_accept_rate"] for reply in replies) / len(replies) > 0.9
+    assert_nearly_greedy(prompts, replies)
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_stages_with_an_adapter_give_the_targets_tokens(backend, tmp_path, pytestconfig):
     train("adapter", smol("360M"), pytestconfig.rootpath / "benchmark" / "prompts.jsonl", tmp_path)

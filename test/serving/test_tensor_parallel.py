@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from support import colocated
 from support.leftovers import Holdings
 from support.loads import serve_across_a_handover, serve_load
 from support.models import assert_target_chose, chat, small_prompt, smol, teacher_forced
@@ -86,3 +87,38 @@ def test_a_real_model_gives_its_own_tokens_when_split():
         replies = server.generate(prompts, 32, ignore_eos=True)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_target_chose(smol("1.7B"), prompt, reply["output_ids"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_split", [True, False], ids=["split", "whole"])
+def test_the_ranks_of_a_target_hold_the_draft_model_too(models, is_split):
+    """Bad draft KV after a move would show only in acceptance."""
+    draft = models.small_draft if is_split else models.unsplittable_draft
+    prompts = [small_prompt(10 + 6 * index, index) for index in range(4)]
+
+    def serve():
+        replies = server.generate(prompts, 40, ignore_eos=True)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_target_chose(models.small, prompt, reply["output_ids"])
+        server.wait_until_idle()
+        return [reply["meta_info"]["spec_num_correct_drafts"] for reply in replies]
+
+    flags = *nebula_flags(models.small, draft, None, 2), "--tp-size", 2
+    with launch(*flags, command=colocated.LAUNCH) as server:
+        accepted = serve()
+        assert sum(accepted) > 0
+        with colocated.one_set_aside(server):
+            assert serve() == accepted
+        stream = server.stream(prompts[0], 120, temperature=1, sampling_seed=5, ignore_eos=True)
+        next(stream)
+        os.kill(
+            max(server.status()["workers"], key=lambda each: each["kv_tokens_in_use"])["rank_pids"][1], signal.SIGKILL
+        )
+        assert_target_chose(models.small, prompts[0], list(stream)[-1]["output_ids"], temperature=1, seed=5)
+        wait_for(
+            lambda: (
+                {(each["state"], each["restarts"]) for each in server.status()["workers"]}
+                == {("ready", 0), ("ready", 1)}
+            )
+        )
+        assert serve() == accepted

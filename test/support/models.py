@@ -85,6 +85,17 @@ class Models:
             deep.lm_head.weight += torch.randn_like(deep.lm_head.weight) * 0.02
         self.deep_tuned = _cut_tokenizer(self._save("deep-tuned", deep))
 
+    @functools.cached_property
+    def unsplittable_draft(self):
+        """For `small`, with a single head. It has the embeddings of `small_draft`, and is now and then right."""
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(self.small, num_attention_heads=1, num_key_value_heads=1)
+        draft = transformers.AutoModelForCausalLM.from_config(config)
+        weights = _load(self.small_draft).state_dict()
+        for name, own in draft.state_dict().items():
+            own.copy_(weights[name][tuple(map(slice, own.shape))])
+        return _cut_tokenizer(self._save("unsplittable-draft", draft))
+
     def config_only(self, name, config):
         """A model that has no weights to load."""
         config.save_pretrained(self._directory / name)
