@@ -13,7 +13,8 @@ from tables import print_chosen, print_header, print_row
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate
 
-LAYOUT = Layout(draft_speeds=(PROFILE.draft.round_ms[0][1] / (0.8 * PROFILE.target.round_ms[0][1]),))
+SPEED = PROFILE.draft.round_ms[0][1] / (0.8 * PROFILE.target.round_ms[0][1])
+LAYOUT = Layout(draft_speeds=(SPEED,))
 
 
 def tokens_per_s(overlap, workload):
@@ -45,17 +46,19 @@ def print_auto():
 
 def print_sharing():
     header = "Target's tokens/s", "p99 ms/token", "Draft's own tokens/s (asked)", "p99 ms/token", "Longest wait, ms"
-    print_header("Clients", "Draft priority", *header)
-    for clients in (8, 128):
+    print_header("Clients", "Draft round / verification", "Draft share", "Draft priority", *header)
+    for clients, ratio in ((8, 0.8), (128, 0.8), (8, 3.8), (128, 3.8)):
         workload = Workload(requests=6 * clients, clients=clients, acceptance=0.8)
-        for name, load, priority in [("No own requests", 0, 10), ("10", 0.3, 10), ("0, none", 0.3, 0)]:
-            layout = replace(LAYOUT, draft_batch=128, draft_priority=priority)
+        for load, share, priority in [(0, 0, 10), (0.3, 0, 10), (0.3, 0.3, 10), (0.3, 0.5, 10), (0.3, 0, 0)]:
+            sharing = {"draft_priority": priority, "draft_share": share}
+            layout = Layout(draft_speeds=(SPEED * 0.8 / ratio,), draft_batch=128, **sharing)
+            names = clients, ratio, *((share, priority) if load else ("No own requests", "-"))
             summary = simulate(Scenario(PROFILE, layout, replace(workload, draft_load=load)))[0]
             cells = ["-"] * 3
             if own := summary.own:
                 rates = f"{own.tokens_per_s:,.0f} ({own.asked_tokens_per_s:,.0f})"
                 cells = [rates, f"{own.p99_time_per_token_ms:.1f}", f"{own.longest_wait_ms:,.0f}"]
-            print_row(clients, name, f"{summary.tokens_per_s:,.0f}", f"{summary.p99_time_per_token_ms:.1f}", *cells)
+            print_row(*names, f"{summary.tokens_per_s:,.0f}", f"{summary.p99_time_per_token_ms:.1f}", *cells)
 
 
 if __name__ == "__main__":

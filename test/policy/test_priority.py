@@ -21,24 +21,52 @@ from support.modelled import TOKEN_BYTES, Server, layout, ready, serve
     ids=["no own work", "a draft is ready", "none is coming", "one would be delayed", "none would be"],
 )
 def test_an_own_batch_runs_if_it_delays_no_draft(own_since, draft_since, draft_expected_at, serves_own):
-    assert Priority(10).serves_own(own_since, 0.1, draft_since, draft_expected_at, 1.0) is serves_own
+    assert Priority(10, 0.0).serves_own(own_since, 0.1, draft_since, draft_expected_at, 1.0) is serves_own
 
 
 def test_without_priority_the_side_that_has_waited_longest_goes_first():
-    assert [Priority(0).serves_own(0.5, 0.1, since, 1.01, 1.0) for since in (0.4, 0.6, None)] == [False, True, True]
+    assert [Priority(0, 0.0).serves_own(0.5, 0.1, since, 1.01, 1.0) for since in (0.4, 0.6, None)] == [
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("priority", [1, 3, 10])
 def test_a_saturated_drafter_gives_own_requests_one_step_after_so_many_speculative_ones(priority):
     specs = {"d": ready(DRAFT, batch_limit=2), "t": ready(TARGET, batch_limit=16, round_s=0.001)}
-    server = Server(specs, 8, acceptance=1.0, new_tokens=300, draft_load=0.01, draft_priority=priority)
+    server = Server(specs, 8, acceptance=1.0, new_tokens=300, draft_load=0.01, draft_priority=priority, draft_share=0)
     rule, kinds = server.workers["d"].priority, []
-    ran = rule.ran
-    rule.ran = lambda *, own: (kinds.append(own), ran(own=own))
+    ran_own, ran_drafts = rule.ran_own, rule.ran_drafts
+    rule.ran_own = lambda seconds: (kinds.append(True), ran_own(seconds))
+    rule.ran_drafts = lambda: (kinds.append(False), ran_drafts())
     server.serve()
     runs = [(is_own, len(list(run))) for is_own, run in groupby(kinds)]
     assert set(runs[4:-2]) == {(True, 1), (False, priority)}
     assert server.counters.late_drafts == 0
+
+
+def own_share(server):
+    """Of the drafter's time. A draft round takes 10 ms, and an own step a quarter of that."""
+    own = [each for each in server.passes("d") if not each.rounds or each.end - each.start < 0.009]
+    return sum(each.end - each.start for each in own) / server.seconds
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.6])
+@pytest.mark.parametrize("requests", [8, 1], ids=["the drafter is full", "its gaps are too short for a batch"])
+def test_own_requests_get_their_share_of_a_drafters_time(requests, share):
+    specs = {"d": ready(DRAFT, batch_limit=2), "t": ready(TARGET, batch_limit=16, round_s=0.001)}
+    lengths = {"prompt_tokens": 1, "new_tokens": 2400 // requests}
+    server = serve(specs, requests, acceptance=1.0, draft_load=1.0, draft_priority=10, draft_share=share, **lengths)
+    assert own_share(server) == pytest.approx(share, abs=0.02)
+    assert server.counters.late_drafts == 0
+
+
+def test_a_share_that_went_unused_is_not_saved_up():
+    rule = Priority(10, 0.5)
+    assert not rule.serves_own(None, 0.1, 0.0, None, 0.0)
+    assert not rule.serves_own(100.0, 0.1, 100.0, None, 100.0)
+    assert rule.serves_own(100.0, 0.1, 100.0, None, 100.1)
 
 
 def test_own_requests_fill_the_gaps_of_a_light_load_and_delay_no_draft():

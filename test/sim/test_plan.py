@@ -21,11 +21,15 @@ def test_on_the_papers_gpus_a_better_pool_exists_but_plain_decoding_wins(capsys)
     result = json.loads(plan(capsys, "--devices", 4, "--depth", 4, "--json"))
     assert result["pooled"]["rounds_per_s"] >= 2800
     assert result["winner"] == "plain"
+    assert result["auto"]["tokens_per_s"] > 2 * result["pooled"]["tokens_per_s"]
     assert result["plain"]["tokens_per_s"] > 2 * result["pooled"]["tokens_per_s"]
 
     load_plugins()
-    commands = {policy: shlex.split(result[policy]["command"])[3:] for policy in ("pooled", "colocated", "plain")}
-    pooled, colocated, plain = map(prepare_server_args, commands.values())
+    commands = {
+        policy: shlex.split(result[policy]["command"])[3:] for policy in ("pooled", "colocated", "plain", "auto")
+    }
+    pooled, colocated, plain, auto = map(prepare_server_args, commands.values())
+    assert (auto.nebula_draft_placement, auto.nebula_target_workers) == ("auto", 4)
     assert (pooled.spec_mode, pooled.nebula_draft_workers + pooled.nebula_target_workers) == ("nebula", 4)
     assert (colocated.speculative_algorithm, plain.speculative_algorithm, plain.dp_size) == ("STANDALONE", None, 4)
 

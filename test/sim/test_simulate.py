@@ -11,6 +11,7 @@ import pytest
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.cli.main import main
 from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.host_time import MEASURED, HostCosts
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate
 
@@ -49,7 +50,11 @@ def test_ideal_batches_utilisation_and_service_match_the_paper():
 
 
 def test_full_restore_exposes_more_waiting_as_the_context_grows():
-    short, long = (run(replace(PAPER, restore_full=True), new_tokens=size) for size in (32, 256))
+    class WithoutHosts(Scenario):
+        host_costs = HostCosts()  # their time would cover some of the wait
+
+    layout = replace(PAPER, restore_full=True)
+    short, long = (simulate(WithoutHosts(PROFILE, layout, Workload(new_tokens=size)))[0] for size in (32, 256))
     assert short.target.exposed_kv_wait_ms < 0.1 < 1 < long.target.exposed_kv_wait_ms
     # Eq. 8 turns most of the wait into smaller batches.
     assert long.target.mean_batch < 0.75 * short.target.mean_batch
@@ -65,7 +70,8 @@ def test_a_lone_request_takes_a_draft_and_a_verification_a_round(policy, accepta
 
 def test_plain_decoding_takes_a_prefill_and_then_a_step_a_token():
     summary = run(Layout(policy="plain"), requests=1, prompt_tokens=512, new_tokens=2)
-    assert summary.time_to_first_token_ms == pytest.approx(56.6)
+    # The host's time for the step hides behind the prefill.
+    assert summary.time_to_first_token_ms == pytest.approx(56.6 + 1e3 * MEASURED.stock_step.batch_s)
     assert summary.time_per_token_ms == pytest.approx(VERIFY_MS + (513 - 128) * 0.635e-3)
     assert summary.draft is None
 
@@ -205,6 +211,12 @@ def test_a_single_token_needs_no_round(policy, tmp_path, capsys):
         ("--kv-restore full --lease-rounds auto", "needs --lease-rounds 1"),
         ("--policy plain --lease-rounds 2", "needs --policy pooled"),
         ("--ideal --new-tokens 1", "2 or more"),
+        ("--policy plain --draft-placement auto", "needs --policy pooled"),
+        ("--draft-placement auto --draft-workers 2", "needs --draft-placement pool"),
+        ("--draft-placement target --ideal", "need --draft-placement pool"),
+        ("--draft-share 0.5", "needs --draft-load"),
+        ("--phases 2,8 --requests 4", "without --phases"),
+        ("--phases 2,0", "a whole number above 0"),
         ("--profile missing.json", "built in: rtx4090-qwen3"),
     ],
 )

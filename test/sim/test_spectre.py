@@ -71,7 +71,8 @@ BUSY = Workload(requests=48, clients=8, acceptance=0.8, draft_load=0.3)
 
 def test_priority_shields_speculation_at_the_cost_of_own_requests():
     def run(workload, priority, seed):
-        return simulate(scenario(workload=replace(workload, seed=seed), draft_batch=128, draft_priority=priority))[0]
+        sharing = {"draft_priority": priority, "draft_share": 0.0}
+        return simulate(scenario(workload=replace(workload, seed=seed), draft_batch=128, **sharing))[0]
 
     # The luck of the draws moves one run by more than the bound.
     first, alone = ([run(each, 10, seed) for seed in range(6)] for each in (BUSY, replace(BUSY, draft_load=0)))

@@ -21,7 +21,7 @@ _REVIEW_S, _REVIEW_GROWTH = 0.25, 0.5
 _MARGIN = 1.03  # by which other roles must win
 _MOST_FED = 7  # targets for one drafter
 # A change costs every request about this many rounds, in plain steps and in waiting for its draft KV.
-_ROUNDS_LOST = 4
+_ROUNDS_LOST = 8
 
 
 class RoleChoice:
@@ -31,6 +31,7 @@ class RoleChoice:
         self._roles = roles
         self._admission = admission
         self._reviewed_at, self._reviewed_size = -math.inf, 0
+        self._gain = 1.0  # of the best roles over the present ones, at the last review
         self._lost_s = 0.0  # that better roles would have saved, since they have been better
 
     def review(self, now: float) -> None:
@@ -49,15 +50,18 @@ class RoleChoice:
         present = len(roles.aside)
         # Among equals the most drafters, so that a device with no request is of some use.
         best = max(_counts(len(workers), size), key=lambda count: (rates.tokens_per_s(count), count))
-        gain = rates.tokens_per_s(best) / rates.tokens_per_s(present)
+        before, self._gain = self._gain, rates.tokens_per_s(best) / rates.tokens_per_s(present)
         if not any(each.leases for each in workers):
-            roles.wanted, self._lost_s = best, 0.0
-        elif gain < _MARGIN:
+            self._change(best)
+        elif (gain := min(before, self._gain)) < _MARGIN:
             self._lost_s = 0.0
         else:
             self._lost_s += (1 - 1 / gain) * min(elapsed_s, _REVIEW_S)
             if self._lost_s >= self._change_s(best, workers[0]):
-                roles.wanted, self._lost_s = best, 0.0
+                self._change(best)
+
+    def _change(self, count: int) -> None:
+        self._roles.wanted, self._gain, self._lost_s = count, 1.0, 0.0
 
     def _change_s(self, count: int, receiver: Member) -> float:
         """For which the mean request stands still. A worker's requests share its link, so they wait for each other."""

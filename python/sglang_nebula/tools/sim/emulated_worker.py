@@ -44,7 +44,7 @@ def sleep_if_soon(until: float) -> None:
 def run(argument: tuple[Address, Scenario, Ready], device: int) -> None:
     address, scenario, spec = argument
     worker = ModelledWorker(address.worker_id, scenario, spec, _SharedDevice(device))
-    mailbox = Mailbox(address, spec, worker.usage, OneRank())
+    mailbox = Mailbox(address, spec, worker.usage, OneRank(), draft_usage=worker.draft_usage)
     network: DelayLine[tuple[str, ToWorker]] = DelayLine(spec.profile.round_trip_s / 2)
     while True:
         wake_at = min(worker.wake_at, network.wake_at)

@@ -28,8 +28,8 @@ class HostCosts(NamedTuple):
 
 # CPU time outside `ModelRunner.forward`, on the machine of docs/results.md.
 MEASURED = HostCosts(
-    stock_step=HostCost(800e-6, 10e-6),  # benchmark/step_costs.py
-    plain_step=HostCost(800e-6, 16e-6),  # 6 us a token more, by `benchmark/host.py throughput`
+    stock_step=HostCost(506e-6, 12.2e-6),  # benchmark/step_costs.py
+    plain_step=HostCost(506e-6, 18.2e-6),  # 6 us a token more, by `benchmark/host.py throughput`
     # 30 and 20 us a round in batches of 64, by `benchmark/host.py round`
     verification=HostCost(800e-6, 17.5e-6),
     draft=HostCost(600e-6, 10.6e-6),
