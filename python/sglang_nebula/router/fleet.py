@@ -47,7 +47,7 @@ class Fleet(Generic[M]):
         self.deployment = deployment
         self.supervisor = Supervisor(scheduler, deployment.limits, deployment.policy.answering_stages)
         self.reports = Reports()
-        self.on_batches: Callable[[str, int], None] = lambda worker_id, count: None
+        self.on_heartbeat: Callable[[str, Heartbeat], None] = lambda worker_id, heartbeat: None
         self._here = site
         self._ray = None
         if deployment.ray:
@@ -138,11 +138,12 @@ class Fleet(Generic[M]):
         worker_id = address.worker_id
         if isinstance(report, Heartbeat) and rank == 0 and worker_id in self.handles:
             self.reports.add(worker_id, report, time.monotonic())
-            self.on_batches(worker_id, len(report.passes))
+            self.on_heartbeat(worker_id, report)
         whole = self._quorums[worker_id].add(rank, report)
         if whole and self.supervisor.receive(worker_id, address.generation, whole) and isinstance(whole, Ready):
             logger.info("Worker %s is ready", worker_id)
-            self._costs[whole.stage, whole.devices] = whole.profile
+            for spec in filter(None, (whole, whole.drafter)):
+                self._costs[spec.stage, spec.devices] = spec.profile
 
     def _start(self, worker_id: str) -> None:
         try:
@@ -154,14 +155,17 @@ class Fleet(Generic[M]):
 
     def _spawn(self, worker_id: str) -> WorkerHandle:
         deployment, worker = self.deployment, self.plans[worker_id]
-        plan, arenas = deployment.stages[worker.stage], self._arenas[worker.stage]
-        costs = self._costs.get((worker.stage, worker.devices), plan.costs)
+        plan, models = deployment.stages[worker.stage], deployment.models_of(worker.stage)
+        costs = [self._costs.get((stage, worker.devices), deployment.stages[stage].costs) for stage in models]
         # The flags of further HTTP servers hold the API keys, which should not cross a network.
-        assignment = Assignment(replace(deployment, services={}), worker, costs)
+        assignment = Assignment(replace(deployment, services={}), worker, *costs)
         call = Call(plan.function, assignment, worker.environment)
         if self._ray and deployment.ray and (resources := deployment.ray.resources.get(worker.stage)) is not None:
-            return self._ray.start(self.hub, worker_id, call, worker.devices, arenas, resources)
-        return self._here.start(self.hub, worker_id, call, worker.devices, arenas, plan.ranks)
+            return self._ray.start(self.hub, worker_id, call, worker.devices, self._arenas[worker.stage], resources)
+        # The copies of a draft model that is not split all have the same KV, and so one arena.
+        by_model = [self._arenas[stage] for stage in models]
+        arenas = [[own[rank % len(own)] for own in by_model if own] for rank in range(plan.ranks)]
+        return self._here.start(self.hub, worker_id, call, worker.devices, arenas)
 
 
 def local_site(deployment: Deployment, environment: Mapping[str, str]) -> LocalSite:
