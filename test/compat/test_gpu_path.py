@@ -13,6 +13,7 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
+from sglang_nebula.compat import round_graphs
 from sglang_nebula.compat.algorithm import NAME, algorithm_flags
 from sglang_nebula.compat.heads import tap_exit
 from sglang_nebula.compat.loading import load_runner, load_second_model
@@ -26,6 +27,7 @@ from sglang_nebula.heads.storage import mark_tokens, save_head
 from sglang_nebula.launch.supported import MAX_DEPTH
 from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 from sglang_nebula.target.verifier import UNREAD, Rounds, Verifier
 from sglang_nebula.worker.model import Segments
@@ -33,7 +35,7 @@ from support import gpu_stand_ins
 from support.gpu_stand_ins import BACKENDS
 from support.host_work import HostWork
 from support.models import VOCAB, teacher_forced
-from support.toy import draft_request, job_for, row_of
+from support.toy import draft_request, drafts_of, job_for, lookahead_for, row_of
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the real thing in test_on_gpu"),
@@ -174,6 +176,37 @@ def test_a_draft_model_beside_a_target_replays_decode_graphs_of_its_own(models, 
     assert runner.decode_cuda_graph_runner.backend.replays == 2
 
 
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_verification_can_start_where_the_device_says(models, gpu_model, backend, graphs):
+    model, texts = gpu_model(backend, 2, graphs=graphs, is_target=True)
+    shifts = [2, 0, 1]
+    segments = segments_of(texts, PREFIXES, [3] * 3)._replace(starts=list(map(int.__sub__, PREFIXES, shifts)))
+    for rows, text, start in zip(model.verify(segments, torch.tensor(shifts)), texts, PREFIXES, strict=True):
+        assert_logits(models, rows, text, start)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model, monkeypatch, backend):
+    monkeypatch.setattr(round_graphs, "SIZES", (4,))  # a stand-in for a graph keeps no backend's state of its own
+    replays = []
+    for in_one in (False, True):
+        model, (sampled, greedy, _) = gpu_model(backend, 2, graphs=in_one, is_target=False)
+        proposer, drafts = ModelProposer(model, 2, VOCAB, confidences=True), []
+        noisy = Sampling(temperature=1.5, top_k=5, seed=3)
+        requests = draft_request(sampled.tokens[:8], noisy), draft_request(greedy.tokens[:22])
+        for outcomes, depth in [((), 2), ((), 1), ([(1, 0), (0, 2), (1, 1)], 2)]:
+            first = lookahead_for(requests[0], outcomes, index=20, room=30, start=7, depth=depth, assumed=[9])
+            second = job_for(requests[1], start=20, depth=depth)
+            first.row, second.row = sampled.row, greedy.row
+            drafts += drafts_of(proposer, [first, second])
+        replays.append(drafts)
+    assert [tokens for tokens, _ in replays[1]] == [tokens for tokens, _ in replays[0]]
+    for (_, captured), (_, eager) in zip(*reversed(replays), strict=True):
+        assert captured == pytest.approx(eager, abs=1e-4)
+    assert (proposer._replay.__self__._graphs.replays, runner.decode_cuda_graph_runner.backend.replays) == (3, 0)
+
+
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
     ours, ngram = (spec_info.SpeculativeAlgorithm.from_string(name) for name in (NAME, "NGRAM"))
     create = spec_info.create_dummy_verify_input
@@ -230,6 +263,7 @@ def target_steps(model, work, size, sampling):
         step(rows, 8, [1] * size, [[5] * 4] * size)
         verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), 1.0, 1, 1.0, 1.0), size)
         step(rows, 9, [1] * size, uneven)
+        verifier.verify_successor([9] * size, [[Chain(0, 1, [5], [])]] * size)
         for row in rows:
             verifier.release(row)
     assert kinds == [ForwardMode.DECODE] * 4 + [ForwardMode.TARGET_VERIFY] * 2
@@ -239,13 +273,16 @@ def drafter_steps(model, work, size, sampling):
     """A draft after a prefill, and then a lookahead."""
     proposer = ModelProposer(model, 4, VOCAB, confidences=True)
     requests = [draft_request(range(9), sampling) for _ in range(size)]
-    for start, assumed in [(0, []), (9, [4, 5])]:
-        jobs = [job_for(each, index=i, start=start, assumed=assumed, room=30) for i, each in enumerate(requests, 1)]
+    for start, assumed, outcomes in [(0, [], []), (9, [4, 5], [(2, 0), (1, 1)])]:
+        options = {"start": start, "assumed": assumed, "room": 10}
+        jobs = [lookahead_for(each, outcomes, index=3 * i + 1, **options) for i, each in enumerate(requests)]
+        for job in jobs:
+            job.row.slots += range(1, 9)
         with work:
             pending = proposer.launch(jobs)
-        for request, (tokens, _) in zip(requests, pending.read()[0], strict=True):
+        for request, (tokens, _) in zip(requests, pending.read()[0][:size], strict=True):
             request.tokens.append(tokens[0])
-    assert work.modes == [ForwardMode.EXTEND] + [ForwardMode.DECODE] * 8
+    assert work.modes == [ForwardMode.EXTEND] + [ForwardMode.DECODE] * 9
 
 
 @pytest.fixture

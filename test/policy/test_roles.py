@@ -7,7 +7,7 @@ from sglang_nebula.policy.router.records import Request
 from sglang_nebula.policy.router.router import Router
 from sglang_nebula.policy.router.traffic import Traffic
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.depth import tokens_per_round
+from sglang_nebula.policy.worker.plans import tokens_per_round
 from sglang_nebula.policy.worker.speculation import Speculation
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.leases import End, Grant, Progress, Resume, Revoke, Update

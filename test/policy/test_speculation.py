@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from sglang_nebula.policy.worker.outcomes import RANK_SHARES
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from support.modelled import layout, ready, serve
 
@@ -98,9 +99,11 @@ def test_adaptive_requests_that_a_drafter_has_no_room_for_take_plain_steps():
     assert adaptive.seconds < 1.2 * plain.seconds
 
 
-def test_lookaheads_of_a_right_draft_are_all_reused_and_of_a_wrong_one_none():
+def test_lookaheads_of_a_right_draft_are_all_reused_and_of_a_wrong_one_only_its_other_choices():
     specs = {"d": ready(DRAFT, round_s=0.006), "t": ready(TARGET)}
     right, wrong = (serve(specs, 2, acceptance=each, new_tokens=200, overlap="on") for each in (1.0, 0.0))
     assert right.counters.reused_lookaheads > 70 > 0 == right.counters.rolled_back_lookaheads
-    assert wrong.counters.rolled_back_lookaheads > 70 > 0 == wrong.counters.reused_lookaheads
+    hits, misses = wrong.counters.reused_lookaheads, wrong.counters.rolled_back_lookaheads
+    assert misses > 70
+    assert 0 < hits / (hits + misses) < sum(RANK_SHARES)
     assert right.seconds < 1.1 * 0.01 * 200 / 5

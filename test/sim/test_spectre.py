@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 from msgspec import structs
 
-from sglang_nebula.policy.worker.depth import tokens_per_round
+from sglang_nebula.policy.worker.plans import tokens_per_round
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload

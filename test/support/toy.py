@@ -1,17 +1,19 @@
 """A model small enough to reason about, whose logits depend on every KV slot of the context."""
 
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, repeat
 
 import numpy as np
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
-from sglang_nebula.policy.worker.drafter import Job
+from sglang_nebula.policy.worker.drafter import Branch, Job
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.leases import HostKv
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.worker.model import Segments
 from support import reference
 
 STATES = 997
@@ -56,6 +58,20 @@ class ToyModel:
     def map_slots(self, rows):
         self._slots |= {row.index: np.array(row.slots) for row in rows}
 
+    def fork(self, forks, parents):
+        for row, parent in zip(forks, parents, strict=True):
+            self._slots[row.index] = np.concatenate([self._slots[parent][: row.start], row.slots])
+
+    def prepare(self, decodes, *others):
+        def run(rows, positions, tokens):
+            return self.decode(Segments(rows.tolist(), positions.tolist(), [1] * len(rows), tokens))
+
+        rows, positions = (np.split(each, np.cumsum(decodes.sizes[:-1], dtype=int)) for each in decodes[:2])
+        return list(map(partial, repeat(run), rows, positions)), list(map(torch.from_numpy, others))
+
+    def capture_rounds(self, program):
+        return None
+
     def slots(self, rows, starts, widths):
         spans = zip(rows, starts, widths, strict=True)
         return torch.from_numpy(np.concatenate([self._slots[row][at : at + width] for row, at, width in spans]))
@@ -71,7 +87,9 @@ class ToyModel:
         assert len(segments.tokens) <= self.decode_rows
         return self._logits_of("decode", self._states(segments))
 
-    def verify(self, segments):
+    def verify(self, segments, shifts=None):
+        if shifts is not None:
+            segments = segments._replace(starts=np.add(segments.starts, shifts.tolist()).tolist())
         assert set(segments.widths) == {self.verify_width}
         assert max(segments.starts) + self.verify_width <= self.context_length
         return self._logits_of("verify", self._states(segments)).view(len(segments.rows), self.verify_width, -1)
@@ -110,6 +128,17 @@ def job_for(request, *, index=1, start=0, depth=4, assumed=(), room=32):
     """The row has `room` slots of its own, and the KV of `start` tokens."""
     ask = Ask("", 0, 0, pack(assumed), depth, 0.0)
     return Job(request, row_of(index, room), start, (request.tokens + ask.assumed)[start:], ask)
+
+
+def lookahead_for(request, outcomes, *, index=1, page_size=1, room=32, **options):
+    """Each outcome is a number of accepted tokens and a rank. Its fork takes one of the rows after `index`."""
+    job, branches = job_for(request, index=index, room=room, **options), []
+    for number, (accepted, rank) in enumerate(outcomes, index + 1):
+        fork = row_of(number, room)
+        fork.start = (len(request.tokens) + accepted) // page_size * page_size
+        branches.append(Branch(accepted, rank, fork if rank else None))
+    job.branches = branches
+    return job
 
 
 def job(tokens, sampling=None, **options):

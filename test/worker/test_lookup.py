@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,5 +47,5 @@ def test_it_follows_a_growing_request_and_forgets_what_a_lookahead_assumed():
 
 
 def test_a_batch_keeps_its_requests_apart_and_a_chunk_of_a_prompt_gets_no_proposals():
-    jobs = [job([1, 2, 3, 1, 2], depth=1), job([5, 6, 5, 6])._replace(ask=None), job([1, 2, 4, 1, 2], depth=2)]
+    jobs = [job([1, 2, 3, 1, 2], depth=1), replace(job([5, 6, 5, 6]), ask=None), job([1, 2, 4, 1, 2], depth=2)]
     assert drafts_of(LookupProposer(), jobs) == [([3], []), ([], []), ([4, 1], [])]

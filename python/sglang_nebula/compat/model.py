@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_observability
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.compat.batches import Batches
 from sglang_nebula.compat.graphs import PlainDecoding, PlanBuffers, verify_input
+from sglang_nebula.compat.round_graphs import RoundGraphs
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.sampling.transfer import Column, upload_array
-from sglang_nebula.worker.model import Decodes, Pass, Segments, by_token
+from sglang_nebula.worker.model import Decodes, Pass, RoundProgram, RoundReplay, Segments, by_token
 
 
 class SrtModel:
@@ -89,17 +92,32 @@ class SrtModel:
         run = self._decode_between_verifications if self._verifies else self._decode
         return [partial(run, batch) for batch in batches], on_device
 
-    def verify(self, segments: Segments) -> torch.Tensor:
+    def capture_rounds(self, program: RoundProgram) -> RoundReplay | None:
+        """Not with a user's hooks, which must not be captured, nor where ranks must agree on each token."""
+        graphs = self._runner.decode_cuda_graph_runner
+        if not isinstance(graphs, DecodeCudaGraphRunner) or graphs.enable_torch_compile or self._verifies:
+            return None
+        if self._ranks.world_size > 1 or get_observability().forward_hooks:
+            return None
+        return RoundGraphs(self._runner, self._batches, self.verify_width - 1, program).replay
+
+    def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
         width, size, tokens = self.verify_width, len(segments.rows), segments.tokens
         self._verify_plan_buffers.rotate()
         rows, starts = np.array(segments.rows), np.array(segments.starts)
+        if shifts is not None and self._runner.attn_backend.needs_cpu_seq_lens:
+            starts, shifts = starts + shifts.tolist(), None
         positions = starts[:, None] + self._offsets
         columns = np.concatenate((rows, starts, positions, positions + (rows * self._row_cells)[:, None]), None)
         own_rows, prefixes, own_positions, cells = upload_array(self.device, columns).split_with_sizes(
             (size, size, size * width, size * width)
         )
-        # On the device the lengths count the prefix alone, while the host's include the new tokens.
-        lengths = prefixes, torch.from_numpy(starts + width), sum(segments.starts) + size * width
+        if shifts is not None:
+            by_tokens = shifts[:, None].expand(-1, width).flatten()
+            prefixes, own_positions, cells = prefixes + shifts, own_positions + by_tokens, cells + by_tokens
+        # On the device the lengths count the prefix alone. The host's include the new tokens, and may be too large.
+        ends = starts + (width if shifts is None else 2 * width - 1)
+        lengths = prefixes, torch.from_numpy(ends), sum(ends.tolist())
         spec_info = verify_input(width, tokens, own_positions)
         batch = self._batches.for_round(own_rows, *lengths, own_positions, self._slots_at(cells), spec_info)
         batch.input_ids = tokens

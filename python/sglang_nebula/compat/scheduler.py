@@ -207,7 +207,7 @@ class TargetScheduler(Scheduler):
 
     def has_slots(self, replies: list[Reply], width: int) -> bool:
         """For `width` tokens after those that are committed, and after a plain step that may be in flight."""
-        return width < min([each.kv.kv_allocated_len - each.kv.kv_committed_len for each in replies])
+        return width < int(min([each.kv.kv_allocated_len - each.kv.kv_committed_len for each in replies]))
 
     def can_take_slots(self) -> bool:
         self.running_batch.filter_batch()
@@ -215,9 +215,14 @@ class TargetScheduler(Scheduler):
 
     def take_slots(self) -> None:
         """For two rounds of every running request, or many if there is room. When there is none, SGLang retracts."""
-        if not decode_slots.take_many(self.running_batch, self.num_free_slots):
+        if not self.take_spare_slots():
             super().update_running_batch(self.running_batch)
             self._has_decayed = True
+
+    def take_spare_slots(self) -> bool:
+        """For many rounds of every running request. Returns whether there was plenty of room."""
+        self.running_batch.filter_batch()
+        return decode_slots.take_many(self.running_batch, self.num_free_slots)
 
     def plan_rounds(self, replies: list[Reply]) -> None:
         if not self._has_decayed:

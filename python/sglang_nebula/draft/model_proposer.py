@@ -1,6 +1,6 @@
 """Proposals from a small model. A batch's steps are queued back to back, and only their end is waited for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import islice, repeat
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from sglang_nebula.draft.drafter import Pending
 from sglang_nebula.kv.streams import Stopwatch, Stream, download, upload
 from sglang_nebula.policy.settings import USUAL_LAG
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
-from sglang_nebula.policy.worker.drafter import Draft, Job
+from sglang_nebula.policy.worker.drafter import Branch, Draft, Job
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.leases import HostKv
 from sglang_nebula.protocol.sampling import Sampling
@@ -23,7 +23,7 @@ from sglang_nebula.protocol.tokens import Tokens, pack
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Sampler
 from sglang_nebula.sampling.transfer import Column, upload_array
-from sglang_nebula.worker.model import Decodes, Model, Pass, Segments
+from sglang_nebula.worker.model import Decodes, Model, Pass, RoundInputs, Segments
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.transfers import Transfers
 
@@ -47,6 +47,7 @@ class ModelProposer:
         self._draft = ChainDrafter(self._vocab_size, model.agree, confidences)
         # By row: whose sampling state it holds, and how many of that request's tokens it has counted.
         self._owners: dict[int, tuple[ref[DraftRequest], int]] = {}
+        self._replay = model.capture_rounds(self._captured_round)
 
     @marked("nebula.draft")
     def launch(self, jobs: list[Job]) -> Pending:
@@ -120,19 +121,30 @@ class ModelProposer:
             [len(first_rows), *repeat(len(own_rows), steps - 1)],
         )
         tokens = self._column([job.tokens[-lag:] for job, lag in zip(jobs, lags, strict=True)])
-        columns = (tokens, chains.sources) if chains.ranks is None else (tokens, chains.sources, np.array(chains.ranks))
-        sampler = self._sampler(jobs, chains)
-        passes, on_device = model.prepare(decodes, *columns)
-        if chains.ranks and (shared := self._shared_pages(jobs)):
+        ranks = [] if chains.ranks is None else [np.array(chains.ranks)]
+        shared = self._shared_pages(jobs) if ranks else None
+        self._update_sampling(jobs)
+        if self._replay and not shared and (noise := self._sampling.noise_columns(*_noise_places(chains), steps)):
+            inputs = RoundInputs(tokens, chains.sources, ranks[0] if ranks else tokens[:0], *noise)
+            if results := self._replay(decodes, inputs):
+                return results
+        passes, on_device = model.prepare(decodes, tokens, chains.sources, *ranks)
+        if shared:
             passes[0] = partial(self._then_copy, passes[0], *shared)
-        return self._draft(passes, sampler, *on_device)
+        return self._draft(passes, self._sampler(chains), *on_device)
+
+    def _captured_round(
+        self, passes: Sequence[Pass], inputs: RoundInputs[torch.Tensor], is_ranked: bool
+    ) -> list[torch.Tensor]:
+        sampler = self._sampling.static_sampler(inputs.samplings, inputs.keys)
+        return self._draft(passes, sampler, inputs.tokens, inputs.sources, inputs.ranks if is_ranked else None)
 
     def _branch(self, trunks: _Chains) -> _Chains:
         """Give each branch of a lookahead its row. It shares the slots of its request's context."""
         jobs, rows, ends, sources, ranks, forks, parents = [], [], [], [], [], [], []
         for job, row, end, source in zip(trunks.jobs, trunks.rows, trunks.ends, trunks.sources.tolist(), strict=True):
             num_assumed = len(job.ask.assumed) if job.ask else 0
-            for accepted, rank, fork in job.branches or [(num_assumed, 0, None)]:
+            for accepted, rank, fork in job.branches or [Branch(num_assumed, 0, None)]:
                 jobs.append(job)
                 rows.append(fork.index if fork else row)
                 ends.append(end - num_assumed + accepted)
@@ -169,7 +181,7 @@ class ModelProposer:
     def _planes(self) -> KVPlanes:
         return self._model.kv_planes()
 
-    def _sampler(self, jobs: list[Job], chains: _Chains) -> Sampler:
+    def _update_sampling(self, jobs: list[Job]) -> None:
         """Penalties count the tokens that have been committed since each request's last draft."""
         new: list[tuple[int, Sampling, Tokens]] = []
         counted: dict[int, Tokens] = {}
@@ -188,12 +200,13 @@ class ModelProposer:
             self._sampling.assign(*map(list, zip(*new, strict=True)))
         if counted:
             self._sampling.count(list(counted), list(counted.values()))
+
+    def _sampler(self, chains: _Chains) -> Sampler:
         if self._sampling.are_all_greedy:
             return Sampler()
-        pairs = list(zip(chains.jobs, chains.ends, strict=True))
-        positions = [end + job.request.sampling.skipped for job, end in pairs]
+        pairs = zip(chains.jobs, chains.ends, strict=True)
         assumed = [job.ask.assumed[: end - len(job.request.tokens)] for job, end in pairs if job.ask]
-        return self._sampling.sampler([job.row.index for job in chains.jobs], positions, None, assumed)
+        return self._sampling.sampler(*_noise_places(chains), None, assumed)
 
     def _read(self, jobs: list[Job], tables: list[torch.Tensor], stopwatch: Stopwatch) -> tuple[list[Draft], float]:
         seconds = stopwatch.seconds()
@@ -205,9 +218,15 @@ class ModelProposer:
         drafts: list[Draft] = []
         for job in jobs:
             depth = job.ask.depth + bool(job.branches) if job.ask else 0
-            own = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
+            own: Iterable[Draft] = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
             drafts += [(tokens[:depth], chances[:depth]) for tokens, chances in own]
         return drafts, seconds
+
+
+def _noise_places(chains: _Chains) -> tuple[list[int], list[int]]:
+    """Each chain's row of the sampling state, and the position of its first token as the target counts it."""
+    positions = [end + job.request.sampling.skipped for job, end in zip(chains.jobs, chains.ends, strict=True)]
+    return [job.row.index for job in chains.jobs], positions
 
 
 class PoolCopier:

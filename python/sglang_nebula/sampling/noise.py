@@ -1,6 +1,7 @@
 """How one batch draws at random: its temperatures, its filters, and the keys of its noise."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -8,7 +9,12 @@ from numpy.typing import NDArray
 
 from sgl_kernel_nebula.floors import Filters, find_floors
 from sgl_kernel_nebula.sampling import Noise
-from sglang_nebula.sampling.transfer import upload_arrays
+from sglang_nebula.sampling.transfer import upload_array
+
+
+class NoiseSource(Protocol):
+    def at(self, logits: torch.Tensor, first_offset: int) -> Noise:
+        """For adjusted `logits`, whose first column is at `first_offset`."""
 
 
 @dataclass(slots=True)
@@ -17,12 +23,26 @@ class BatchNoise:
     filters: Filters | None
     seeds: NDArray[np.uint64]  # [requests]
     positions: NDArray[np.int64]  # [requests], at offset 0
+    shifts: torch.Tensor | None = None  # [requests], by which the positions are further on. Each is under the width.
 
     def at(self, logits: torch.Tensor, first_offset: int) -> Noise:
-        """For adjusted `logits`, whose first column is at `first_offset`."""
-        positions = self.positions[:, None] + np.arange(first_offset, first_offset + logits.shape[1])
-        (keys,) = upload_arrays(logits.device, noise_keys(self.seeds, positions))
+        width = logits.shape[1]
+        offsets = np.arange(first_offset, first_offset + (width if self.shifts is None else 2 * width))
+        keys = upload_array(logits.device, noise_keys(self.seeds, self.positions[:, None] + offsets))
+        if self.shifts is not None:
+            keys = keys.gather(1, self.shifts[:, None] + torch.arange(width, device=keys.device))
         return Noise(self.temperatures, keys, find_floors(logits, self.filters))
+
+
+@dataclass(slots=True)
+class StaticNoise:
+    """Of a round that is captured in a graph, and so reads nothing from the host. Each pass has one column."""
+
+    filters: Filters  # of all rows
+    keys: torch.Tensor  # [passes, rows]
+
+    def at(self, logits: torch.Tensor, first_offset: int) -> Noise:
+        return Noise(self.filters.limits[:, 0], self.keys[first_offset, :, None], find_floors(logits, self.filters))
 
 
 def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -11,10 +11,10 @@ from sgl_kernel_nebula.floors import Filters
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.adjustments import Adjustment, BatchBiases, BatchMasks, BatchPenalties
 from sglang_nebula.sampling.logprobs import Question
-from sglang_nebula.sampling.noise import BatchNoise
+from sglang_nebula.sampling.noise import BatchNoise, StaticNoise, noise_keys
 from sglang_nebula.sampling.pool import TablePool
 from sglang_nebula.sampling.sampler import Sampler
-from sglang_nebula.sampling.transfer import upload_arrays
+from sglang_nebula.sampling.transfer import Column, upload_arrays
 
 _GREEDY = Sampler()
 
@@ -40,11 +40,13 @@ class SamplingRows:
         self._seeds = np.zeros(size, np.uint64)
         self._min_ends = np.zeros(size, np.int64)  # the first position at which a stop token is allowed
 
-        # The extra last row stays zero. Greedy requests read it, so that assigning one writes nothing to the device.
+        # The extra last row has no temperature and no filter. Greedy requests read it,
+        # so that assigning one writes nothing to the device.
         self._greedy_row = size
         with torch.inference_mode(False):
             self._settings = torch.zeros((size + 1, 7), dtype=torch.float32, device=device)
             self._limits, self._strengths = self._settings[:, :4], self._settings[:, 4:]
+            self._limits[:, 1], self._limits[:, 2] = vocab_size, 1.0
         self._counts = TablePool(size, vocab_size, torch.float32, device)
         self._biases = TablePool(size, vocab_size, torch.float32, device)
         self._stop_masks = TablePool(size, self._mask_bytes, torch.uint8, device)
@@ -114,12 +116,14 @@ class SamplingRows:
         positions: list[int],
         masks: dict[int, list[bytes]] | None = None,
         assumed: Sequence[Sequence[int]] | None = None,
+        shifts: torch.Tensor | None = None,
     ) -> Sampler:
         """For a batch of these rows.
 
         `positions` are those of the first tokens to be sampled, in the whole requests. `masks` has, by index in the
         batch, a grammar's bitmask for each of the first offsets. `assumed` are the uncommitted tokens just before
-        `positions`, which count for penalties in this batch only.
+        `positions`, which count for penalties in this batch only. `shifts`, on the device, are added to `positions`,
+        and then no request may be short of its minimum length.
         """
         edits: list[Adjustment] = []
         if masks and (masks := {index: each for index, each in masks.items() if each}):
@@ -128,7 +132,24 @@ class SamplingRows:
             return Sampler(edits=edits) if edits else _GREEDY
         batch, starts = np.array(rows, np.int64), np.array(positions, np.int64)
         edits = [*self._edits(batch, starts), *edits]
-        return Sampler(self._penalties(batch, assumed), edits, self._noise(batch, starts), self._questions(rows))
+        return Sampler(
+            self._penalties(batch, assumed), edits, self._noise(batch, starts, shifts), self._questions(rows)
+        )
+
+    def noise_columns(self, rows: list[int], positions: list[int], steps: int) -> tuple[Column, Column] | None:
+        """For `static_sampler`, if that can sample these rows: it has noise and filters, but makes no adjustment."""
+        batch, starts = np.array(rows, np.int64), np.array(positions, np.int64)
+        tables = (self._counts, batch), (self._biases, batch), (self._stop_masks, batch[self._min_ends[batch] > starts])
+        if any(len(table.find(own)[0]) for table, own in tables):
+            return None
+        keys = noise_keys(self._seeds[batch], starts[:, None] + np.arange(steps))
+        return np.where(self._is_noisy[batch], batch, self._greedy_row), keys.T
+
+    def static_sampler(self, samplings: torch.Tensor, keys: torch.Tensor) -> Sampler:
+        """It reads those columns and the rows' settings when it runs, so it can be captured in a graph."""
+        requests = torch.arange(len(samplings), device=self._device)
+        filters = Filters(requests, self._limits.index_select(0, samplings), self._vocab_size)
+        return Sampler(noise=StaticNoise(filters, keys))
 
     def _penalties(self, rows: NDArray[np.int64], assumed: Sequence[Sequence[int]] | None) -> BatchPenalties | None:
         requests, _ = self._counts.find(rows)
@@ -148,7 +169,7 @@ class SamplingRows:
             edits.append(BatchMasks.of_stop_tokens(self._stop_masks, requests[short], slots[short], lacking[short]))
         return edits
 
-    def _noise(self, rows: NDArray[np.int64], positions: NDArray[np.int64]) -> BatchNoise | None:
+    def _noise(self, rows: Column, positions: Column, shifts: torch.Tensor | None) -> BatchNoise | None:
         if not (is_noisy := self._is_noisy[rows]).any():
             return None
         filtered = np.flatnonzero(self._is_filtered[rows])
@@ -159,7 +180,7 @@ class SamplingRows:
         if len(filtered):
             max_kept = int(self._max_kept[rows[filtered]].max())
             filters = Filters(requests, self._limits.index_select(0, filtered_rows), max_kept)
-        return BatchNoise(self._limits[:, 0].index_select(0, sources), filters, self._seeds[rows], positions)
+        return BatchNoise(self._limits[:, 0].index_select(0, sources), filters, self._seeds[rows], positions, shifts)
 
     def _questions(self, rows: list[int]) -> list[Question]:
         return [

@@ -14,7 +14,7 @@ import torch
 from sgl_kernel_nebula.sampling import choose, sample_and_accept
 from sglang_nebula.sampling.adjustments import Adjustment, BatchPenalties
 from sglang_nebula.sampling.logprobs import LogprobTables, Question
-from sglang_nebula.sampling.noise import BatchNoise
+from sglang_nebula.sampling.noise import NoiseSource
 
 
 class Sampler:
@@ -24,7 +24,7 @@ class Sampler:
         self,
         penalties: BatchPenalties | None = None,
         edits: Sequence[Adjustment] = (),
-        noise: BatchNoise | None = None,
+        noise: NoiseSource | None = None,
         questions: list[Question] | None = None,
     ) -> None:
         self._penalties = penalties

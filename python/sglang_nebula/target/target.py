@@ -16,7 +16,7 @@ from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
 from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
 from sglang_nebula.protocol.leases import Abort, AddBlocks, End, Grant, Reroute, Revoke
-from sglang_nebula.protocol.rounds import Proposals
+from sglang_nebula.protocol.rounds import Chain, Proposals
 from sglang_nebula.protocol.routes import RELAY, ToWorker
 from sglang_nebula.protocol.streams import Output
 from sglang_nebula.protocol.workers import Configure, Flush
@@ -42,10 +42,11 @@ class _Launch:
     work: Rounds
     prefill: Prefill | None = None
     result: Result | None = None
+    tables: list[list[Chain]] | None = None  # to pick from on the device. Its `work` is then the last batch's.
 
     @property
     def is_plain(self) -> bool:
-        return self.prefill is None and not any(self.work.proposals)
+        return self.prefill is None and not (self.batch.load.proposals or self.batch.looks_ahead)
 
 
 class Target:
@@ -119,6 +120,8 @@ class Target:
             return True
         self._has_progressed |= yields
         self._rounds_are_due = False
+        if may_compute and self._launches and self._plan_successor(now):
+            return True
         requests = self.policy.next_batch(now)
         if not (may_compute and requests):
             return False
@@ -135,7 +138,10 @@ class Target:
 
     def verify(self) -> torch.Tensor:
         launch = self._launches[-1]
-        launch.result = self._verifier.verify(launch.work)
+        if launch.tables is None:
+            launch.result = self._verifier.verify(launch.work)
+        else:
+            launch.result = self._verifier.verify_successor(launch.work.positions, launch.tables)
         return launch.result.verdicts
 
     def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -184,7 +190,9 @@ class Target:
         """Until when to wait for mail, and what else ends the wait."""
         if not self._launches:
             return 0.0 if self._has_progressed else self.wake_at, None
-        if self.policy.has_ready or self._scheduler.has_prefill or not self.policy.drafts.awaited:
+        policy = self.policy
+        awaits_mail = policy.drafts.awaited or (policy.awaits_tables and policy.tables_after() is None)
+        if policy.has_ready or self._scheduler.has_prefill or not awaits_mail:
             return 0.0, None
         # Proposals that come while the device is busy can be queued behind its batch.
         assert self._launches[0].result
@@ -251,6 +259,19 @@ class Target:
         work = Rounds([each.row for each in replies], batch.positions, last_tokens, proposals, masks)
         self._launches.append(_Launch(batch, replies, work))
         self._scheduler.plan_rounds(replies)
+
+    def _plan_successor(self, now: float) -> bool:
+        """The next round of the batch in flight, so that the device does not wait for its verdicts to be read."""
+        last, scheduler = self._launches[-1], self._scheduler
+        if (tables := self.policy.tables_after()) is None:
+            return False
+        width = 2 * self._model.verify_width - 1
+        if not (scheduler.has_slots(last.replies, width) or scheduler.take_spare_slots()):
+            return False
+        work = last.work._replace(positions=last.batch.positions)
+        self._launches.append(_Launch(self.policy.launch_successor(now), last.replies, work, tables=tables))
+        scheduler.plan_rounds(last.replies)
+        return True
 
     def _commit_prefill(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
         assert launch.prefill

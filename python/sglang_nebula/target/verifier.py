@@ -13,6 +13,7 @@ from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.kv.streams import Stopwatch, download, upload
 from sglang_nebula.policy.costs import Load, Profile
 from sglang_nebula.policy.worker.slots import Row
+from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.logprobs import LogprobTables
 from sglang_nebula.sampling.rows import SamplingRows
@@ -84,6 +85,34 @@ class Verifier:
         self._latest_rows, self._latest_verdicts = rows, result.verdicts
         return result
 
+    @marked("nebula.verify")
+    def verify_successor(self, last_positions: list[int], tables: list[list[Chain]]) -> Result:
+        """The next round of the latest batch, whose verdicts have not been read. `last_positions` are that batch's.
+
+        Each request's proposals are picked from its table on the device. One that finds none there has only padding.
+        """
+        model, rows, width = self._model, self._latest_rows, self._model.verify_width
+        stopwatch = Stopwatch(model.device)
+        # Each line is an outcome and its chain. The last of each table is padding, and every outcome matches it.
+        lines = np.full((len(rows), 1 + max(map(len, tables)), 1 + width), NO_PROPOSAL, np.int64)
+        for own, table in zip(lines, tables, strict=True):
+            for line, each in zip(own, table, strict=False):
+                line[: 2 + len(each.tokens)] = each.accepted, each.guess, *each.tokens
+        options, accepted = upload_array(model.device, lines), self._latest_verdicts[:, -1:]
+        last_tokens = self._latest_verdicts.gather(1, accepted)
+        matches = ((options[..., 0] == accepted) & (options[..., 1] == last_tokens)) | (options[..., 0] == NO_PROPOSAL)
+        picks = matches.int().argmax(1)[:, None, None].expand(-1, 1, width - 1)
+        proposals, shifts = options[..., 2:].gather(1, picks)[:, 0], accepted[:, 0]
+
+        sampler = self._sampler(rows, [position + 1 for position in last_positions], {}, shifts)
+        if (slots := self._slots_for_hints(rows, last_positions, 2 * width - 1)) is not None:
+            slots = slots.gather(1, accepted + torch.arange(width, device=model.device))
+        tokens = torch.cat((last_tokens, proposals.clamp(min=0)), dim=1).view(-1)
+        logits = model.verify(Segments(rows, last_positions, [width] * len(rows), tokens), shifts)
+        result = self._judge(sampler, logits, proposals, slots, stopwatch)
+        self._latest_verdicts = result.verdicts
+        return result
+
     @marked("nebula.prefill")
     def sample(
         self, prefill: Callable[[], torch.Tensor], rows: list[int], positions: list[int], masks: dict[int, list[bytes]]
@@ -106,12 +135,14 @@ class Verifier:
         self._model.map_slots([row])
         self._model.extend(Segments([row.index], [0], [num_tokens], upload([0] * num_tokens, self._model.device)))
 
-    def _sampler(self, rows: list[int], positions: list[int], masks: dict[int, list[bytes]]) -> Sampler:
+    def _sampler(
+        self, rows: list[int], positions: list[int], masks: dict[int, list[bytes]], shifts: torch.Tensor | None = None
+    ) -> Sampler:
         if self._newcomers:
             params, outputs = zip(*self._newcomers.values(), strict=True)
             self._sampling.assign(list(self._newcomers), list(params), list(outputs))
             self._newcomers.clear()
-        return self._sampling.sampler(rows, positions, masks)
+        return self._sampling.sampler(rows, positions, masks, shifts=shifts)
 
     def _last_tokens(self, rounds: Rounds) -> torch.Tensor:
         tokens, device = rounds.last_tokens, self._model.device
@@ -135,7 +166,7 @@ class Verifier:
         proposals = [each + padding[1 + len(each) :] for each in rounds.proposals] if is_padded else rounds.proposals
         columns = np.empty((len(rows), width), np.int64)
         columns[:, 0] = rounds.last_tokens
-        columns[:, 1:].flat = np.fromiter(chain.from_iterable(proposals), np.int64, len(rows) * (width - 1))
+        columns[:, 1:] = np.fromiter(chain.from_iterable(proposals), np.int64).reshape(len(rows), -1)
         table = upload_array(model.device, columns)
         if UNREAD in rounds.last_tokens:
             table[:, 0] = self._last_tokens(rounds)

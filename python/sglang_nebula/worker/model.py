@@ -1,7 +1,7 @@
-"""What a worker needs of a model. No call waits for the device."""
+"""What a worker needs of a model. No call waits for the device, unless it says so."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from sglang_nebula.sampling.transfer import Column
 
 # A decode pass that lacks only its tokens. It returns `[tokens, vocab]`.
 Pass = Callable[[torch.Tensor], torch.Tensor]
+T = TypeVar("T", Column, torch.Tensor)
 
 
 class Segments(NamedTuple):
@@ -29,6 +30,22 @@ class Decodes(NamedTuple):
     rows: Column  # of each token of each pass
     positions: Column
     sizes: list[int]  # the number of tokens in each pass
+
+
+class RoundInputs(NamedTuple, Generic[T]):
+    """What a round of drafting reads, besides its passes' rows and positions."""
+
+    tokens: T  # of the first pass
+    sources: T  # for each chain, its row of that pass's logits
+    ranks: T  # of each chain's first token. On the host it is empty if all are 0.
+    samplings: T  # each chain's row of the sampling state
+    keys: T  # `[passes, chains]`, of the noise
+
+
+# It runs a round's passes and samples after each. It is told whether to look at the ranks.
+RoundProgram = Callable[[Sequence[Pass], RoundInputs[torch.Tensor], bool], list[torch.Tensor]]
+# It returns the program's results for each chain, or None if no graph is large enough.
+RoundReplay = Callable[[Decodes, RoundInputs[Column]], list[torch.Tensor] | None]
 
 
 class Model(Protocol):
@@ -61,8 +78,14 @@ class Model(Protocol):
     def prepare(self, decodes: Decodes, *others: Column) -> tuple[list[Pass], Sequence[torch.Tensor]]:
         """The passes, and the other columns on the device, all from one upload."""
 
-    def verify(self, segments: Segments) -> torch.Tensor:
-        """`[segments, verify_width, vocab]` after every token. Each segment has that width."""
+    def capture_rounds(self, program: RoundProgram) -> RoundReplay | None:
+        """Each whole round in one graph. None where that cannot be done."""
+
+    def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
+        """`[segments, verify_width, vocab]` after every token. Each segment has that width.
+
+        `shifts` move each one's start by less than that width. A backend that plans on the host waits for them.
+        """
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         """The first rank's values, on every rank of the worker."""

@@ -72,23 +72,38 @@ class DrafterLoop:
             kv = kv_of(DRAFT, text.client.request.namespace, context)
             slots = job.row.slots
             assert list(map(self._slots.get, slots[: job.start])) == kv[: job.start], "draft KV: the wrong slots"
-            depth = job.ask.depth if job.ask else 0
-            proposals = text.propose(
-                kv[-1], end, self.worker.rng.randint(0, depth) if self.scenario.looks_up else depth
-            )
-            for token in proposals[:-1]:
-                kv.append(kv_after(kv[-1], token))
-            # Each round writes KV for as many steps as the deepest.
-            kv += [None] * (end + (batch.load.steps - 1 if job.ask else 0) - len(kv))
-            assert len(kv) <= min(len(slots), self.scenario.policy.draft_context), "memory: a job is past its row"
             self._slots.update(zip(slots[job.start :], kv[job.start :], strict=False))
-            touched += slots[: len(kv)]
-            confidences = [self.worker.rng.random() for _ in proposals] if self.scenario.policy.selective else []
-            drafts.append((proposals, confidences))
+            touched += slots[:end]
+            for branch in job.branches or [None]:
+                draft, written = self._chain(job, branch, text, context, kv, batch.load.steps)
+                drafts.append(draft)
+                touched += written
             spans.append((text, job.start, end))
         assert len(set(touched)) == len(touched), "reuse: two jobs share a slot"
         self._touch(touched)
         self.worker.compute(self._spec, batch.load, spans, self._commit, batch, drafts, touched)
+
+    def _chain(self, job, branch, text, context, kv, steps):
+        """One draft, and the slots that it writes after the job's tokens."""
+        depth, rng = job.ask.depth + bool(branch) if job.ask else 0, self.worker.rng
+        end = len(job.request.tokens) + branch.accepted if branch else len(context)
+        assert end > job.start or not job.ask, "draft KV: the first pass lacks a chain's logits"
+        proposals, kv = [], kv[:end]
+        if branch and branch.rank:
+            guess = text.second_choice(kv[-1], end, branch.rank)
+            proposals = [guess, *text.propose(kv_after(kv[-1], guess), end + 1, depth - 1)]
+        elif depth:
+            proposals = text.propose(kv[-1], end, rng.randint(0, depth) if self.scenario.looks_up else depth)
+        for token in proposals[:-1]:
+            kv.append(kv_after(kv[-1], token))
+        # Each round writes KV for as many steps as the deepest.
+        kv += [None] * (end + (steps - 1 if job.ask else 0) - len(kv))
+        row = (branch and branch.fork) or job.row
+        assert row.start <= end, "draft KV: a fork shares slots that it writes"
+        assert len(kv) <= min(row.start + len(row.slots), self.scenario.policy.draft_context), "memory: past its row"
+        written = row.slots[end - row.start if row is job.row else 0 : len(kv) - row.start]
+        self._slots.update(zip(written, kv[len(kv) - len(written) :], strict=True))
+        return (proposals, [rng.random() for _ in proposals] if self.scenario.policy.selective else []), written
 
     def _commit(self, batch, drafts, touched, seconds):
         self._touched.difference_update(touched)

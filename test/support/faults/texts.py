@@ -41,6 +41,11 @@ class Text:
             kv = kv_after(kv, proposals[-1])
         return proposals
 
+    def second_choice(self, kv, position, rank):
+        """The draft model's token of that rank. One of the first three is right, or is the first choice again."""
+        is_right = kv % 3 + 1 == rank and position < len(self.draft_tokens)
+        return self.draft_tokens[position] if is_right else (kv // 100 + rank) % VOCABULARY
+
 
 @dataclass(eq=False)
 class Client:

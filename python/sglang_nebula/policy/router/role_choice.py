@@ -12,7 +12,7 @@ from sglang_nebula.policy.router.records import Member
 from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.router.traffic import Demand, Traffic
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.depth import tokens_per_round
+from sglang_nebula.policy.worker.plans import best_plan
 from sglang_nebula.policy.worker.throughput import Peer, Throughput
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 
@@ -106,20 +106,10 @@ class _Rates:
             {stage: [Peer(each, CostModel(each.profile)) for each in pools[stage]] for stage in pools}
         )
         fitting = max(int(sum(each.num_slots for each in targets) / demand.context), 1)
-        depth, rate = _best(self._policy, throughput, min(num_requests, fitting), demand)
+        plan = best_plan(self._policy, throughput, min(num_requests, fitting), demand.context, demand.acceptance)
+        depth, rate = plan.depth, plan.tokens_per_s
         # A target's rounds stand still for each prefill on its device.
         prefill_s = targets[0].profile.prefill(demand.prefill_tokens)
         prefill_s += drafter.profile.prefill(demand.prefill_tokens) if depth and not is_fed else 0.0
         self._teams[key] = 1 / (1 / rate + prefill_s / demand.reply_tokens / num_targets)
         return self._teams[key]
-
-
-def _best(policy: Policy, throughput: Throughput, requests: int, demand: Demand) -> tuple[int, float]:
-    """The depth that a team would choose, and its tokens a second."""
-    ahead = policy.overlap != "off" and not throughput.stages_share
-    rates = {
-        depth: tokens_per_round(demand.acceptance, depth)
-        * throughput.rounds_per_s(requests, demand.context, depth, depth, ahead and requests <= 4)
-        for depth in (range(policy.depth + 1) if policy.adaptive else [policy.depth])
-    }
-    return max(rates.items(), key=lambda each: each[1])

@@ -43,6 +43,12 @@ def tokens_per_round(acceptance: float, depth: int) -> float:
     return depth + 1.0 if acceptance >= 1 else (1 - acceptance ** (depth + 1)) / (1 - acceptance)
 
 
+def tokens_per_step(acceptance: float, depth: int, fan_out: int, hit_scale: float = 1.0) -> float:
+    """With drafts made ahead, and a plain step after each miss."""
+    hits, plain_hits = (min(hit_chance(acceptance, each, fan_out) * hit_scale, 1) for each in (depth, 0))
+    return 1 + (tokens_per_round(acceptance, depth) - 1) * plain_hits / (plain_hits + 1 - hits or 1)
+
+
 class Plans:
     """For one load. `hit_scale` is the hits that have been counted, over those that were predicted."""
 
@@ -87,10 +93,9 @@ class Plans:
         for depth, rate in self._rates.get(mode, {}).items():
             yield Plan(mode, depth, rate * tokens_per_round(acceptance, depth))
         for depth, fan_out, steps_per_s, missed_steps in self._aheads if mode is Mode.AHEAD else ():
-            length = tokens_per_round(acceptance, depth)
-            hits, plain_hits = (min(hit_chance(acceptance, each, fan_out) * self._hit_scale, 1) for each in (depth, 0))
-            if_plain = 1 + (length - 1) * plain_hits / (plain_hits + 1 - hits or 1)
-            if_waiting = length / (1 + (1 - hits) * missed_steps)
+            misses = max(1 - hit_chance(acceptance, depth, fan_out) * self._hit_scale, 0)
+            if_plain = tokens_per_step(acceptance, depth, fan_out, self._hit_scale)
+            if_waiting = tokens_per_round(acceptance, depth) / (1 + misses * missed_steps)
             yield Plan(mode, depth, steps_per_s * max(if_plain, if_waiting), fan_out, if_plain > if_waiting)
 
 

@@ -11,8 +11,7 @@ from itertools import product
 from typing import Literal, NamedTuple, get_args
 
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
-from sglang_nebula.policy.worker.depth import tokens_per_round
-from sglang_nebula.policy.worker.overlap import tokens_per_step
+from sglang_nebula.policy.worker.plans import tokens_per_round, tokens_per_step
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.tools.sim.baselines import num_replicas, replica_capacity
@@ -215,5 +214,4 @@ def _rough_rate(scenario: Scenario, running: int) -> float:
     ):
         return rate
     step_s = max(seconds_by_stage[Stage.TARGET], seconds_by_stage[Stage.DRAFT] * (1 + 1 / scenario.depth))
-    rollback = 1 - workload.acceptance ** (scenario.depth + 1)
-    return max(rate, running * tokens_per_step(gain, rollback, workload.acceptance) / step_s)
+    return max(rate, running * tokens_per_step(workload.acceptance, scenario.depth, 1) / step_s)
