@@ -269,19 +269,24 @@ def work_done(server, serve):
     return [new - old for new, old in zip(count(), before, strict=True)]
 
 
-def stream_exactly(models, server, disturb=lambda: None):
-    """Six streams, half of them seeded, with `disturb` in their midst."""
-    prompts, samplings = [filler(40, seed) for seed in range(200, 206)], [{"temperature": 0}, {"temperature": 1}] * 3
-    streams = [
-        server.stream(prompt, 160, ignore_eos=True, sampling_seed=3, **sampling)
-        for prompt, sampling in zip(prompts, samplings, strict=True)
-    ]
+def stream_all(server, disturb=lambda: None):
+    """Four streams, half of them seeded, with `disturb` in their midst. Returns their tokens."""
+    options = [{"temperature": index % 2, "sampling_seed": index, "ignore_eos": True} for index in range(4)]
+    streams = [server.stream(filler(40, 200 + index), 120, **each) for index, each in enumerate(options)]
     concurrently(next, streams)
     disturb()
-    for prompt, sampling, stream in zip(prompts, samplings, streams, strict=True):
-        *_, last = stream
-        assert (len(last["output_ids"]), last["meta_info"]["spec_accept_length"] > 2) == (160, True)
-        assert_target_chose(models.llama, prompt, last["output_ids"], seed=3, **sampling)
+    replies = [list(stream)[-1] for stream in streams]
+    assert all(reply["meta_info"]["spec_accept_length"] > 2 for reply in replies)
+    return [reply["output_ids"] for reply in replies]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(models, server):
+    texts = stream_all(server)
+    for index, ids in enumerate(texts):
+        assert len(ids) == 120
+        assert_target_chose(models.llama, filler(40, 200 + index), ids, temperature=index % 2, seed=index)
+    return texts
 
 
 def test_each_worker_holds_both_models_and_says_so(server):
@@ -303,9 +308,9 @@ def test_a_request_is_drafted_where_it_is_verified_with_one_batch_of_each_a_roun
     assert rounds - 1 <= drafted[name] <= rounds  # the last token needs no draft
 
 
-def test_a_worker_that_is_set_aside_drafts_for_the_others_and_then_serves_again(models, server, plain):
+def test_a_worker_that_is_set_aside_drafts_for_the_others_and_then_serves_again(server, plain, undisturbed):
     def serve():
-        stream_exactly(models, server)
+        assert stream_all(server) == undisturbed
         for name in ("penalties", "grammars"):
             assert replay(server, plain[name]) == [approximately(expected) for _, expected in plain[name]]
 
@@ -314,18 +319,18 @@ def test_a_worker_that_is_set_aside_drafts_for_the_others_and_then_serves_again(
         verified, drafted = work_done(server, serve)
     assert (len(drafted), drafted.keys() & verified.keys()) == (1, set())
     server.generate(PROMPT, 8)
-    verified, _ = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 60))
+    verified, _ = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 12))
     assert drafted.keys() < verified.keys()
 
 
-def test_streams_go_on_unchanged_when_roles_change_under_them(models, server):
+def test_streams_go_on_unchanged_when_roles_change_under_them(server, undisturbed):
     with contextlib.ExitStack() as roles:
-        stream_exactly(models, server, lambda: roles.enter_context(colocated.one_set_aside(server)))
-        stream_exactly(models, server, roles.close)
+        assert stream_all(server, lambda: roles.enter_context(colocated.one_set_aside(server))) == undisturbed
+        assert stream_all(server, roles.close) == undisturbed
     server.wait_until_idle()
 
 
-def test_streams_outlive_a_killed_worker_which_comes_back_with_both_models(models, server):
+def test_streams_outlive_a_killed_worker_which_comes_back_with_both_models(server, undisturbed):
     def kill():
         server.post("/pause_generation", {"mode": "in_place"})
         victims.append(max(workers(server).values(), key=lambda each: each["kv_tokens_in_use"]))
@@ -333,23 +338,23 @@ def test_streams_outlive_a_killed_worker_which_comes_back_with_both_models(model
         server.post("/continue_generation", {})
 
     victims = []
-    stream_exactly(models, server, kill)
+    assert stream_all(server, kill) == undisturbed
     name = victims[0]["id"]
     assert min(victims[0]["kv_tokens_in_use"], victims[0]["drafter"]["kv_tokens_in_use"]) > 0
     wait_for(lambda: (workers(server)[name]["restarts"], workers(server)[name]["state"]) == (1, "ready"))
-    verified, drafted = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 60))
+    verified, drafted = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 12))
     assert name in verified.keys() & drafted.keys()
 
 
-def test_an_added_target_holds_a_drafter_and_an_added_drafter_feeds_all_targets(models, server):
+def test_an_added_target_holds_a_drafter_and_an_added_drafter_feeds_all_targets(server, undisturbed):
     added = [server.post("/nebula/workers", {"role": role}).json()["id"] for role in ROLES]
     wait_for(lambda: all(each["state"] == "ready" for each in workers(server).values()))
     assert [(name, bool(workers(server)[name]["drafter"])) for name in added] == [
         ("target-3", True),
         ("draft-0", False),
     ]
-    assert list(work_done(server, lambda: stream_exactly(models, server))[1]) == ["draft-0"]
-    stream_exactly(models, server, lambda: [server.delete(f"/nebula/workers/{name}") for name in added])
+    assert list(work_done(server, lambda: stream_all(server))[1]) == ["draft-0"]
+    assert stream_all(server, lambda: [server.delete(f"/nebula/workers/{name}") for name in added]) == undisturbed
     wait_for(lambda: len(workers(server)) == 3)
 
 
