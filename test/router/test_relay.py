@@ -153,6 +153,7 @@ MALFORMED = {
     "cut short": lambda: raw()[:-9],
     "another type": lambda: msgspec.msgpack.encode({"rids": []}),
     "half a token": lambda: raw(output_ids=[b"1234", b"1234"]),
+    "a number for tokens": lambda: raw(output_ids=[8, 8]),
     "a pickle": lambda: raw(customized_info=PickleWrapper(b"x")),
     "pickled timings": lambda: raw(time_stats=PickleWrapper(b"x")),
     "no such status": lambda: raw(finished_reasons=[None, {"type": "abort", "status_code": 7}]),

@@ -1,7 +1,6 @@
 """ZeroMQ sockets whose frames are typed msgpack, never pickles."""
 
 import math
-from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +8,7 @@ import msgspec
 import zmq
 
 from sglang_nebula.cluster.curve import Authenticator, prove_identity
-from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.protocol.tokens import decode_tokens, encode_tokens
 from sglang_nebula.protocol.workers import Endpoint
 
 MAX_FRAME_BYTES = 1 << 29
@@ -18,18 +17,6 @@ _NOBLOCK, _MORE, _EVENTS = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS)
 _POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 M = TypeVar("M")
-
-
-def _encode_other(value: Any) -> object:
-    return value.tobytes() if isinstance(value, array) else list(value)
-
-
-def _decode_other(kind: type, value: object) -> object:
-    if kind is not array or not isinstance(value, bytes):
-        raise TypeError(f"expected the bytes of a {kind.__name__}")
-    tokens = pack()
-    tokens.frombytes(value)
-    return tokens
 
 
 class Socket(Generic[M]):
@@ -43,8 +30,8 @@ class Socket(Generic[M]):
         self.socket = socket
         self.dropped_frames = 0
         self._max_frame_bytes = max_frame_bytes
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
-        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(incoming, dec_hook=_decode_other)
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=encode_tokens)
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(incoming, dec_hook=decode_tokens)
 
     def encode(self, message: object) -> bytes:
         frame = self._encoder.encode(message)

@@ -1,6 +1,5 @@
 """SGLang's batch of outputs as typed msgpack. It may come from another machine, so it is never a pickle."""
 
-from array import array
 from http import HTTPStatus
 from typing import Any
 
@@ -10,26 +9,23 @@ from sglang.srt.managers.io_struct import BatchTokenIDOutput, unwrap_from_pickle
 from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
 
 from sglang_nebula.protocol.leases import Resume
-from sglang_nebula.protocol.tokens import Tokens, pack
+from sglang_nebula.protocol.tokens import Tokens, decode_tokens, encode_tokens, pack
 
 _TimeStats = dict[str, float | bool | None]
 
 
 def encode_other(value: Any) -> object:
-    if isinstance(value, array):
-        return value.tobytes()
+    """Besides tokens, SGLang's logprobs hold NumPy's arrays, and its scalars and torch's."""
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype.str, value.tobytes()
-    return value.item()
+    return value.item() if hasattr(value, "item") else encode_tokens(value)
 
 
 def decode_other(kind: type, value: Any) -> object:
-    if kind is array:
-        return array("q", bytes(value))
     if kind is np.ndarray:
         shape, dtype, data = value
         return np.frombuffer(data, dtype).reshape(shape)
-    raise TypeError(f"no output holds a {kind.__name__}")
+    return decode_tokens(kind, value)
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=encode_other)
