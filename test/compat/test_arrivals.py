@@ -1,0 +1,174 @@
+"""How a target makes room for requests that arrive, with SGLang's pools and batches reduced to counts."""
+
+import math
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+from sglang.srt.managers import schedule_policy
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+from sglang_nebula.compat import restores
+from sglang_nebula.compat.admission import gated
+from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.target.arrivals import Arrivals
+
+WIDTH = 5
+GROWTH = 20 + 2 * WIDTH  # the tokens that each request has left, and two rounds ahead
+
+
+class Reply:
+    row = prefix_len = retraction_count = 0
+    is_finished = retracted_stain = False
+    last_node = None
+
+    def __init__(self, length, num_host_tokens=0, num_computed=0):
+        """It has one token of output, so it needs no prefill once it has the KV of all the others."""
+        self.seqlen, self.extend_end, self.most_reusable_tokens = length, num_computed, length - 1
+        self.kv = SimpleNamespace(req_pool_idx=None)
+        self.request = SimpleNamespace(
+            tokens=range(length),
+            sampling=SimpleNamespace(prompt_length=length - 1),
+            num_restorable_tokens=num_host_tokens,
+            rounds_left=math.inf,
+            pages_to_read=range,
+        )
+
+    def outlook(self):
+        return SimpleNamespace(most_left=20)
+
+    def init_next_round_input(self, cache):
+        pass
+
+    def reset_for_retract(self):
+        self.retraction_count += 1
+
+
+class Batch:
+    forward_mode = ForwardMode.EXTEND
+
+    def __init__(self, reqs, rows=None, *others):
+        self.reqs, self._rows = list(reqs), rows
+
+    def prepare_for_extend(self):
+        for reply in self.reqs:
+            reply.kv.req_pool_idx = self._rows.free.pop()
+
+    def filter_batch(self, keep_indices):
+        self.reqs = [self.reqs[index] for index in keep_indices]
+
+    def is_empty(self):
+        return not self.reqs
+
+
+class Scheduler(TargetScheduler):
+    num_free_slots, page_size = 1000, 1
+    chunked_req = _unmerged = compute_stream = token_to_kv_pool_allocator = model_config = spec_algorithm = None
+    enable_overlap = False
+
+    def __init__(self):
+        rows = [4, 3, 2, 1]
+        self.req_to_token_pool = SimpleNamespace(free=rows, available_size=rows.__len__)
+        self.tree_cache = SimpleNamespace(lock=id, unlock=id)
+        self.new_token_ratio_tracker = SimpleNamespace(current=1.0)
+        self.running_batch = Batch([])
+
+
+class Target:
+    def __init__(self):
+        self.scheduler, self.joined, self.to_prefill, self._copies = Scheduler(), [], [], deque()
+        model = SimpleNamespace(verify_width=WIDTH, slots=lambda *args: None)
+        transfers = SimpleNamespace(restore=lambda pages, slots, stream, on_end: self._copies.append(on_end))
+        self.arrivals = Arrivals(self.scheduler, model, transfers, self._arrived)
+
+    def step(self, *arriving):
+        self.arrivals.waiting += arriving
+        self.arrivals.advance(0.0)
+        while self._copies:
+            self._copies.popleft()(0.0)
+
+    def _arrived(self, reply, was_restored, joins, now):
+        (self.joined if joins else self.to_prefill).append(reply)
+
+
+@pytest.fixture
+def target(monkeypatch):
+    target = Target()
+    rows = target.scheduler.req_to_token_pool.free
+    monkeypatch.setattr(restores, "ScheduleBatch", SimpleNamespace(init_new=Batch))
+    monkeypatch.setattr(restores, "release_kv_cache", lambda reply, cache, **_: rows.append(reply.kv.req_pool_idx))
+    return target
+
+
+@pytest.mark.parametrize(("other", "lacking"), [("in mid-prefill", 300 - 64), ("just prefilled", 0)])
+def test_a_restore_leaves_the_slots_that_a_prefill_beside_it_will_take(target, other, lacking):
+    scheduler, moved = target.scheduler, Reply(100, num_host_tokens=99)
+    if other == "in mid-prefill":
+        scheduler.chunked_req = Reply(300, num_computed=64)
+    else:
+        scheduler._unmerged = Batch([Reply(300, num_computed=300)])
+    enough = (lacking + GROWTH) + (100 + scheduler.page_size + GROWTH)
+    scheduler.num_free_slots = enough - 1
+    target.step(moved)
+    assert (list(target.arrivals.waiting), target.joined) == ([moved], [])
+    scheduler.num_free_slots = enough
+    target.step()
+    assert target.joined == [moved]
+
+
+def test_a_request_that_is_partly_restored_gives_up_its_row_until_its_prefill(target):
+    """If it were aborted while it waits, it would otherwise clear the sampling state of the row's next holder."""
+    partial, whole = Reply(100, num_host_tokens=64), Reply(100, num_host_tokens=99)
+    target.step(partial)
+    target.step(whole)
+    assert (target.to_prefill, target.joined) == ([partial], [whole])
+    assert (partial.row, whole.row) == (0, 1)
+    assert partial.retraction_count == 0
+
+
+class Running:
+    """A set orders these by their addresses, which differ from process to process."""
+
+    priority, prefix_len, full_untruncated_fill_ids = 0, 0, range(30)
+    time_stats, sampling_params = SimpleNamespace(wait_queue_entry_time=0.0), SimpleNamespace(max_new_tokens=0)
+
+    def __init__(self, rid, http_worker_ipc, address):
+        self.rid, self.http_worker_ipc, self._address = rid, http_worker_ipc, address
+
+    def __hash__(self):
+        return self._address
+
+    def finished(self):
+        return False
+
+
+class Adder(schedule_policy.PrefillAdder):
+    """SGLang's own choice of victims, with no memory free and 10 slots to be had from each."""
+
+    rem_total_tokens = priority_scheduling_preemption_threshold = 0
+
+    def __init__(self, running):
+        self.preempt_list, self.memory_budget = [], SimpleNamespace(total_offset=0)
+        self.running_batch = SimpleNamespace(reqs=running, release_req=max, filter_batch=dict)
+
+    def _request_slot_reserve_for_req(self, req):
+        return 0
+
+    def _get_running_request_total_token_offset(self, req):
+        return 10
+
+
+def test_all_ranks_preempt_requests_in_the_same_order(monkeypatch):
+    flags = SimpleNamespace(schedule_low_priority_values_first=False)
+    monkeypatch.setattr(schedule_policy, "get_schedule", lambda: flags)
+    keys, urgent = [("b", "first"), ("a", "second"), ("a", "first")], Running("urgent", None, 9)
+    urgent.priority = 1
+
+    def victims(adder_class, addresses):
+        adder = adder_class([Running(*key, address) for key, address in zip(keys, addresses, strict=True)])
+        assert adder.preempt_to_schedule(urgent)
+        return [(each.rid, each.http_worker_ipc) for each in adder.preempt_list]
+
+    assert victims(Adder, [1, 2, 3]) != victims(Adder, [3, 2, 1]), "SGLang has an order of its own now"
+    ours = gated(Adder, lambda *args: True)
+    assert victims(ours, [1, 2, 3]) == victims(ours, [3, 2, 1])
