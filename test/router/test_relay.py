@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from sglang.srt.managers.io_struct import BatchTokenIDOutput, PickleWrapper, unwrap_from_pickle, wrap_as_pickle
 from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
+from sglang.srt.utils.weight_versions import WeightVersionSpan
 
 from sglang_nebula.compat.outputs import encode_other, encode_outputs
 from sglang_nebula.protocol.leases import Progress, Resume
 from sglang_nebula.protocol.routes import ROUTER
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
-from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget, Output, Sent
+from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget, Label, Output, Sent
 from sglang_nebula.protocol.tokens import pack
 from sglang_nebula.router.relay import Relay
 
@@ -141,6 +142,41 @@ def test_only_the_router_fences_and_forgets_and_only_a_worker_has_outputs(relay)
     relay.output([1], batch([7]))
     assert [address for address, _ in relay.sent] == [TARGET, TARGET]
     assert relay.fence(1, 2) == [Sent(pack([5, 7]), resume(1)), NOTHING]
+
+
+def versions(relay, request, num_tokens):
+    """End its reply on a target that has not been fenced."""
+    spans = [[WeightVersionSpan(version="launch", start=0, end=num_tokens)]]
+    relay.output([request], batch([], finished_reasons=[LENGTH], weight_versions=spans), peer="target-1/1")
+    return [(each.version, each.start, each.end) for each in relay.sent[-1][1].weight_versions[0]]
+
+
+@pytest.mark.parametrize(
+    ("starts", "num_tokens", "expected"),
+    [
+        ([], 9, [("launch", 0, 9)]),
+        ([("b", 0)], 9, [("b", 0, 9)]),
+        ([("b", 0)], 0, [("b", 0, 0)]),
+        ([("b", 3), ("b", 5), ("c", 7)], 9, [("launch", 0, 3), ("b", 3, 7), ("c", 7, 9)]),
+        ([("b", 3), ("launch", 3)], 9, [("launch", 0, 9)]),
+        ([("b", 9)], 9, [("launch", 0, 9)]),
+        ([("b", 3), ("c", 7), ("d", 2)], 9, [("launch", 0, 2), ("d", 2, 9)]),
+    ],
+    ids=["never", "before it", "no tokens", "around a move", "and back", "at its end", "a failover loses tokens"],
+)
+def test_a_reply_is_labelled_by_where_each_weight_version_began(relay, starts, num_tokens, expected):
+    for version, start in starts:
+        relay.receive(WORKER, Label(version, {1: start}))
+    assert versions(relay, 1, num_tokens) == expected
+
+
+def test_labels_outlast_a_fence_and_end_with_their_request(relay):
+    relay.receive(WORKER, Label("b", {1: 2, 2: 2}))
+    relay.fence(1)
+    relay.receive(WORKER, Label("stale", {1: 3}))
+    relay.receive(ROUTER, Forget([2]))
+    assert versions(relay, 1, 4) == [("launch", 0, 2), ("b", 2, 4)]
+    assert versions(relay, 1, 4) == versions(relay, 2, 4) == [("launch", 0, 4)]
 
 
 def raw(**columns):

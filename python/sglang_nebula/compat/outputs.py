@@ -7,7 +7,9 @@ import msgspec
 import numpy as np
 from sglang.srt.managers.io_struct import BatchTokenIDOutput, unwrap_from_pickle, wrap_as_pickle
 from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
+from sglang.srt.utils.weight_versions import WeightVersionSpan
 
+from sglang_nebula.policy.labels import Labels
 from sglang_nebula.protocol.leases import Resume
 from sglang_nebula.protocol.tokens import Tokens, decode_tokens, encode_tokens, pack
 
@@ -58,6 +60,14 @@ class Outputs:
 
     def tokens(self, index: int) -> Tokens:
         return pack(self.message.output_ids[index])
+
+    def label(self, index: int, labels: Labels, request: int) -> None:
+        """Of a last row. A target's SGLang knows only the version that it was launched with."""
+        (whole,) = self.message.weight_versions[index]
+        self.message.weight_versions[index] = [
+            WeightVersionSpan(version=version, start=start, end=end)
+            for version, start, end in labels.spans(request, whole.version, whole.end)
+        ]
 
     def resume(self, index: int) -> Resume:
         """As it stands once the client has this row."""

@@ -2,7 +2,7 @@
 
 from sglang_nebula.protocol.leases import AddBlocks, Grant, Progress, Reroute, Revoke
 from sglang_nebula.protocol.rounds import Asks, Proposals
-from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget, Output
+from sglang_nebula.protocol.streams import Fence, Fenced, Finished, Forget, Label, Output
 from sglang_nebula.protocol.workers import Configure, Flush, Heartbeat, Ready
 
 # The addresses of the two central processes. Any other is a worker's id.
@@ -11,7 +11,7 @@ ROUTER, RELAY = "router", "relay"
 ToWorker = Configure | Grant | Reroute | AddBlocks | Revoke | Flush | Asks | Proposals
 ToRouter = Ready | Heartbeat | Progress | Proposals | Finished | Fenced
 # The progress of a lease that commits tokens passes through the relay, so that it cannot overtake those tokens.
-ToRelay = Output | Progress | Fence | Forget
+ToRelay = Output | Label | Progress | Fence | Forget
 
 Message = ToWorker | ToRouter | ToRelay
 Outbox = list[tuple[str, Message]]  # with their addresses, in the order in which to send them

@@ -15,6 +15,13 @@ class Output(Struct, array_like=True, tag=True):
     body: bytes
 
 
+class Label(Struct, array_like=True, tag=True):
+    """The weight version of each request's output, from this many tokens on."""
+
+    version: str
+    starts: dict[int, int]  # by request
+
+
 class Finished(Struct, array_like=True, tag=True):
     """The clients of these requests have their whole replies."""
 

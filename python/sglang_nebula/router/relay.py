@@ -16,11 +16,12 @@ from sglang_nebula.cluster.sockets import Connection, Listener
 from sglang_nebula.cluster.template import Template
 from sglang_nebula.compat.front_end import Detokenizer
 from sglang_nebula.compat.outputs import Outputs
+from sglang_nebula.policy.labels import Labels
 from sglang_nebula.policy.streams import Streams
 from sglang_nebula.protocol.leases import Progress
 from sglang_nebula.protocol.routes import ROUTER, ToRelay, ToRouter
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.protocol.streams import Fence, Finished, Forget, Output
+from sglang_nebula.protocol.streams import Fence, Finished, Forget, Label, Output
 from sglang_nebula.protocol.workers import Endpoint
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ def _run(plan: RelayPlan, pipe: int) -> None:
 class Relay:
     def __init__(self, listener: Listener[ToRelay], detokenizers: Mapping[Stage, Detokenizer]) -> None:
         self._listener, self._detokenizers = listener, detokenizers
-        self._streams = Streams()
+        self._streams, self._labels = Streams(), Labels()
 
     def receive(self, peer: str, message: ToRelay) -> None:
         worker, _, generation = peer.partition("/")
@@ -79,10 +80,13 @@ class Relay:
                 self._listener.send_to(ROUTER, self._streams.fence(message))
             case Forget() if peer == ROUTER:
                 self._streams.forget(message)
+                self._labels.forget(message.requests)
             case _ if not (generation.isdecimal() and self._streams.hears(worker, int(generation))):
                 pass
             case Progress():
                 self._listener.send_to(ROUTER, message)
+            case Label():
+                self._labels.add(message)
             case Output():
                 try:
                     self._pass_on(message)
@@ -95,12 +99,15 @@ class Relay:
         for index, request in enumerate(output.requests):
             if outputs.is_last(index):
                 finished.append(request)
+                if request in self._labels:
+                    outputs.label(index, self._labels, request)
             else:
                 running.append((request, outputs.tokens(index), outputs.resume(index)))
         for row in running:
             self._streams.record(*row)
         for request in finished:
             self._streams.finish(request)
+        self._labels.forget(finished)
         if finished:  # first, so that a client that has its reply finds the router up to date
             self._listener.send_to(ROUTER, Finished(finished))
         self._detokenizers[output.stage].send(outputs.message)
