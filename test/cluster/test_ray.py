@@ -14,8 +14,10 @@ import msgspec
 import psutil
 import pytest
 import ray
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from sglang_nebula.cluster.on_ray.survey import survey
+from sglang_nebula.cluster.remote_metrics import FOLDER_VARIABLE
 from sglang_nebula.cluster.sockets import Listener
 from sglang_nebula.launch.deployment import Deployment, RayPlan, Service, StagePlan, WorkerPlan
 from sglang_nebula.policy.router.admission import QueueLimits
@@ -144,7 +146,8 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv(FOLDER_VARIABLE, str(tmp_path_factory.mktemp("metrics")))  # Ray's nodes inherit it
         yield Cluster(stack, str(tmp_path_factory.mktemp("hub")))
 
 
@@ -170,6 +173,16 @@ def test_a_worker_of_more_ranks_is_placed_first(cluster):
 def test_workers_get_sglangs_variables_and_no_others(cluster):
     environment = psutil.Process(cluster.workers()[0].pid).environ()
     assert (environment["SGLANG_MARK"], environment.get("SECRET")) == ("1", None)
+
+
+def test_the_metrics_of_every_rank_on_either_node_are_counted_once(cluster):
+    def starts():
+        samples = [each for family in MultiProcessCollector(None).collect() for each in family.samples]
+        return {(each.labels["worker"], each.labels["rank"]): each.value for each in samples}
+
+    ranks = [(each.id, str(rank)) for each in cluster.workers() for rank in range(len(each.rank_pids))]
+    cluster.run_until(lambda: len(starts()) == len(ranks) == 5)
+    assert starts() == dict.fromkeys(ranks, 1)
 
 
 def test_nothing_listens_beyond_loopback(cluster):

@@ -21,6 +21,13 @@ def assert_exact_under_load(models, server):
         assert_target_chose(models.small, prompt, reply["output_ids"])
 
 
+def assert_sglangs_metrics_count_each_token_once(server):
+    """A reply's length may cut its last verdict short."""
+    tokens = server.status()["scheduler"]["rounds"] + server.status()["scheduler"]["accepted"]
+    wait_for(lambda: 0.9 * tokens < server.metric("sglang:realtime_tokens_total", mode="decode") <= tokens)
+    assert server.metric("sglang:queue_time_seconds_count", tp_rank="0") >= len(PROMPTS)
+
+
 def assert_streams_survive(models, server, fault):
     streams = [server.stream(prompt, 120, ignore_eos=True) for prompt in PROMPTS]
     concurrently(next, streams)
@@ -36,7 +43,7 @@ def assert_streams_survive(models, server, fault):
 def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
     flags = [
         *nebula_flags(models.small, models.small_draft, 2, 2),
-        *("--use-ray", "--tp-size", 2, "--nebula-target-batch", 2, "--nebula-kv-restore", "full"),
+        *("--use-ray", "--tp-size", 2, "--nebula-target-batch", 2, "--nebula-kv-restore", "full", "--enable-metrics"),
         *("--nebula-draft-resources", '{"drafts": 1}', "--nebula-target-resources", '{"verifies": 1}'),
     ]
     with (
@@ -48,6 +55,7 @@ def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
         assert [(each["role"], len(each["rank_pids"])) for each in far] == [("draft", 1), ("target", 2)]
         with migrating(server):
             assert_exact_under_load(models, server)
+        assert_sglangs_metrics_count_each_token_once(server)
         events = server.get("/nebula/trace?seconds=600").json()["traceEvents"]
         names = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
         assert {names[each["pid"]] for each in events if each["name"] == "restore"} >= {each["id"] for each in far}
@@ -59,10 +67,10 @@ def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
 
 
 def test_a_ray_that_the_server_starts_is_private_and_ends_with_it(models):
-    with launch(
-        *nebula_flags(models.small, models.small_draft, 1, 1), "--use-ray", "--nebula-target-batch", 2
-    ) as server:
+    flags = "--use-ray", "--nebula-target-batch", 2, "--enable-metrics"
+    with launch(*nebula_flags(models.small, models.small_draft, 1, 1), *flags) as server:
         assert_exact_under_load(models, server)
+        assert_sglangs_metrics_count_each_token_once(server)
         target = server.status()["workers"][1]
         assert (target["node"], target["kv_through_nixl"]) == ("127.0.0.1", False)
         assert_streams_survive(models, server, lambda: os.kill(target["pid"], signal.SIGKILL))

@@ -27,7 +27,8 @@ def credentials():
 
 
 def _environment():
-    return os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 @contextlib.contextmanager

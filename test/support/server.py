@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_nebula.tools.sweep.servers import free_port
 
@@ -84,6 +85,13 @@ class Server:
 
     def status(self):
         return self.get("/nebula/status").json()
+
+    def metric(self, name, **labels):
+        """The sum of its series that have these labels."""
+        samples = (
+            each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples
+        )
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def generate(self, prompt, new_tokens=32, fields=None, **params):
         reply = self.post("/generate", request(prompt, new_tokens, fields, **params))

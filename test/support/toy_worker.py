@@ -8,9 +8,11 @@ from functools import partial
 
 import msgspec
 import torch
+from prometheus_client import Counter
 from torch import distributed
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.cluster.remote_metrics import MetricsReader
 from sglang_nebula.draft.drafter import Drafter, Pending
 from sglang_nebula.draft.model_proposer import PoolCopier
 from sglang_nebula.kv.arena import HostArena
@@ -191,6 +193,8 @@ def run(argument, meeting_place, descriptor=None):
     arena = RemoteArena(info.permit, *size) if info.permit else HostArena(descriptor, *size, _CPU)
     dma = DmaWorker(model.planes, arena, chunk_bytes=16 * TOKEN_BYTES)
     spec = ready(stage, batch_limit=2, num_slots=SLOTS, round_s=0.001)
+    Counter("sglang:toy_starts", "Processes.", ["worker", "rank"]).labels(name, info.rank).inc()
+    usage.take_rises = MetricsReader().take
     mailbox = Mailbox(info.address, spec, usage, ranks)
     copier = PoolCopier(Transfers(dma, mailbox, ranks, usage), _CPU, InlineStream())
     loop = partial(Drafter, name) if stage is DRAFT else _Target

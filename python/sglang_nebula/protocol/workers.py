@@ -71,8 +71,33 @@ class Copy(NamedTuple):
     end: float
 
 
+class SchedulerReport(Struct, array_like=True):
+    """What only a worker's own Scheduler knows, for SGLang's gauges."""
+
+    num_compiling: int  # requests that wait for their grammars
+    new_token_ratio: float
+
+
+MetricKind = Literal["counter", "histogram", "summary"]
+
+
+class Series(NamedTuple):
+    """One number of a Prometheus metric, such as one bucket of a histogram with one set of labels."""
+
+    kind: MetricKind
+    family: str
+    name: str
+    labels: tuple[tuple[str, str], ...]
+    meaning: str
+
+
+class Rise(NamedTuple):
+    series: Series
+    amount: float
+
+
 class Heartbeat(Struct, array_like=True, tag=True):
-    """Sent by each rank, busy or idle. Only the first rank's has more than `stalled_s`."""
+    """Sent by each rank, busy or idle. Only the first rank's has more than `stalled_s` and `rises`."""
 
     stalled_s: float = 0.0  # for which one batch or copy has been running
     probe: int = 0  # the latest that it has had
@@ -83,3 +108,5 @@ class Heartbeat(Struct, array_like=True, tag=True):
     passes: list[Pass] = []
     copies: list[Copy] = []
     now: float = 0.0
+    scheduler: SchedulerReport | None = None
+    rises: list[Rise] = []  # of SGLang's metrics, from a worker on Ray

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from sglang_nebula.cluster.hub import Address, Hub
 from sglang_nebula.cluster.ranks import Quorum
+from sglang_nebula.cluster.remote_metrics import MetricsWriter
 from sglang_nebula.cluster.sites import Call, LocalSite, WorkerHandle
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.launch.deployment import Assignment, Deployment
@@ -48,6 +49,7 @@ class Fleet(Generic[M]):
         self.supervisor = Supervisor(scheduler, deployment.limits, deployment.policy.answering_stages)
         self.reports = Reports()
         self.on_batches: Callable[[str, int], None] = lambda worker_id, count: None
+        self._metrics = MetricsWriter()
         self._here = site
         self._ray = None
         if deployment.ray:
@@ -136,6 +138,8 @@ class Fleet(Generic[M]):
 
     def _take_report(self, address: Address, rank: int, report: Ready | Heartbeat) -> None:
         worker_id = address.worker_id
+        if isinstance(report, Heartbeat):
+            self._metrics.add(report.rises)
         if isinstance(report, Heartbeat) and rank == 0 and worker_id in self.handles:
             self.reports.add(worker_id, report, time.monotonic())
             self.on_batches(worker_id, len(report.passes))

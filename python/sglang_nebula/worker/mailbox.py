@@ -143,4 +143,4 @@ class Mailbox:
     def _heartbeat(self, now: float, probe: int) -> Heartbeat:
         stalled_s = max(now - min(self._turned_at + HEARTBEAT_S, self.copying_since()), 0.0)
         heartbeat = self._usage.heartbeat(now, stalled_s, probe)
-        return Heartbeat(stalled_s) if self._ranks.index else heartbeat
+        return Heartbeat(stalled_s, rises=heartbeat.rises) if self._ranks.index else heartbeat

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 from tqdm import tqdm
 
+from sglang_nebula.cluster.remote_metrics import MetricsReader
 from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.cluster.turns import take_turn
 from sglang_nebula.kv.arena import Arena, HostArena
@@ -93,6 +94,8 @@ class Startup:
         sizes = batch_limit, num_slots or plan.pool_tokens, num_rows, model.page_size
         spec = Ready(stage, *sizes, costs, token_limit, info.devices, details=details)
         usage = Usage(info.address.worker_id, stage)
+        if info.node and plan.server_args.get("enable_metrics"):
+            usage.take_rises = MetricsReader().take
         mailbox = Mailbox(info.address, spec, usage, self._ranks)
         transfers = Transfers(self._calibration.dma, mailbox, self._ranks, usage)
         return Services(spec, model, mailbox, transfers, self._ranks, usage)

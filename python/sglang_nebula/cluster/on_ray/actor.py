@@ -11,6 +11,7 @@ import ray
 import zmq
 
 from sglang_nebula.cluster.network import own_address_towards, ucx_settings
+from sglang_nebula.cluster.remote_metrics import FOLDER_VARIABLE
 from sglang_nebula.cluster.sites import Call, LocalWorker, RankInfo
 
 _POLL_S = 0.05
@@ -70,7 +71,8 @@ class NebulaWorker:
             call._replace(environment=settings),
             [info._replace(address=address) for info in infos],
             [[] if info.permit else [self._arenas[info.rank]] for info in infos],
-            os.environ,
+            # Its metrics go by heartbeat. A Ray that the server has started knows the folder, and would count twice.
+            {name: value for name, value in os.environ.items() if name.upper() != FOLDER_VARIABLE},
         )
         return self._worker.pids
 

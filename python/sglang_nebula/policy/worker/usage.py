@@ -1,7 +1,7 @@
 """What a worker has done, kept for its next heartbeat. Another thread may take that at any time."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sglang_nebula.policy.worker.holdings import Holding
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.protocol.workers import Copy, Heartbeat, Pass
+from sglang_nebula.protocol.workers import Copy, Heartbeat, Pass, Rise, SchedulerReport
 
 
 class Usage:
@@ -18,6 +18,9 @@ class Usage:
         self.num_used_slots = self.num_draft_slots = 0  # of the requests that it answers, and that it drafts for
         self.num_parked = 0
         self.free_at = 0.0  # when the latest batch ended
+        # The heartbeat calls these, so that they cost a step nothing.
+        self.read_scheduler: Callable[[], SchedulerReport | None] = lambda: None
+        self.take_rises: Callable[[float], list[Rise]] = lambda now: []
         self._name, self._stage = name, stage
         self._passes: deque[Pass] = deque()
         self._copies: deque[Copy] = deque()
@@ -56,4 +59,5 @@ class Usage:
         passes = [self._passes.popleft() for _ in range(len(self._passes))]
         copies = [self._copies.popleft() for _ in range(len(self._copies))]
         counters, slots = replace(self.counters), self.num_used_slots + self.num_draft_slots
-        return Heartbeat(stalled_s, probe, counters, slots, self.num_parked, passes, copies, now)
+        scheduler, rises = self.read_scheduler(), self.take_rises(now)
+        return Heartbeat(stalled_s, probe, counters, slots, self.num_parked, passes, copies, now, scheduler, rises)
