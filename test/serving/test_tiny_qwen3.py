@@ -90,6 +90,94 @@ def test_a_new_weight_version_labels_later_replies(server):
     assert (meta["weight_version"], [each["version"] for each in meta["weight_versions"]]) == ("second", ["second"])
 
 
+def relabel(server, version):
+    body = {"new_version": version, "abort_all_requests": False}
+    assert server.post("/update_weight_version", body).status_code == 200
+
+
+@pytest.mark.parametrize("event", ["a move", "a failover"])
+def test_a_reply_keeps_its_weight_versions_on_another_lease(server, event):
+    relabel(server, "old")
+    stream = server.stream(small_prompt(20), 400, ignore_eos=True)
+    num_old = len(next(stream)["output_ids"])
+    server.post("/pause_generation", {"mode": "in_place"})
+    try:
+        relabel(server, "new")
+        if event == "a move":
+            server.post("/pause_generation", {"mode": "retract"})
+            wait_for(lambda: server.status()["requests"] == {"active": 0, "queued": 1}, 10)
+        else:
+            os.kill(server.status()["workers"][1]["pid"], signal.SIGKILL)
+    finally:
+        server.post("/continue_generation", {})
+    old, new = list(stream)[-1]["meta_info"]["weight_versions"]
+    assert (old["version"], old["start"], new["version"], new["end"]) == ("old", 0, "new", 400)
+    assert num_old <= old["end"] == new["start"]
+
+
+def test_a_request_that_stays_on_its_target_gets_the_new_weight_version_from_there_on(server):
+    stream = server.stream(small_prompt(20), 400, ignore_eos=True)
+    next(stream)
+    server.post("/pause_generation", {"mode": "in_place"})
+    relabel(server, "last")
+    server.post("/continue_generation", {})
+    assert [each["version"] for each in list(stream)[-1]["meta_info"]["weight_versions"]][1:] == ["last"]
+
+
+@pytest.mark.parametrize("kv", ["restored", "recomputed"])
+def test_a_stream_with_logprobs_goes_on_under_another_lease(server, kv):
+    stream = server.stream(small_prompt(20), 400, {"return_logprob": True, "logprob_start_len": 0}, ignore_eos=True)
+    next(stream), next(stream)
+    before = server.status()["workers"][1]["pid"]
+    server.post("/pause_generation", {"mode": "retract"})
+    try:
+        wait_for(lambda: server.status()["requests"] == {"active": 0, "queued": 1}, 10)
+        assert kv == "restored" or server.post("/flush_cache").status_code == 200
+    finally:
+        server.post("/continue_generation", {})
+    *_, last = stream
+    scored = last["meta_info"]["input_token_logprobs"] + last["meta_info"]["output_token_logprobs"]
+    assert [token for _, token, _ in scored] == small_prompt(20) + last["output_ids"]
+    assert (len(last["output_ids"]), server.status()["workers"][1]["pid"]) == (400, before)
+
+
+def queues(server):
+    return server.get("/v1/loads").json()["loads"][0]["queues"]
+
+
+def test_the_gauges_show_priorities_a_pause_and_a_grammar_that_waits(server):
+    """The target is frozen until it has been told of the pause too, so the grammar cannot leave its queue."""
+    target, fields = server.status()["workers"][1]["pid"], {"priority": 7, "routing_key": "k"}
+    with ThreadPoolExecutor(RUNNING + 2) as threads:
+        os.kill(target, signal.SIGSTOP)
+        try:
+            replies = [threads.submit(server.generate, small_prompt(2), 8, fields, regex="[a-c]{2}[x-z]")]
+            replies += [threads.submit(server.generate, small_prompt(2), 2, fields) for _ in range(RUNNING - 1)]
+            wait_for(lambda: server.status()["requests"]["active"] == RUNNING, 5)
+            replies += [threads.submit(server.generate, small_prompt(4), 2, each) for each in ({"priority": -3}, {})]
+            wait_for(lambda: server.status()["requests"]["queued"] == 2, 5)
+            server.post("/pause_generation", {"mode": "in_place"})
+            wait_for(lambda: queues(server)["paused"], 5)
+            os.kill(target, signal.SIGCONT)
+            wait_for(lambda: server.metric("sglang:num_grammar_queue_reqs") == 1, 10)
+            wait_for(lambda: [queues(server)[name] for name in ("waiting", "grammar", "paused")] == [2, 1, RUNNING], 10)
+            assert server.metric("sglang:num_paused_reqs") == RUNNING
+            for name, expected in [("running", [RUNNING, RUNNING, 0, 0]), ("queue", [2, 0, 1, 1])]:
+                priorities = "", "7", "-3", str(-sys.maxsize - 1)
+                assert [server.metric(f"sglang:num_{name}_reqs", priority=each) for each in priorities] == expected
+            assert server.metric("sglang:decode_sum_seq_lens") == 2 * RUNNING
+            assert server.metric("sglang:num_unique_running_routing_keys") == 1
+            assert server.metric("sglang:new_token_ratio") > 0
+            assert server.metric("sglang:kv_evictable_tokens") > 0
+        finally:
+            os.kill(target, signal.SIGCONT)
+            server.post("/continue_generation", {})
+    assert all(each.result()["output_ids"] for each in replies)
+    names = "num_running_reqs", "num_queue_reqs", "num_grammar_queue_reqs", "num_paused_reqs"
+    wait_for(lambda: not any(server.metric(f"sglang:{name}") for name in names), 10)
+    assert server.get("/v1/loads").json()["loads"][0]["disaggregation"]["mode"] == "null"
+
+
 def test_a_flush_that_waits_holds_up_no_other_call(server):
     stream = server.stream(small_prompt(20), 300, ignore_eos=True)
     next(stream)
@@ -138,7 +226,10 @@ def test_requests_are_retracted_when_memory_runs_out_and_all_finish_correctly(mo
         options = {"temperature": seed % 2, "sampling_seed": seed, "presence_penalty": 0.5}
         return server.generate(small_prompt(10, seed), 1 if seed % 3 == 0 else 70, fields, **options, **NEVER_STOP)
 
-    replies = concurrently(run, range(64))
+    with ThreadPoolExecutor(1) as thread:
+        load = thread.submit(concurrently, run, range(64))
+        wait_for(lambda: queues(server)["retracted"] and server.metric("sglang:num_retracted_reqs"))
+    replies = load.result()
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
     for seed, reply in enumerate(replies):
         ids, meta = reply["output_ids"], reply["meta_info"]
@@ -150,6 +241,7 @@ def test_requests_are_retracted_when_memory_runs_out_and_all_finish_correctly(mo
         options = {"temperature": seed % 2, "seed": seed, "presence_penalty": 0.5, "logit_bias": ((2, -100),)}
         assert_target_chose(models.qwen3, small_prompt(10, seed), ids, **options)
     server.wait_until_idle()
+    wait_for(lambda: queues(server)["retracted"] == 0, 10)
 
 
 def test_prompts_that_evict_each_other_wait_for_the_copies_of_the_last(server):

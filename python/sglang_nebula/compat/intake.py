@@ -41,6 +41,13 @@ def queue_limits(running: int) -> QueueLimits:
     )
 
 
+def priority_of(rank: int) -> int:
+    """As SGLang shows it, which gives a request with no priority the last of all."""
+    if get_schedule().schedule_low_priority_values_first:
+        return rank
+    return -sys.maxsize - 1 if rank == sys.maxsize else -rank
+
+
 def timeouts() -> tuple[float, float]:
     """The seconds for which a request may wait, and may run. Neither applies unless it is above 0."""
     return envs.SGLANG_REQ_WAITING_TIMEOUT.get(), envs.SGLANG_REQ_RUNNING_TIMEOUT.get()
@@ -91,6 +98,7 @@ class Intake:
             self._stage,
             self._stage is TARGET and speculates(params),
             reuses_prompt=not (message.return_logprob and 0 <= message.logprob_start_len < len(tokens)),
+            routing_key=None if message.routing_key is None else str(message.routing_key),
         )
         if flags.enable_priority_scheduling:
             sign = 1 if flags.schedule_low_priority_values_first else -1

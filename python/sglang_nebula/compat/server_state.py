@@ -4,11 +4,14 @@ The router tells it for the whole server. Counters and histograms come from the 
 """
 
 import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from sglang.srt.managers.load_snapshot import (
+    DisaggregationMetrics,
     LoadSnapshot,
     MemoryMetrics,
     QueueMetrics,
@@ -20,7 +23,12 @@ from sglang.srt.observability.metrics_collector import QueueCount, SchedulerMetr
 from sglang.srt.runtime_context import get_context, get_observability, get_schedule, get_serving, get_spec
 from sglang.srt.utils.msgspec_utils import msgspec_to_builtins
 
+from sglang_nebula.compat.intake import priority_of
+from sglang_nebula.policy.router.admission import Admission
+from sglang_nebula.policy.router.host_cache import HostCache
+from sglang_nebula.policy.router.records import Request
 from sglang_nebula.protocol.counters import Counters
+from sglang_nebula.protocol.workers import SchedulerReport
 
 _RATE_S = 1.0  # the shortest time over which a rate is taken
 
@@ -34,12 +42,17 @@ class Details(msgspec.Struct):
     startup_time: Any
 
 
+def read_scheduler(scheduler: Any) -> SchedulerReport:
+    """Of a worker's own. Any thread may call this."""
+    return SchedulerReport(len(scheduler.grammar_manager), float(scheduler.new_token_ratio_tracker.current))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Occupancy:
-    running: int
-    queued: int
-    queued_tokens: int
-    used_tokens: int
+    queues: Sequence[Admission]  # one for each port
+    cache: HostCache  # the targets'
+    is_paused: bool
+    schedulers: Sequence[SchedulerReport]
     counters: Counters
 
 
@@ -101,23 +114,28 @@ class ServerState:
         return dict(msgspec_to_builtins(state))
 
     def publish(self, occupancy: Occupancy, now: float) -> None:
-        stats, used = self._stats, occupancy.used_tokens
-        stats.num_running_reqs, stats.num_queue_reqs = QueueCount(occupancy.running), QueueCount(occupancy.queued)
+        stats, queues, used = self._stats, occupancy.queues, occupancy.cache.num_used_tokens
+        running, queued = sum(len(each.running) for each in queues), sum(len(each.queued) for each in queues)
+        queued_tokens = sum(each.num_queued_tokens for each in queues)
+        stats.num_paused_reqs = running if occupancy.is_paused else 0
+        stats.num_grammar_queue_reqs = sum(each.num_compiling for each in occupancy.schedulers)
         stats.num_used_tokens = stats.kv_used_tokens = used
-        stats.kv_available_tokens = self._num_tokens - used
+        stats.kv_evictable_tokens = occupancy.cache.num_evictable_tokens
+        stats.kv_available_tokens = self._num_tokens - used - stats.kv_evictable_tokens
         stats.token_usage = stats.full_token_usage = used / self._num_tokens
         if now - self._counted_at >= _RATE_S:
             self._take_rates(occupancy.counters, now)
             if self._collector:
+                self._survey(occupancy)
                 self._collector.log_stats(stats)
         snapshot = LoadSnapshot(
             timestamp=time.time(),
-            num_running_reqs=occupancy.running,
-            num_waiting_reqs=occupancy.queued,
-            num_waiting_uncached_tokens=occupancy.queued_tokens,
+            num_running_reqs=running,
+            num_waiting_reqs=queued,
+            num_waiting_uncached_tokens=queued_tokens,
             num_used_tokens=used,
             num_active_tokens=used,
-            num_total_tokens=used + occupancy.queued_tokens,
+            num_total_tokens=used + queued_tokens,
             max_total_num_tokens=self._num_tokens,
             max_running_requests=self._max_running,
             token_usage=stats.token_usage,
@@ -125,10 +143,25 @@ class ServerState:
             cache_hit_rate=stats.cache_hit_rate,
             memory=self._memory,
             speculative=SpeculativeMetrics(stats.spec_accept_length, stats.spec_accept_rate),
-            queues=QueueMetrics(occupancy.queued, 0, 0, 0, 0),
+            disaggregation=DisaggregationMetrics("null"),
+            queues=QueueMetrics(
+                queued, stats.num_grammar_queue_reqs, stats.num_paused_reqs, stats.num_retracted_reqs, prealloc_ready=0
+            ),
         )
         self._writer.write(snapshot)
         self._publisher.publish_load_stat(lambda: snapshot, force=True, snapshot=snapshot)
+
+    def _survey(self, occupancy: Occupancy) -> None:
+        """The figures that only Prometheus shows. They take a pass over the requests."""
+        stats, ratios = self._stats, [each.new_token_ratio for each in occupancy.schedulers]
+        running = [request for each in occupancy.queues for request in each.running]
+        queued = [request for each in occupancy.queues for request in each.queued]
+        stats.num_running_reqs, stats.num_queue_reqs = _count(running), _count(queued)
+        stats.decode_sum_seq_lens = sum(len(each.tokens) for each in running)
+        stats.new_token_ratio = sum(ratios) / max(len(ratios), 1)
+        keys = _routing_keys(running)
+        stats.num_unique_running_routing_keys, stats.routing_key_running_req_counts = len(keys), list(keys.values())
+        stats.routing_key_all_req_counts = list((keys + _routing_keys(queued)).values())
 
     def _take_rates(self, counters: Counters, now: float) -> None:
         def rise(name: str) -> int:
@@ -136,9 +169,21 @@ class ServerState:
 
         stats = self._stats
         stats.gen_throughput = (rise("rounds") + rise("accepted")) / (now - self._counted_at)
+        stats.num_retracted_reqs = rise("retracted_requests")
         if rise("rounds"):
             stats.spec_accept_length = 1 + rise("accepted") / rise("rounds")
             stats.spec_accept_rate = rise("accepted") / max(rise("proposed"), 1)
         if rise("prompt_tokens"):
             stats.cache_hit_rate = rise("cached_tokens") / rise("prompt_tokens")
         self._counted, self._counted_at = counters, now
+
+
+def _count(requests: Sequence[Request]) -> QueueCount:
+    if not get_schedule().enable_priority_scheduling:
+        return QueueCount(len(requests))
+    ranks = Counter(each.rank for each in requests)
+    return QueueCount(len(requests), {priority_of(rank): count for rank, count in ranks.items()})
+
+
+def _routing_keys(requests: Iterable[Request]) -> Counter[str]:
+    return Counter(each.routing_key for each in requests if each.routing_key is not None)

@@ -3,12 +3,14 @@
 import gc
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.compat.server_state import read_scheduler
 from sglang_nebula.draft.drafter import Drafter
 from sglang_nebula.draft.main import proposer_for
 from sglang_nebula.draft.model_proposer import PoolCopier
@@ -88,6 +90,7 @@ def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = 
     services = spec, _, mailbox, transfers, ranks, usage = startup.join(
         info, turn, num_rows, scheduler.describe(), num_slots
     )
+    usage.read_scheduler = partial(read_scheduler, scheduler)
     copier = PoolCopier(transfers, model.device, scheduler.compute_stream)
     drafter = Drafter(name, deployment.policy, spec, proposer, copier, mailbox, ranks, usage)
     worker = SharedDrafter(scheduler, verifier, services, deployment.policy, drafter)

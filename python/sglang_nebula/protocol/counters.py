@@ -26,6 +26,7 @@ class Counters(Struct, array_like=True):
     breaker_trips: int = 0
     dropped_proposals: int = 0  # drafted, but not worth verifying
     delayed_requests: int = 0  # that length-aware admission kept waiting
+    retracted_requests: int = 0
     retracted_tokens: int = 0  # of KV, given up for lack of room
     prompt_tokens: int = 0  # of prefills
     cached_tokens: int = 0  # those of them that were not computed

@@ -203,11 +203,12 @@ class Server:
         if counts == self._published[0] and now < self._published[1] + _PUBLISH_S:
             return
         self._published = counts, now
+        latest = self._fleet.reports.latest
         occupancy = Occupancy(
-            running=counts[0],
-            queued=counts[1],
-            queued_tokens=sum(each.num_queued_tokens for each in queues),
-            used_tokens=self.router.caches[TARGET].num_used_tokens,
+            queues=queues,
+            cache=self.router.caches[TARGET],
+            is_paused=self.router.is_paused,
+            schedulers=[each.scheduler for each in latest.values() if each.scheduler],
             counters=self._fleet.reports.counters,
         )
         self._state.publish(occupancy, now)

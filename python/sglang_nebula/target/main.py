@@ -1,6 +1,7 @@
 """A target's process, from loading its model to serving."""
 
 import gc
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sglang_nebula.compat.loading import add_user_hooks, load_scheduler, use_thr
 from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.compat.server_state import read_scheduler
 from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.launch.deployment import Assignment
 from sglang_nebula.protocol.stage import TARGET
@@ -45,6 +47,7 @@ def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = 
     scheduler, model, verifier = load(assignment, info.address.worker_id, info.rank, meeting_place)
     startup = Startup(assignment, model, verifier, own_ranks(), info.permit or arena)
     services = startup.join(info, turn, model.decode_rows, scheduler.describe())
+    services.usage.read_scheduler = partial(read_scheduler, scheduler)
     if services.spec.profile.verify_width:
         verifier.pad_when_cheaper(services.spec.profile, deployment.stages[TARGET].max_batch)
     precisions = deployment.predictor.precisions if deployment.predictor else ()
