@@ -175,4 +175,4 @@ class Mailbox:
             heartbeat.passes += drafter.passes
             heartbeat.copies += drafter.copies
             heartbeat.num_draft_slots = drafter.num_used_slots
-        return Heartbeat(stalled_s) if self._ranks.index else heartbeat
+        return Heartbeat(stalled_s, rises=heartbeat.rises) if self._ranks.index else heartbeat
