@@ -104,8 +104,6 @@ class TargetScheduler(Scheduler):
         """SGLang checks it and compiles its grammar, and then the driver is told that it is `validated`."""
         message, arrived_at = pickle.loads(lease.body)  # the router wrote it
         message.input_ids, message.extra_key = lease.tokens[: lease.sampling.prompt_length], lease.namespace or None
-        if len(lease.tokens) > lease.sampling.prompt_length:
-            message.logprob_start_len = -1
 
         def take_up(reply: Reply) -> None:
             self._set_or_validate_priority(reply)  # one that skips the queue needs a priority too
@@ -147,9 +145,6 @@ class TargetScheduler(Scheduler):
         """Batches for the detokenizer, each with the key of each row."""
         outputs, self._outputs = self._outputs, []
         return outputs
-
-    def relabel(self, weight_version: str | None) -> None:
-        self.record_weight_version_change(weight_version)
 
     def flush(self) -> None:
         """No request may hold slots."""
@@ -324,6 +319,8 @@ class TargetScheduler(Scheduler):
             req.retraction_count -= 1  # the router counts it
             self._driver.retracted(req)
             return
+        if req.output_ids:  # only now, since SGLang reads a client's -1 as the prompt's end, and would score the output
+            req.logprob_start_len = -1
         req.catch_up_grammar()
         if req.to_finish:
             req.update_finish_state()

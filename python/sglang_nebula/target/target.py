@@ -11,6 +11,7 @@ import torch
 
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
+from sglang_nebula.policy.labels import Labeller
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
@@ -66,6 +67,7 @@ class Target:
         self._lengths = (
             Lengths(scheduler, self._spec, precisions, self._usage.counters) if policy.length_aware else None
         )
+        self._labeller = Labeller()
         self._replies: dict[TargetRequest, Reply] = {}
         self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
@@ -98,8 +100,10 @@ class Target:
                 self.policy.receive(message, now)
             case Configure():
                 self.policy.receive(message, now)
-                self._scheduler.relabel(message.weight_version)
+                held = self.policy.holdings.by_lease.values()
+                self._mailbox.send_all(self._labeller.configured(message.weight_version, held))
             case Grant():
+                self._mailbox.send_all(self._labeller.granted(message.leases))
                 for lease in message.leases:
                     self._scheduler.open(self.policy.add(lease, now), lease, self._opened)
             case Revoke():
@@ -174,6 +178,7 @@ class Target:
             self._has_progressed = True
 
     def retracted(self, reply: Reply) -> None:
+        self._usage.counters.retracted_requests += 1
         self._usage.counters.retracted_tokens += len(reply.request.tokens)
         self._close(reply, End.RETRACTED)
         self._write_back(self._now)  # before a prefill takes its row

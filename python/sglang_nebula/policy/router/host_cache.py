@@ -82,6 +82,10 @@ class HostCache:
     def num_used_tokens(self) -> int:
         return (len(self._blocks) - len(self._empty) - len(self._unused)) * BLOCK_TOKENS
 
+    @property
+    def num_evictable_tokens(self) -> int:
+        return len(self._unused) * BLOCK_TOKENS
+
     def match(self, hashes: PrefixHashes, tokens: Tokens) -> Match:
         """The longest cached prefix, to the token. It leaves out the last token, whose logits are needed."""
         match, limit = Match(), len(tokens) - 1

@@ -53,6 +53,7 @@ class Request:
     reuses_prompt: bool = True  # False if it needs the logits of its prompt
     rank: int = 0  # a lower one is served first
     order: float = 0.0  # in the queue, within a rank. Arrival breaks ties.
+    routing_key: str | None = None  # for SGLang's gauges
 
     state: State = State.QUEUED
     since: float = 0.0  # when it was last queued or admitted
