@@ -3,9 +3,9 @@
     python benchmark/host.py [ROW ...] [--before PYTHONPATH]
 
     throughput  Tokens a CPU second of all processes, with a useless draft and default flags, against plain SGLang.
-                128 requests of 128 new tokens, not streamed.
+                128 requests of 128 new tokens, not streamed. It is also measured with a separate drafter.
     round       The CPU time of one request's speculative round, without the HTTP server and without the time in
-                `ModelRunner.forward`. 128 requests of 512 new tokens, in batches of 64, at acceptance 0.7.
+                `ModelRunner.forward`. 128 requests of 512 new tokens on 1D+1T, in batches of 64, at acceptance 0.7.
     router      The router's and the relay's part of that.
     growth      Time and peak memory for 32 prompts of 200 tokens, then for 10x as many, then for 10x as long.
     kv          KV restored on 2D+2T, against --nebula-kv-restore full. 32 prompts of 1,000 tokens, and 32 new tokens.
@@ -44,6 +44,7 @@ ACCEPTANCE = 0.7
 # Room for every load at once, so that no request is parked or retracted.
 POOL_TOKENS = 131072
 TWO_BY_TWO = ("--nebula-draft-workers", 2, "--nebula-target-workers", 2)
+ONE_BY_ONE = ("--nebula-draft-workers", 1)
 FIXED_DEPTH = ("--nebula-depth", "fixed")
 
 
@@ -73,10 +74,14 @@ class Benchmark:
         with self._serve(contender, "throughput", *self._nebula(self.useless_draft)) as server:
             self._throughput(contender, server)
 
+    def useless_in_pool(self, contender):
+        with self._serve(contender, "pool", *self._nebula(self.useless_draft), *ONE_BY_ONE) as server:
+            self._throughput(contender, server, ", with a separate drafter")
+
     def batches_of_64(self, contender):
         passes = Path(tempfile.mkdtemp(prefix="passes-", dir=self.folder))
         hook = {"target_modules": ["model"], "hook_factory": "pass_timer:install", "config": {"folder": str(passes)}}
-        flags = *FIXED_DEPTH, "--nebula-target-batch", 64, "--nebula-draft-batch", 64
+        flags = *ONE_BY_ONE, *FIXED_DEPTH, "--nebula-target-batch", 64, "--nebula-draft-batch", 64
         with self._serve(
             contender, "round", *self._nebula(self.draft), *flags, "--forward-hooks", json.dumps([hook])
         ) as server:
@@ -112,10 +117,10 @@ class Benchmark:
         with self._serve(contender, "readme", *flags, one_thread=False) as server:
             self._record(contender, [loads.start_up(server)])
 
-    def _throughput(self, contender, server):
+    def _throughput(self, contender, server, layout=""):
         # An adaptive server also learns here that its draft is useless.
         loads.throughput(server, "warm-up", self.requests)
-        self._repeat(contender, loads.throughput, server, self.requests)
+        self._repeat(contender, loads.throughput, server, self.requests, layout)
 
     def _nebula(self, draft):
         pools = "--max-total-tokens", "--nebula-target-kv-tokens", "--nebula-draft-kv-tokens"
@@ -155,8 +160,8 @@ def with_ratios(labels, figures):
         values = figures[label]
         if any(values.values()) or not label.startswith("Of that"):  # some processes only sleep
             yield label, values
-        if label == "Tokens a CPU second" and "plain" in values:
-            yield "Against plain SGLang, x", {name: value / values["plain"] for name, value in values.items()}
+        if label.startswith("Tokens a CPU second") and (plain := figures.get("Tokens a CPU second", {}).get("plain")):
+            yield "Against plain SGLang, x", {name: value / plain for name, value in values.items()}
         elif label == "Restored in full, MiB":
             default = figures.get("Restored by default, MiB", {})
             shares = {name: 100 * default[name] / full for name, full in values.items() if name in default and full}
@@ -169,6 +174,7 @@ def steps(benchmark, contenders):
     """Each server to start, in an order that keeps the figures to compare close in time, since machines drift."""
     servers = [
         ({"throughput"}, benchmark.useless),
+        ({"throughput"}, benchmark.useless_in_pool),
         ({"round", "router", "growth"}, benchmark.batches_of_64),
         ({"kv", "failover"}, benchmark.two_by_two),
         ({"kv"}, benchmark.full_restores),

@@ -41,12 +41,13 @@ def _growth(before, after):
     return {key: value - before.get(key, 0) for key, value in after.items()}
 
 
-def throughput(server, seed, requests):
+def throughput(server, seed, requests, layout=""):
     prompts, new_tokens = random_prompts(requests, _SHORT_PROMPT, seed), 128
     server.flush_cache()
     before = server.cpu_seconds()
     generate(server, prompts, new_tokens)
-    return {"Tokens a CPU second": requests * new_tokens / sum(_growth(before, server.cpu_seconds()).values())}
+    seconds = sum(_growth(before, server.cpu_seconds()).values())
+    return {f"Tokens a CPU second{layout}": requests * new_tokens / seconds}
 
 
 def _host_seconds(server, passes):

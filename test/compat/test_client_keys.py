@@ -28,11 +28,11 @@ class Scheduler(scheduler_module.TargetScheduler):
 
     def open(self, request, lease, on_made):
         reply = Reply.__new__(Reply)
-        reply.request, reply.rid, reply.http_worker_ipc = request, "same", f"process-{lease.request}"
+        reply.request, reply.row, reply.rid, reply.http_worker_ipc = request, 0, "same", f"process-{lease.request}"
         self.replies.append(reply)
         on_made(reply)
 
-    def stream(self, replies):
+    def send(self, replies):
         columns = {"rids": [each.rid for each in replies], "http_worker_ipcs": [r.http_worker_ipc for r in replies]}
         self.ipc_channels.send_to_detokenizer.send_output(SimpleNamespace(**columns))
 
@@ -45,7 +45,7 @@ def test_two_http_processes_may_use_one_rid(monkeypatch):
     about = pack([7]), 9, Sampling(prompt_length=1), HostKv([], 0), None, b"", ""
     target.receive(ROUTER, Grant([Lease(1, 11, *about), Lease(2, 22, *about)]), 0.0)
     for first in range(2):  # one ends, and the other goes on
-        scheduler.stream(scheduler.replies[first:])
+        scheduler.send(scheduler.replies[first:])
         scheduler.replies[first].finished_reason = "length"
         target.validated(scheduler.replies[first])
     sent = [call.args[1] for call in mailbox.send.call_args_list]

@@ -220,7 +220,7 @@ def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
 def test_an_earlier_pass_does_not_let_sglang_change_its_tables_under_a_batch(runner, monkeypatch):
     """With no event from the batch itself, SGLang waits for all of it."""
     monkeypatch.setattr(runner, "shared_read_done_event", "of a draft, or of the calibration")
-    worker = SpeculativeWorker(SimpleNamespace(model_runner=runner), SimpleNamespace(sample=id), bool)
+    worker = SpeculativeWorker(SimpleNamespace(model_runner=runner), SimpleNamespace(sample=id))
     worker.forward_batch_generation(SimpleNamespace(forward_mode=ForwardMode.EXTEND))
     assert worker.last_shared_read_runner.shared_read_done_event is None
 

@@ -1,7 +1,7 @@
 import pytest
-from msgspec.structs import replace
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sglang_nebula.draft.lookup import LookupProposer
 from support.toy import draft_request, drafts_of, job, job_for

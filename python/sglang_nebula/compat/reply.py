@@ -24,8 +24,12 @@ ClientKey = tuple[str, str | None]  # a request's `rid` is unique only within it
 
 
 class Reply(Req):
-    request: TargetRequest
-    row = 0  # of the device's table of slots. SGLang forgets it at the end, before the last write-back.
+    # What every round touches. In slots these lie together, and not among SGLang's hundreds of fields.
+    __slots__ = (
+        *("request", "row", "_speculates", "_send_every", "_surely_runs_to", "_stop_tokens"),
+        *("output_ids", "kv", "grammar", "finished_reason", "send_token_offset"),
+        *("spec_verify_ct", "spec_num_correct_drafts", "spec_num_cap_tokens", "spec_correct_drafts_histogram"),
+    )
     ends_within = 0  # by the length predictor
     was_delayed = False
     arrived_at = 0.0  # at the router, on SGLang's clock
@@ -42,6 +46,7 @@ class Reply(Req):
     ) -> None:
         """`processor` is SGLang's SchedulerBatchResultProcessor."""
         self.request, self._processor = request, processor
+        self.row = 0  # of the device's table of slots. SGLang forgets it at the end, before the last write-back.
         params = self.sampling_params
         self._speculates = speculates(params)
         # SGLang takes its latency metrics from the pieces of a reply, even of one that is not streamed.

@@ -9,7 +9,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -72,11 +72,12 @@ class TargetScheduler(Scheduler):
         self._num_slots_aside = 0
         self.runner = self.tp_worker.model_runner
         self.compute_stream: Stream = as_stream(self.forward_stream if self.enable_overlap else self.schedule_stream)
+        self._on_compute_stream = self.forward_stream_ctx if self.enable_overlap else nullcontext()
 
     def serve(self, driver: Driver, used_graph: Callable[[], bool]) -> None:
-        self._driver = driver
+        self._driver, self._used_graph = driver, used_graph
         self._adder_class = gated(super().get_prefill_adder_class(), driver.admits)
-        self.model_worker = SpeculativeWorker(self.tp_worker, driver, used_graph)
+        self.model_worker = SpeculativeWorker(self.tp_worker, driver)
         self.run_event_loop()
 
     def describe(self) -> bytes:
@@ -95,7 +96,7 @@ class TargetScheduler(Scheduler):
     def computing(self) -> Iterator[None]:
         """For device work between SGLang's batches, on the stream that those run on."""
         self.order_compute_after_planning()
-        with self.forward_stream_ctx if self.enable_overlap else nullcontext():
+        with self._on_compute_stream:
             yield
 
     # Requests.
@@ -222,7 +223,7 @@ class TargetScheduler(Scheduler):
     def plan_rounds(self, replies: list[Reply]) -> None:
         if not self._has_decayed:
             self.new_token_ratio_tracker.decay_step()
-        self._planned, self._has_decayed = RoundsBatch(replies, self.spec_algorithm, self.enable_overlap), False
+        self._planned, self._has_decayed = RoundsBatch(replies), False
 
     def commit_now(self) -> None:
         """Wait for the batch in flight, if there is one, and have it committed before the next is planned."""
@@ -291,10 +292,24 @@ class TargetScheduler(Scheduler):
     def is_disable_overlap_for_batch(self, batch: Any, last_batch: Any) -> bool:
         return False  # the driver knows when it needs a result, and calls `commit_now`
 
+    def run_batch(self, batch: Any, *args: Any) -> Any:
+        """SGLang's own would save, restore and relay the tensors of a batch, and one of rounds has none."""
+        if type(batch) is not RoundsBatch:
+            return super().run_batch(batch, *args)
+        self.metrics_reporter.record_scheduler_active(time.monotonic_ns())
+        self.forward_ct += 1
+        self.model_worker.begin_batch()
+        self.order_compute_after_planning()
+        with self._on_compute_stream:
+            self._driver.verify()
+        batch.can_run_cuda_graph = self._used_graph()
+        return batch
+
     def process_batch_result(self, batch: Any, result: Any) -> None:
-        result.copy_done.synchronize()
+        if result is not batch:
+            result.copy_done.synchronize()
         self._committing = batch, result
-        self._driver.commit(result.next_token_ids.tolist())
+        self._driver.commit()
         self._committing = None
 
     def is_fully_idle(self, *args: Any, **kwargs: Any) -> bool:
@@ -329,10 +344,6 @@ class TargetScheduler(Scheduler):
 
     def _reqs_finishing_inflight(self, batch: Any) -> list[Reply]:
         return []  # the driver gives those no further step
-
-    def _forward_isolation(self, batch: Any, *, overlap: bool) -> AbstractContextManager[None]:
-        """It saves and restores a batch's fields, and keeps its tensors alive. A batch of rounds has none."""
-        return nullcontext() if type(batch) is RoundsBatch else super()._forward_isolation(batch, overlap=overlap)
 
     def _relay_forward_payload(self, *args: Any) -> None:
         """The verifier keeps the last tokens on the device."""

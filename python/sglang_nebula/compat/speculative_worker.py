@@ -18,14 +18,14 @@ class Driver(Protocol):
     def step(self) -> bool:
         """Returns whether it has planned a batch, with `plan_prefill` or `plan_rounds`."""
 
-    def verify(self) -> torch.Tensor:
-        """Launch the planned rounds, and return their verdicts."""
+    def verify(self) -> None:
+        """Launch the planned rounds."""
 
     def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Launch the planned prefill, which returns its logits, and return the verdicts."""
 
-    def commit(self, verdicts: list[list[int]]) -> None:
-        """Of the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
+    def commit(self) -> None:
+        """Wait for the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
 
     def validated(self, reply: Reply) -> None:
         """Its grammar is ready, or it is finished because SGLang has refused it."""
@@ -55,28 +55,33 @@ UNUSED = _Unused()
 
 
 class RoundsBatch(ScheduleBatch):
-    """Stands for a batch of rounds in SGLang's loop. The verifier has the tensors, so all else keeps its default."""
+    """Stands for a batch of rounds in SGLang's loop, and for its result. The verifier has the tensors."""
 
     forward_mode = ForwardMode.DECODE
+    can_run_cuda_graph = False
+    delay_sample_func = None
 
-    def __init__(self, replies: list[Reply], algorithm: Any, enable_overlap: bool) -> None:
-        self.reqs, self.spec_algorithm, self.enable_overlap = replies, algorithm, enable_overlap
+    def __init__(self, replies: list[Reply]) -> None:
+        self.reqs = replies
 
     def copy(self) -> "RoundsBatch":
         return self
 
 
 class SpeculativeWorker:
-    """What SGLang runs a batch with."""
+    """What SGLang runs a prefill with."""
 
-    def __init__(self, target_worker: Any, driver: Driver, used_graph: Callable[[], bool]) -> None:
+    def __init__(self, target_worker: Any, driver: Driver) -> None:
         self.last_shared_read_runner = target_worker.model_runner
-        self._target_worker, self._driver, self._used_graph = target_worker, driver, used_graph
+        self._target_worker, self._driver = target_worker, driver
+
+    def begin_batch(self) -> None:
+        """SGLang changes its tables after this event. One that an earlier pass has left would not cover the batch."""
+        self.last_shared_read_runner.shared_read_done_event = None
 
     def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
         result = GenerationBatchResult(next_draft_input=UNUSED)
-        # SGLang changes its tables after this event. One that an earlier pass has left would not cover this batch.
-        self.last_shared_read_runner.shared_read_done_event = None
+        self.begin_batch()
 
         def prefill() -> torch.Tensor:
             output = self._target_worker.forward_batch_generation(batch, is_verify=True)  # and so without sampling
@@ -84,8 +89,5 @@ class SpeculativeWorker:
             logits: torch.Tensor = output.logits_output.next_token_logits
             return logits
 
-        if batch.forward_mode.is_extend():
-            result.next_token_ids = self._driver.sample(prefill)
-        else:
-            result.next_token_ids, result.can_run_cuda_graph = self._driver.verify(), self._used_graph()
+        result.next_token_ids = self._driver.sample(prefill)
         return result

@@ -58,6 +58,7 @@ class Drafter:
         self.policy = DrafterPolicy(name, policy, spec, usage)
         self._proposer, self._copier, self._mailbox, self._ranks = proposer, copier, mailbox, ranks
         self._running: deque[tuple[DraftBatch, Pending]] = deque()
+        self._has_more = False  # to launch, after a batch that has ended within the last step
 
     def run(self) -> None:
         while True:
@@ -67,14 +68,18 @@ class Drafter:
     def step(self) -> None:
         """Mail and copies are seen to while the device computes, and the next batch is launched before it ends."""
         has_ended = self._running[0][1].has_ended if self._running else None
-        now, mail = self._mailbox.receive(self.policy.wake_at, has_ended)
+        now, mail = self._mailbox.receive(0.0 if self._has_more else self.policy.wake_at, has_ended)
         if has_ended and self._ranks.share(has_ended()):
             self.commit()
         for sender, message in mail:
             self.receive(sender, message, now)
         self._copier.collect(now)
         self.move_kv(now)
-        self.launch(now)
+        self._has_more = False
+        if self.launch(now) and self._ranks.share(self._running[0][1].has_ended()):
+            self.commit()
+            self.move_kv(now)
+            self._has_more = bool(self.policy.queue.ready)
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
         if isinstance(message, Asks | Grant | Revoke | AddBlocks | Configure | Flush):

@@ -79,11 +79,10 @@ class Target:
     @marked("nebula.target_step")
     def step(self) -> bool:
         """Returns whether a batch has been planned. The one before it may still be running."""
+        self._commit_if_needed()
         now, mail = self._mailbox.receive(*self._wait())
-        self._now = now
-        if self._launches and self._needs_result(self._launches[0]):
-            self._scheduler.commit_now()
-        self._has_progressed = False
+        self._commit_if_needed()
+        self._now, self._has_progressed = now, False
         for sender, message in mail:
             self.receive(sender, message, now)
         self._transfers.collect(now)
@@ -91,7 +90,6 @@ class Target:
             self._arrivals.advance(now)
         has_batch = self.plan(now)
         self._send(now)
-        self._has_progressed |= has_batch
         return has_batch
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
@@ -140,13 +138,12 @@ class Target:
             self._plan_rounds(requests, replies, now)
         return bool(requests)
 
-    def verify(self) -> torch.Tensor:
+    def verify(self) -> None:
         launch = self._launches[-1]
         if launch.tables is None:
             launch.result = self._verifier.verify(launch.work)
         else:
             launch.result = self._verifier.verify_successor(launch.work.positions, launch.tables)
-        return launch.result.verdicts
 
     def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
         launch = self._launches[-1]
@@ -154,10 +151,12 @@ class Target:
         return launch.result.verdicts
 
     @marked("nebula.commit")
-    def commit(self, verdicts: list[list[int]]) -> None:
+    def commit(self) -> None:
         launch = self._launches.popleft()
         assert launch.result
-        now, seconds = self._ranks.share((time.monotonic(), launch.result.stopwatch.seconds()))
+        seconds = launch.result.stopwatch.seconds()
+        now, seconds = self._ranks.share((time.monotonic(), seconds))
+        verdicts = launch.result.host_verdicts.tolist()
         runs, finished = (self._commit_prefill if launch.prefill else self._commit_rounds)(launch, verdicts)
         if launch.result.hints is not None:
             for reply, hint in zip(launch.replies, launch.result.hints.tolist(), strict=True):
@@ -168,7 +167,8 @@ class Target:
         for request in expired:
             self._leave(self._replies[request], End.EXPIRED)
         self._send(now)
-        self._has_progressed = True
+        # If all of its requests wait for drafts, nothing can be planned until there is mail.
+        self._has_progressed |= len(self._replies) != len(self.policy.drafts.awaited) or not self._replies
 
     def validated(self, reply: Reply) -> None:
         if reply.is_finished:
@@ -202,6 +202,10 @@ class Target:
         # Proposals that come while the device is busy can be queued behind its batch.
         assert self._launches[0].result
         return self.wake_at, self._launches[0].result.stopwatch.has_ended
+
+    def _commit_if_needed(self) -> None:
+        if self._launches and self._needs_result(self._launches[0]):
+            self._scheduler.commit_now()
 
     def _needs_result(self, launch: _Launch) -> bool:
         """Whether to commit a batch before the next is planned, and not beside it."""

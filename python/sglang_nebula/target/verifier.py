@@ -38,9 +38,10 @@ class Rounds(NamedTuple):
 
 @dataclass(slots=True)
 class Result:
-    """Its host tensors are valid once the verdicts have reached the host."""
+    """Its host tensors are valid once its stopwatch has ended."""
 
     verdicts: torch.Tensor  # on the device: each column's token, then the number of proposals accepted
+    host_verdicts: torch.Tensor
     logprobs: LogprobTables | None
     hints: torch.Tensor | None  # a length predictor's, by request
     stopwatch: Stopwatch
@@ -216,5 +217,6 @@ class Verifier:
         hints = None
         if self._hints and slots is not None:
             hints = download(self._model.agree(self._hints.at(slots.gather(1, verdicts[:, -1:])[:, 0])))
+        on_host = download(verdicts)
         stopwatch.stop()
-        return Result(verdicts, logprobs, hints, stopwatch)
+        return Result(verdicts, on_host, logprobs, hints, stopwatch)
