@@ -114,6 +114,6 @@ class Heartbeat(Struct, array_like=True, tag=True):
     passes: list[Pass] = []
     copies: list[Copy] = []
     now: float = 0.0
-    num_draft_slots: int = 0  # in use in the pool of a drafter inside a target
     scheduler: SchedulerReport | None = None
     rises: list[Rise] = []  # of SGLang's metrics, from a worker on Ray
+    num_draft_slots: int = 0  # in use in the pool of a drafter inside a target
