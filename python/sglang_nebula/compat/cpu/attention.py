@@ -18,6 +18,15 @@ from torch.nn.functional import scaled_dot_product_attention
 _GROUP_BYTES = 2 << 20
 
 
+class Run(NamedTuple):
+    """The consecutive tokens that a pass has of one row of the slot table."""
+
+    row: int
+    first: int  # among the pass's tokens
+    width: int
+    end: int  # the context of the last, which includes itself
+
+
 class _Group(NamedTuple):
     """Requests with equally many queries and contexts within a factor of two, so that padding stays small."""
 
@@ -30,7 +39,9 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
     def __init__(self, model_runner: Any) -> None:
         super().__init__(model_runner)
         self._dtype = model_runner.dtype
-        self._groups: list[_Group] = []
+        self.runs: list[Run] = []
+        self.num_tokens = 0
+        self._groups: list[_Group] | None = None  # made when a layer first needs them
         config = model_runner.model_config
         token_bytes = config.get_total_num_kv_heads() * config.head_dim * self._dtype.itemsize
         self._group_tokens = _GROUP_BYTES // token_bytes
@@ -45,17 +56,21 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
             widths = forward_batch.extend_seq_lens_cpu if mode.is_extend() else [1] * len(lengths)
 
         # A decode pass may give a request several rows. Together, they read its context once.
-        members, first = defaultdict(list), 0
+        self.runs, self.num_tokens, self._groups = [], 0, None
         entries = zip(forward_batch.req_pool_indices.tolist(), widths, lengths, strict=True)
         for row, own in groupby(entries, key=itemgetter(0)):
             _, own_widths, own_lengths = zip(*own, strict=True)
-            width, end = sum(own_widths), own_lengths[-1]
+            self.runs.append(Run(row, self.num_tokens, sum(own_widths), own_lengths[-1]))
+            self.num_tokens += sum(own_widths)
+
+    def _make_groups(self) -> list[_Group]:
+        members, groups = defaultdict(list), []
+        for row, first, width, end in self.runs:
             members[width, max(end, 64).bit_length()].append((row, first, end))
-            first += width
-        self._groups = []
         for (width, _), alike in members.items():
             size = max(self._group_tokens // max(end for _, _, end in alike), 1)
-            self._groups += [self._group(*each.T, width=width) for each in torch.tensor(alike).split(size)]
+            groups += [self._group(*each.T, width=width) for each in torch.tensor(alike).split(size)]
+        return groups
 
     def _group(self, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, *, width: int) -> _Group:
         context = torch.arange(int(ends.max()))
@@ -70,16 +85,16 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
     ) -> Any:
-        attend = self._attend if self._is_plain(layer) else super().forward_extend
+        attend = self._attend if self.is_plain(layer) else super().forward_extend
         return attend(q, k, v, layer, forward_batch, save_kv_cache)
 
     def forward_decode(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
     ) -> Any:
-        attend = self._attend if self._is_plain(layer) else super().forward_decode
+        attend = self._attend if self.is_plain(layer) else super().forward_decode
         return attend(q, k, v, layer, forward_batch, save_kv_cache)
 
-    def _is_plain(self, layer: Any) -> bool:
+    def is_plain(self, layer: Any) -> bool:
         is_causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
         return is_causal and (layer.sliding_window_size or -1) < 0 and not self.use_sliding_window_kv_pool
 
@@ -91,6 +106,8 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
             pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, None), k, v)
         buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         q = q.reshape(len(q), -1)
+        if self._groups is None:
+            self._groups = self._make_groups()
         if len(self._groups) == 1:
             return _attend_group(q, buffers, self._groups[0], layer)
         out = q.new_empty((len(q), layer.tp_q_head_num * layer.v_head_dim))

@@ -13,11 +13,20 @@ _SIGNS = torch.tensor([[-1.0], [1.0]])
 def shorten_layers(model: Any) -> None:
     """For the usual settings, in float32. Any other layer or call takes SGLang's own code."""
     for layer in model.modules():
-        native = getattr(type(layer), "forward_native", None)
-        if native is RMSNorm.forward_native and layer.variance_size_override is None and not layer.override_orig_dtype:
+        if is_usual_norm(layer):
             layer._forward_method = MethodType(_normalize, layer)
-        elif native is RotaryEmbedding.forward_native and layer.is_neox_style and layer.rotary_dim == layer.head_size:
+        elif is_usual_rotation(layer):
             layer._forward_method = MethodType(_rotate, layer)
+
+
+def is_usual_norm(layer: Any) -> bool:
+    is_rms = getattr(type(layer), "forward_native", None) is RMSNorm.forward_native
+    return is_rms and layer.variance_size_override is None and not layer.override_orig_dtype
+
+
+def is_usual_rotation(layer: Any) -> bool:
+    is_rotary = getattr(type(layer), "forward_native", None) is RotaryEmbedding.forward_native
+    return bool(is_rotary and layer.is_neox_style and layer.rotary_dim == layer.head_size)
 
 
 def _is_usual(x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -42,11 +42,16 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         # LoRA's layers read the weights themselves.
         if os.environ.get(STOCK_LAYERS) != "1" and not get_lora().enable_lora:
+            from sglang_nebula.compat.cpu import program
+            from sglang_nebula.compat.cpu.decoder import fuse_layers
             from sglang_nebula.compat.cpu.elementwise import shorten_layers
             from sglang_nebula.compat.cpu.linear import pack_weights
 
             shorten_layers(model)
-            pack_weights(model)
+            if program.is_supported():
+                holders = pack_weights(model)
+                if fused := fuse_layers(model):
+                    holders.append(fused.forget_weights)
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND
