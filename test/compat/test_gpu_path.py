@@ -13,9 +13,8 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
-from sglang_nebula.compat.algorithm import NAME, algorithm_flags
+from sglang_nebula.compat.algorithm import NAME
 from sglang_nebula.compat.heads import tap_exit
-from sglang_nebula.compat.loading import load_runner
 from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.speculative_worker import SpeculativeWorker
 from sglang_nebula.draft.model_proposer import ModelProposer
@@ -52,13 +51,6 @@ def segments_of(texts, starts, widths, padded_to=0):
     chains = [chain + [0] * (padded_to - len(chain)) for chain in chains]
     tokens = torch.tensor([token for chain in chains for token in chain])
     return Segments([text.row.index for text in texts], list(starts), list(map(len, chains)), tokens)
-
-
-@pytest.fixture(scope="module")
-def runner(models):
-    sizes = {"max_total_tokens": 1024, "max_running_requests": 160, "context_length": 64, "cuda_graph_bs_decode": [4]}
-    flags = {"model_path": models.llama, "device": "cpu", "mem_fraction_static": 0.99, "log_level": "error"}
-    return load_runner(flags | sizes | algorithm_flags(MAX_DEPTH))
 
 
 @pytest.fixture
