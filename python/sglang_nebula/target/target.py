@@ -324,7 +324,9 @@ class Target:
             rows = [self._replies[request].row for request, _, _ in spans]
             slots = self._model.slots(rows, [each.start for each in spans], [each.end - each.start for each in spans])
             self._scheduler.order_compute_after_planning()
-            self._transfers.write_back(slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended)
+            self._transfers.write_back(
+                slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended
+            )
         for request in released:
             self._scheduler.release(self._replies.pop(request))
             self._has_progressed = True

@@ -70,4 +70,6 @@ def by_token(rows: list[int], starts: list[int], widths: list[int]) -> tuple[Col
     if (total := sum(widths)) == len(widths) and min(widths):
         return np.array(rows), np.array(starts)
     counts = np.array(widths)
-    return np.array(rows).repeat(counts), (np.array(starts) - counts.cumsum() + counts).repeat(counts) + np.arange(total)
+    return np.array(rows).repeat(counts), (np.array(starts) - counts.cumsum() + counts).repeat(counts) + np.arange(
+        total
+    )

@@ -168,7 +168,10 @@ def attend(code: Code, head_size: int) -> None:
                     (sums + query * head_size)[column] = total
 
         for query in code.range(0, count):
-            total, result = _across_lanes(totals[query * LANES], add), out + ((first + query) * heads + head) * head_size
+            total, result = (
+                _across_lanes(totals[query * LANES], add),
+                out + ((first + query) * heads + head) * head_size,
+            )
             for column in code.range(0, head_size, LANES):
                 result[column] = sums[query * head_size + column] / total
 

@@ -208,7 +208,9 @@ class Code:
         self._lines.append(line)
 
     def __str__(self) -> str:
-        head = f"define void @kernel({self.arguments.address}, {self.tokens}, {self.thread}, {self.threads}) nounwind {{"
+        head = (
+            f"define void @kernel({self.arguments.address}, {self.tokens}, {self.thread}, {self.threads}) nounwind {{"
+        )
         return "\n".join((*self._declarations, head, *self._stack, *self._lines, "ret void", "}"))
 
 
