@@ -1,6 +1,6 @@
 """Print the tables of real CPU servers in docs/results.md. It runs one server at a time, and needs an idle machine.
 
-    python benchmark/serving.py speed [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
+    python benchmark/serving.py speed [--clients 1] [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
     python benchmark/serving.py compression --dataset question.jsonl
 
 `speed` is SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, under SGLang's serving benchmark: greedy, 48 new
@@ -40,7 +40,7 @@ def nebula(target):
     return ["--model-path", smol(target), "--spec-mode", "nebula", "--speculative-draft-model-path", smol("135M")]
 
 
-def print_speed(logs, names, llama_cpp):
+def print_speed(logs, names, llama_cpp, clients):
     plain = ["--model-path", smol("1.7B")]
     stock = ["SGLANG_NEBULA_STOCK_CPU_LAYERS=1", *plain, "--attention-backend", "torch_native"]
     useless = [*nebula("1.7B"), "--speculative-draft-load-format", "dummy"]  # random weights
@@ -50,22 +50,25 @@ def print_speed(logs, names, llama_cpp):
         "useless": (useless, LEVELS[:2]),
         "stock": (stock, LEVELS[:2]),
     }
-    print_header("Tokens/s (ms/token)", "1 client", "8 clients", "32 clients", "Start-up, s")
+    columns = [level for level in LEVELS if level.clients in clients]
+    titles = [f"{level.clients} client{'s' * (level.clients > 1)}" for level in columns]
+    print_header("Tokens/s (ms/token)", *titles, "Start-up, s")
     for name in names:
-        print_server(name, LAUNCH_SERVER, *servers[name], TRAFFIC, logs)
+        print_server(name, LAUNCH_SERVER, *servers[name], columns, TRAFFIC, logs)
     for number, command in enumerate(llama_cpp, 1):
         through_openai = ["--backend", "vllm", "--model", smol("1.7B"), "--tokenizer", smol("1.7B")]
         traffic = replace(TRAFFIC, flush_cache=False, more_flags=through_openai)
-        print_server(f"llama.cpp, command {number}", command, [], LEVELS[:2], traffic, logs)
+        print_server(f"llama.cpp, command {number}", command, [], LEVELS[:2], columns, traffic, logs)
 
 
-def print_server(name, command, flags, levels, traffic, logs):
+def print_server(name, command, flags, levels, columns, traffic, logs):
+    levels = [level for level in levels if level in columns]
     began, logs = time.perf_counter(), Path(tempfile.mkdtemp(dir=logs))
     with launched(flags, logs / f"{name}.log", command=command) as url:
         start_up_s = time.perf_counter() - began
         points = [traffic.measure(name, url, level, logs / f"{name} {level}.log") for level in levels]
     cells = [f"{each.tokens_per_s:.1f} ({each.mean_time_per_token_ms:,.0f})" for each in points]
-    print_row(name, *cells, *["-"] * (len(LEVELS) - len(levels)), f"{start_up_s:.0f}")
+    print_row(name, *cells, *["-"] * (len(columns) - len(levels)), f"{start_up_s:.0f}")
 
 
 def long_prompts(dataset, count=6, length=2000):
@@ -126,11 +129,13 @@ def main():
     # Plain runs twice, which shows how far the machine drifts.
     order = ["plain", "nebula", "useless", "plain", "stock"]
     parser.add_argument("--servers", nargs="*", choices=sorted(set(order)), default=order)
+    clients = [level.clients for level in LEVELS]
+    parser.add_argument("--clients", type=int, nargs="+", choices=clients, default=clients)
     parser.add_argument("--llama-cpp", type=shlex.split, action="append", default=[], metavar="COMMAND")
     args, logs = parser.parse_args(), Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
     print(f"Measured. The logs are in {logs}.")
     if args.table == "speed":
-        print_speed(logs, args.servers, args.llama_cpp)
+        print_speed(logs, args.servers, args.llama_cpp, args.clients)
     else:
         print_compression(logs, args.dataset or parser.error("compression needs --dataset"))
 

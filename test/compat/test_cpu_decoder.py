@@ -127,9 +127,11 @@ def test_rows_may_share_slots_that_the_same_pass_writes(llama):
     llama.check("decode", {4: (12, 2), 1: (10, 2), 5: (11, 1)}, texts)
 
 
-def test_a_pass_too_long_for_the_buffers_takes_sglangs_layers_on_the_same_kv(llama, monkeypatch):
+@pytest.mark.parametrize("limits", [{"MAX_TOKENS": 16}, {"WIDE_CHUNK": 16, "LONG_CONTEXT": 20}], ids=", ".join)
+def test_a_large_prefill_takes_sglangs_layers_on_the_same_kv(llama, monkeypatch, limits):
     llama.check("extend", {1: (0, 4)})
-    monkeypatch.setattr(decoder, "MAX_TOKENS", 16)
+    for name, limit in limits.items():
+        monkeypatch.setattr(decoder, name, limit)
     before = llama.stock_passes
     llama.check("extend", {1: (4, 17)})
     llama.check("decode", {1: (21, 16)})

@@ -110,6 +110,6 @@ def test_attention_reads_only_each_tokens_own_context(heads, kv_heads, size, sca
             expected.append(torch.einsum("hs,shd->hd", scores.softmax(1), v))
     out = torch.empty(27, heads, size)
     arguments = {"qkv": qkv, "out": out, "keys": keys, "values": values, "table": table, "tiles": torch.tensor(tiles)}
-    arguments |= {"table_width": 304, "heads": heads, "kv_heads": kv_heads, "scale": scale}
-    Program([Launch(compiled(kernels.attend, size), arguments)]).run(27)
+    arguments |= {"table_width": 304, "scale": scale}
+    Program([Launch(compiled(kernels.attend, heads, kv_heads, size), arguments)]).run(27)
     torch.testing.assert_close(out, torch.stack(expected).float(), rtol=0, atol=1e-5 * max(scale, 1))

@@ -21,6 +21,8 @@ from sglang_nebula.compat.cpu.llvm import compiled
 from sglang_nebula.compat.cpu.program import Argument, Launch, Program
 
 MAX_TOKENS = 512  # of a pass, which sizes the buffers
+# A wide chunk of a long prompt is mostly attention, at which torch's matrix products are faster than our kernel.
+WIDE_CHUNK, LONG_CONTEXT = 32, 1024
 # Each decoder with its layers, by name, because importing a model takes a while. A subclass may compute anything.
 _KNOWN = {
     (f"sglang.srt.models.{family.lower()}.{family}Model", f"sglang.srt.models.{family.lower()}.{family}DecoderLayer")
@@ -50,11 +52,10 @@ class FusedDecoder:
     ) -> Any:
         backend, decoder = get_attn_backend(), self._decoder
         is_watched = decoder.layers_to_capture or any(self._hooks)
-        if type(backend) is CpuAttentionBackend and not is_watched and 0 < len(positions) <= MAX_TOKENS:
+        if type(backend) is CpuAttentionBackend and not is_watched and _suits(backend, len(positions)):
             if backend not in self._passes:
                 self._passes[backend] = _Pass(decoder, backend) if _can_attend(decoder, backend) else None
-            # A batch that SGLang has padded has more tokens than its requests.
-            if (fused := self._passes[backend]) and backend.num_tokens == len(positions):
+            if fused := self._passes[backend]:
                 states = decoder.embed_tokens(input_ids) if input_embeds is None else input_embeds
                 return fused.run(states, positions, forward_batch.out_cache_loc)
         return self._stock(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
@@ -87,6 +88,12 @@ def _is_usual(layer: Any, first: Any) -> bool:
         and attention.rotary_emb is first.self_attn.rotary_emb
         and attention.head_dim % (2 * kernels.LANES) == 0
     )
+
+
+def _suits(backend: CpuAttentionBackend, tokens: int) -> bool:
+    """A batch that SGLang has padded has more tokens than its runs."""
+    is_mostly_attention = any(run.width > WIDE_CHUNK and run.end > LONG_CONTEXT for run in backend.runs)
+    return 0 < tokens == backend.num_tokens <= MAX_TOKENS and not is_mostly_attention
 
 
 def _can_attend(decoder: Any, backend: CpuAttentionBackend) -> bool:
@@ -151,7 +158,7 @@ class _Pass:
         table = self._backend.req_to_token_pool.req_to_token
         context = {"table": table, "table_width": table.stride(0), "tiles": torch.from_numpy(self._tiles)}
         result = {"out": self._attended, "scale": float(attention.attn.scaling)}
-        yield Launch(compiled(kernels.attend, head_size), shared | context | result)
+        yield Launch(compiled(kernels.attend, heads, kv_heads, head_size), shared | context | result)
 
     def _add_and_normalize(self, norm: Any) -> Launch:
         buffers = {"residual": self._residual, "update": self._update, "out": self._normal}

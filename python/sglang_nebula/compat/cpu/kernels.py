@@ -115,65 +115,83 @@ def rotate_and_store(code: Code, head_size: int) -> None:
             keys[place + column], values[place + column] = new[column], new[kv_width + column]
 
 
-def attend(code: Code, head_size: int) -> None:
-    """Causal attention that reads KV where it lies, `LANES` slots at a time, with a running softmax."""
+def attend(code: Code, heads: int, kv_heads: int, head_size: int) -> None:
+    """Causal attention that reads KV where it lies, a block of `LANES` slots at a time, with a running softmax.
+
+    A thread takes a stretch of the heads, so that it reads a stretch of each slot.
+    """
     qkv, out = code.pointer("qkv", lanes=LANES), code.pointer("out", lanes=LANES)  # out: [tokens, heads, head_size]
     keys, values = code.pointer("keys", lanes=LANES), code.pointer("values", lanes=LANES)
     table, table_width = code.pointer("table", "i32"), code.integer("table_width")  # the slot of each position
     # Their count, and for each: its row of the table, its first token, its tokens, and the context of the last.
-    tiles = code.pointer("tiles", INDEX)
-    heads, kv_heads, scale = code.integer("heads"), code.integer("kv_heads"), code.real("scale")
-    zero, columns = code.constant(0).spread(LANES), range(0, head_size, LANES)
-    peaks, totals = code.scratch(TILE_QUERIES, lanes=LANES), code.scratch(TILE_QUERIES, lanes=LANES)
-    sums = code.scratch(TILE_QUERIES * len(columns), lanes=LANES)
+    tiles, scale = code.pointer("tiles", INDEX), code.real("scale")
+    zero, columns, group = code.constant(0).spread(LANES), range(0, head_size, LANES), heads // kv_heads
+    # For each query of each head. `weights` are those of the block, and `decays` scale what came before it.
+    peaks, totals, weights, decays = (code.scratch(heads * TILE_QUERIES, lanes=LANES) for _ in range(4))
     lane_numbers = Value(code, f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>", "i32", LANES)
+    parts = code.threads.at_most(heads)
 
-    for task in code.range(code.thread, tiles[0] * heads, code.threads):
-        tile = task / heads
-        head = task - tile * heads
+    for task in code.range(code.thread, tiles[0] * parts, code.threads):
+        tile = task / parts
+        part = task - tile * parts
+        first_head, stop_head = part * heads / parts, (part + 1) * heads / parts
         row, first, count, end = ((tiles + tile * 4)[field] for field in range(1, 5))
-        slots, kv_offset = table + row * table_width, head / (heads / kv_heads) * head_size
-        for query in code.range(0, count):
-            peaks[query * LANES], totals[query * LANES] = code.constant(-math.inf), zero
-        for column in code.range(0, count * head_size, LANES):
-            sums[column] = zero
+        for head in code.range(first_head, stop_head):
+            for query in code.range(0, count):
+                state = (head * TILE_QUERIES + query) * LANES
+                peaks[state], totals[state] = code.constant(-math.inf), zero
+                for column in code.range(0, head_size, LANES):
+                    out[((first + query) * heads + head) * head_size + column] = zero
 
         for start in code.range(0, end, LANES):
-            # The table is stale past the end, and a masked NaN would still spread.
-            places = [
-                slots[(start + lane).at_most(end - 1)] * kv_heads * head_size + kv_offset for lane in range(2 * LANES)
-            ]
-            for place in places[LANES:]:
-                for column in range(0, head_size, _LINE_BYTES // 4):
-                    (keys + place + column).prefetch()
-                    (values + place + column).prefetch()
-            for query in code.range((start + count - end).at_least(0), count):
-                own = qkv + ((first + query) * (heads + kv_heads * 2) + head) * head_size
-                dots = [code.variable(zero) for _ in range(LANES)]
-                for column in columns:
-                    part = own[column]
-                    for dot, place in zip(dots, places, strict=False):
-                        dot[0] += part * (keys + place)[column]
+            # This block's and the next's. The table is stale past the end, and a masked NaN would still spread.
+            slots = [table[row * table_width + (start + lane).at_most(end - 1)] for lane in range(2 * LANES)]
+            places = [slot * (kv_heads * head_size) for slot in slots]
+            first_query = (start + count - end).at_least(0)
+            # Three short loops, because the CPU cannot overlap the iterations of one long one.
+            for head in code.range(first_head, stop_head):
+                block = _block(keys + head / group * head_size, places, head_size)
+                for query in code.range(first_query, count):
+                    own = qkv + ((first + query) * (heads + 2 * kv_heads) + head) * head_size
+                    dots = [own[0] * key[0] for key in block]
+                    for column in columns[1:]:
+                        dots = [dot + own[column] * key[column] for dot, key in zip(dots, block, strict=True)]
+                    weights[(head * TILE_QUERIES + query) * LANES] = _sum_each(dots)
+            for query in code.range(first_query, count):
                 is_seen = lane_numbers < (end - count + query + 1 - start).cast("trunc", "i32")
-                scores = (_sum_each([dot[0] for dot in dots]) * scale).where(is_seen, -math.inf)
-                before = peaks[query * LANES]
-                peak = _across_lanes(scores, Value.at_least).at_least(before)
-                weights, decay = _exp(scores - peak), _exp(before - peak)
-                peaks[query * LANES], totals[query * LANES] = peak, totals[query * LANES] * decay + weights
-                factors = [weights.shuffle(weights, [lane] * LANES) for lane in range(LANES)]
-                for column in columns:
-                    total = (sums + query * head_size)[column] * decay
-                    for factor, place in zip(factors, places, strict=False):
-                        total += factor * (values + place)[column]
-                    (sums + query * head_size)[column] = total
+                for head in code.range(first_head, stop_head):
+                    state = (head * TILE_QUERIES + query) * LANES
+                    scores, before = (weights[state] * scale).where(is_seen, -math.inf), peaks[state]
+                    peak = _across_lanes(scores, Value.at_least).at_least(before)
+                    weight, decay = _exp(scores - peak), _exp(before - peak)
+                    peaks[state], weights[state], decays[state] = peak, weight, decay
+                    totals[state] = totals[state] * decay + weight
+            for head in code.range(first_head, stop_head):
+                block = _block(values + head / group * head_size, places, head_size)
+                for query in code.range(first_query, count):
+                    state = (head * TILE_QUERIES + query) * LANES
+                    own = out + ((first + query) * heads + head) * head_size
+                    for some in (columns[index : index + 8] for index in range(0, len(columns), 8)):
+                        sums = [own[column] * decays[state] for column in some]
+                        for lane, value in enumerate(block):
+                            factor = (weights + state).vectors(1)[lane].spread(LANES)
+                            sums = [total + factor * value[column] for total, column in zip(sums, some, strict=True)]
+                        for total, column in zip(sums, some, strict=True):
+                            own[column] = total
 
-        for query in code.range(0, count):
-            total, result = (
-                _across_lanes(totals[query * LANES], add),
-                out + ((first + query) * heads + head) * head_size,
-            )
-            for column in code.range(0, head_size, LANES):
-                result[column] = sums[query * head_size + column] / total
+        for head in code.range(first_head, stop_head):
+            for query in code.range(0, count):
+                total = _across_lanes(totals[(head * TILE_QUERIES + query) * LANES], add)
+                for column in code.range(0, head_size, LANES):
+                    out[((first + query) * heads + head) * head_size + column] /= total
+
+
+def _block(head: Pointer, places: list[Value], head_size: int) -> list[Pointer]:
+    """One head's keys or values in the block's slots. Those of the next block are fetched meanwhile."""
+    for place in places[LANES:]:
+        for column in range(0, head_size, _LINE_BYTES // 4):
+            (head + place + column).prefetch()
+    return [head + place for place in places[:LANES]]
 
 
 def silu_and_multiply(code: Code) -> None:
