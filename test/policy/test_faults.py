@@ -42,6 +42,7 @@ EVENTS = {
     "own_tokens",
     "late_drafts",
     "breaker_trips",
+    "workers that turn drafter under leases",
 }
 
 
@@ -93,14 +94,24 @@ BUGS = {
         "len(request.tokens)",
         "write-back",
     ),
-    "rejected draft KV is kept": (DraftRequest.keep_valid_kv, " or known[valid] != token", "", "draft KV"),
+    "rejected draft KV is kept": (
+        DraftRequest.keep_valid_kv,
+        "known[first:valid] != tokens[first:valid]",
+        "False",
+        "draft KV",
+    ),
     "a request that is evicted still counts its KV": (
         Residency.release,
         "request.copy, request.num_kv_tokens = None, 0",
         "request.copy = None",
         "KV",
     ),
-    "a wrong guess is reused": (Drafts._settle, " or tokens[0] != request.tokens[-1]", "", "one verification"),
+    "a wrong guess is reused": (
+        Drafts.pick,
+        "(each.accepted, each.guess) == outcome",
+        "each.accepted == outcome[0]",
+        "one verification",
+    ),
     "a stale draft is believed": (Drafts.receive, " and ask.number == number", "", "one verification"),
     "a new drafter is not asked again": (Drafts.reroute, "request.ask and request.ask.reply is None", "False", "speed"),
     "requests wait for a drafter": (Drafts.expire, "now < self.late_at", "True", "frozen router|progress"),

@@ -14,7 +14,8 @@ from support.faults.texts import kv_after, kv_of
 class DrafterLoop:
     def __init__(self, worker):
         self.worker, self.world, self.scenario = worker, worker.world, worker.world.scenario
-        self.policy = DrafterPolicy(worker.name, self.scenario.policy, worker.spec, worker.usage)
+        self._spec = worker.spec.drafter or worker.spec
+        self.policy = DrafterPolicy(worker.name, self.scenario.policy, self._spec, worker.usage)
         self._slots = {}
         self._touched = set()  # the slots that a batch or a restore may be writing
 
@@ -53,7 +54,7 @@ class DrafterLoop:
             slots = [slot for request, start, end in spans for slot in request.copy.row.slots[start:end]]
             self._touch(slots)
             self.world.seen["drafters' restores"] += 1
-            self.worker.restore(pages, partial(self._restored, spans, slots))
+            self.worker.restore(DRAFT, pages, partial(self._restored, spans, slots))
 
     def _restored(self, spans, slots, kv):
         self._slots.update(zip(slots, kv, strict=True))
@@ -71,23 +72,38 @@ class DrafterLoop:
             kv = kv_of(DRAFT, text.client.request.namespace, context)
             slots = job.row.slots
             assert list(map(self._slots.get, slots[: job.start])) == kv[: job.start], "draft KV: the wrong slots"
-            depth = job.ask.depth if job.ask else 0
-            proposals = text.propose(
-                kv[-1], end, self.worker.rng.randint(0, depth) if self.scenario.looks_up else depth
-            )
-            for token in proposals[:-1]:
-                kv.append(kv_after(kv[-1], token))
-            # Each round writes KV for as many steps as the deepest.
-            kv += [None] * (end + (batch.load.steps - 1 if job.ask else 0) - len(kv))
-            assert len(kv) <= min(len(slots), self.scenario.policy.draft_context), "memory: a job is past its row"
             self._slots.update(zip(slots[job.start :], kv[job.start :], strict=False))
-            touched += slots[: len(kv)]
-            confidences = [self.worker.rng.random() for _ in proposals] if self.scenario.policy.selective else []
-            drafts.append((proposals, confidences))
+            touched += slots[:end]
+            for branch in job.branches or [None]:
+                draft, written = self._chain(job, branch, text, context, kv, batch.load.steps)
+                drafts.append(draft)
+                touched += written
             spans.append((text, job.start, end))
         assert len(set(touched)) == len(touched), "reuse: two jobs share a slot"
         self._touch(touched)
-        self.worker.compute(batch.load, spans, self._commit, batch, drafts, touched)
+        self.worker.compute(self._spec, batch.load, spans, self._commit, batch, drafts, touched)
+
+    def _chain(self, job, branch, text, context, kv, steps):
+        """One draft, and the slots that it writes after the job's tokens."""
+        depth, rng = job.ask.depth + bool(branch) if job.ask else 0, self.worker.rng
+        end = len(job.request.tokens) + branch.accepted if branch else len(context)
+        assert end > job.start or not job.ask, "draft KV: the first pass lacks a chain's logits"
+        proposals, kv = [], kv[:end]
+        if branch and branch.rank:
+            guess = text.second_choice(kv[-1], end, branch.rank)
+            proposals = [guess, *text.propose(kv_after(kv[-1], guess), end + 1, depth - 1)]
+        elif depth:
+            proposals = text.propose(kv[-1], end, rng.randint(0, depth) if self.scenario.looks_up else depth)
+        for token in proposals[:-1]:
+            kv.append(kv_after(kv[-1], token))
+        # Each round writes KV for as many steps as the deepest.
+        kv += [None] * (end + (steps - 1 if job.ask else 0) - len(kv))
+        row = (branch and branch.fork) or job.row
+        assert row.start <= end, "draft KV: a fork shares slots that it writes"
+        assert len(kv) <= min(row.start + len(row.slots), self.scenario.policy.draft_context), "memory: past its row"
+        written = row.slots[end - row.start if row is job.row else 0 : len(kv) - row.start]
+        self._slots.update(zip(written, kv[len(kv) - len(written) :], strict=True))
+        return (proposals, [rng.random() for _ in proposals] if self.scenario.policy.selective else []), written
 
     def _commit(self, batch, drafts, touched, seconds):
         self._touched.difference_update(touched)
@@ -101,4 +117,4 @@ class DrafterLoop:
             pages += request.pages_to_write(start, end)
             kv += values
         if pages:
-            self.worker.write_back(pages, kv, self.policy.holdings)
+            self.worker.write_back(DRAFT, pages, kv, self.policy.holdings)

@@ -123,7 +123,8 @@ class _Pass:
         self._program = Program([*launches, self._add_and_normalize(decoder.norm)])
 
     def run(self, states: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        tokens, tiles = len(positions), []
+        tokens = len(positions)
+        tiles: list[int] = []
         for row, first, width, end in self._backend.runs:
             for start in range(0, width, kernels.TILE_QUERIES):
                 stop = min(start + kernels.TILE_QUERIES, width)
@@ -149,8 +150,8 @@ class _Pass:
         heads, kv_heads, head_size = attention.num_heads, attention.num_kv_heads, attention.head_dim
         for name, offset, count in (("q_norm", 0, heads), ("k_norm", attention.q_size, kv_heads)):
             if norm := getattr(attention, name, None):
-                place = {"x": self._qkv, "stride": self._qkv.shape[1], "offset": offset, "heads": count}
-                yield Launch(compiled(kernels.normalize_heads), place | _norm_arguments(norm))
+                place = {"stride": self._qkv.shape[1], "offset": offset, "heads": count}
+                yield Launch(compiled(kernels.normalize_heads), {"x": self._qkv, **place, **_norm_arguments(norm)})
         keys, values = self._backend.token_to_kv_pool.get_kv_buffer(attention.attn.layer_id)
         shared = {"qkv": self._qkv, "keys": keys, "values": values, "heads": heads, "kv_heads": kv_heads}
         new = {"angles": self._angles, "slots": self._slots}

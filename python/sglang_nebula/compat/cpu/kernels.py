@@ -39,14 +39,14 @@ def product(code: Code, panel: Panel, element: str, unroll: int) -> None:
     scale, columns = code.real("scale"), range(0, panel.width, panel.lanes)
     size, zero = 2 if element == "half" else 4, code.constant(0).spread(panel.lanes)
 
-    def tile(first_row: Value, rows: int, number: Value, distance: Value) -> None:
+    def tile(first_row: Value, rows: int, number: Value, ahead: Value, pace: Value) -> None:
         sums = [[code.variable(zero) for _ in columns] for _ in range(rows)]
         own_rows = [x + (first_row + row) * inputs for row in range(rows)]
         own_panel = weights + number * inputs * panel.width
         for k in code.range(0, inputs, unroll):
             here = own_panel + k * panel.width
             for offset in range(0, unroll * panel.width, _LINE_BYTES // size):
-                (here + distance + offset).prefetch()
+                (own_panel + ahead + k * pace + offset).prefetch()
             for step in range(unroll):
                 vectors = [here[step * panel.width + column] for column in columns]
                 for own_row, own_sums in zip(own_rows, sums, strict=True):
@@ -60,14 +60,15 @@ def product(code: Code, panel: Panel, element: str, unroll: int) -> None:
     for start in code.range(0, code.tokens, _BLOCK_ROWS):
         count = (code.tokens - start).at_most(_BLOCK_ROWS)
         tiles = (count + (_TILE_ROWS - 1)) / _TILE_ROWS
+        pace = (tiles + (panel.width - 1)) / tiles
         for number in code.share(panels):
             for index in code.range(0, tiles):
                 first, stop = count * index / tiles, count * (index + 1) / tiles
-                # The first tile has brought this panel into the cache, so the others fetch the next.
-                distance = index.at_most(1) * inputs * panel.width + _PREFETCH_BYTES // size
+                # Several tiles each fetch their part of the next panel, so that memory is busy while any computes.
+                ahead = (inputs * (pace * index + panel.width)).where(code.index(1) < tiles, _PREFETCH_BYTES // size)
                 for rows in range(1, _TILE_ROWS + 1):
                     with code.when((stop - first).equals(rows)):
-                        tile(start + first, rows, number, distance)
+                        tile(start + first, rows, number, ahead, pace)
             with code.when(has_bias.equals(1)):
                 for row in code.range(start, start + count):
                     for column in columns:
@@ -154,8 +155,8 @@ def attend(code: Code, heads: int, kv_heads: int, head_size: int) -> None:
                 for query in code.range(first_query, count):
                     own = qkv + ((first + query) * (heads + 2 * kv_heads) + head) * head_size
                     dots = [own[0] * key[0] for key in block]
-                    for column in columns[1:]:
-                        dots = [dot + own[column] * key[column] for dot, key in zip(dots, block, strict=True)]
+                    for at in columns[1:]:
+                        dots = [dot + own[at] * key[at] for dot, key in zip(dots, block, strict=True)]
                     weights[(head * TILE_QUERIES + query) * LANES] = _sum_each(dots)
             for query in code.range(first_query, count):
                 is_seen = lane_numbers < (end - count + query + 1 - start).cast("trunc", "i32")
@@ -176,8 +177,8 @@ def attend(code: Code, heads: int, kv_heads: int, head_size: int) -> None:
                         for lane, value in enumerate(block):
                             factor = (weights + state).vectors(1)[lane].spread(LANES)
                             sums = [total + factor * value[column] for total, column in zip(sums, some, strict=True)]
-                        for total, column in zip(sums, some, strict=True):
-                            own[column] = total
+                        for total, at in zip(sums, some, strict=True):
+                            own[at] = total
 
         for head in code.range(first_head, stop_head):
             for query in code.range(0, count):
