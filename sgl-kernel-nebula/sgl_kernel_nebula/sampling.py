@@ -147,7 +147,7 @@ def choose_torch(logits: torch.Tensor, noise: Noise | None) -> torch.Tensor:
     if noise is None and logits.is_cpu and not logits.requires_grad:
         # NumPy's argmax is vectorised, and torch's is not. A NaN anywhere is the maximum.
         values = logits.numpy()
-        if not isnan(values.max()):
+        if not isnan(values.flat[values.argmax()]):
             return torch.from_numpy(values.argmax(-1))
     scores = logits.nan_to_num(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
     if noise is not None:

@@ -167,8 +167,9 @@ class Target:
         for request in expired:
             self._leave(self._replies[request], End.EXPIRED)
         self._send(now)
-        # If all of its requests wait for drafts, nothing can be planned until there is mail.
-        self._has_progressed |= len(self._replies) != len(self.policy.drafts.awaited) or not self._replies
+        # If all of its requests wait for drafts, or a drafter has the device, nothing can be planned before mail.
+        is_waiting = len(self._replies) == len(self.policy.drafts.awaited) or self.policy.drafts.needs_this_device
+        self._has_progressed |= bool(launch.prefill or finished) or not is_waiting
 
     def validated(self, reply: Reply) -> None:
         if reply.is_finished:
@@ -293,11 +294,12 @@ class Target:
     def _commit_rounds(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
         assert launch.result
         logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
-        runs = [verdict[: verdict[-1] + 1] for verdict in verdicts]
-        live, to_send, num_tokens = [], [], 0
-        for index, (reply, run, request) in enumerate(zip(launch.replies, runs, launch.batch.requests, strict=True)):
+        runs, live, to_send, num_tokens = verdicts, [], [], 0
+        answers = map(logprobs.get, range(len(runs)))
+        for reply, run, request, answer in zip(launch.replies, runs, launch.batch.requests, answers, strict=True):
+            del run[run[-1] + 1 :]
             if request.state is not CLOSED:
-                if reply.commit(run, len(request.proposals), logprobs.get(index) if logprobs else None):
+                if reply.commit(run, len(request.proposals), answer):
                     to_send.append(reply)
                 live.append(reply)
                 num_tokens += len(run)

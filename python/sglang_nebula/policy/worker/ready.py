@@ -1,6 +1,6 @@
 """A worker's requests whose input is ready, or about to be. Every batch is rebuilt from these."""
 
-from collections import OrderedDict
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from sglang_nebula.policy.delay_bound import DelayBound
@@ -11,7 +11,7 @@ T = TypeVar("T")
 class ReadyQueue(Generic[T]):
     def __init__(self, bound: DelayBound) -> None:
         self.ready: dict[T, float] = {}  # since when, the oldest first
-        self.expected: OrderedDict[T, float] = OrderedDict()  # predictions, roughly in order
+        self.expected: dict[T, float] = {}  # predictions, roughly in order
         self.may_come_at: float | None = None  # a further input, of no request in particular
         self._bound = bound
 
@@ -32,12 +32,10 @@ class ReadyQueue(Generic[T]):
 
     def _first_expected_at(self, now: float) -> float | None:
         """An input that is overdue is no longer counted on."""
-        while self.expected:
-            request, expected_at = next(iter(self.expected.items()))
-            if expected_at + self._bound.slack_s > now:
-                return expected_at
+        counted_from = now - self._bound.slack_s
+        for request in list(takewhile(lambda each: self.expected[each] <= counted_from, self.expected)):
             del self.expected[request]
-        return None
+        return next(iter(self.expected.values()), None)
 
     def wait_until(self, now: float, free_at: float) -> float | None:
         """A batch with places left waits for an input, if that delays no member past its deadline (NebulaSD, Eq. 8)."""

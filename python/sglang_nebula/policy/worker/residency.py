@@ -8,7 +8,7 @@ from sglang_nebula.policy.worker.slots import Row, SlotTable
 from sglang_nebula.protocol.workers import Ready
 
 # Slots are taken this many ahead where there is room, so that the device's table seldom changes.
-_SPARE_SLOTS = 64
+_SPARE_SLOTS = 128
 # Whether the first request may evict the second, which has been asked.
 Precedence = Callable[[DraftRequest, DraftRequest], bool]
 
