@@ -19,7 +19,7 @@ from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 from sglang_nebula.router.status import by_role
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import Level, Traffic
-from support import colocated
+from support import colocated, late_results
 from support.cases import CONTEXT, DEPTH, EOS, LOGPROBS, PROMPT, approximately, cases, essence, filler, replay
 from support.loads import migrating, serve_load
 from support.models import assert_target_chose, teacher_forced, tokenizer
@@ -77,7 +77,8 @@ def moved(models, plain):
 
 @pytest.fixture(scope="module")
 def server(models, plain, pipelined, moved):
-    flags = *nebula_flags(models.llama, models.llama_draft, None, 3), "--forward-hooks", colocated.HOOKS
+    hooks = json.dumps([colocated.HOOK, *json.loads(late_results.HOOKS)])
+    flags = *nebula_flags(models.llama, models.llama_draft, None, 3), "--forward-hooks", hooks
     with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", command=colocated.LAUNCH) as server:
         yield server
 

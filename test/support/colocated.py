@@ -4,7 +4,6 @@ The router's process imports the launcher's main module too. Both use files in t
 """
 
 import contextlib
-import json
 import os
 import runpy
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 from sglang_nebula.policy.router.roles import Roles
 
 LAUNCH = (sys.executable, "-m", "support.colocated")
-HOOKS = json.dumps([{"target_modules": ["model.embed_tokens"], "hook_factory": "support.colocated:make_hook"}])
+HOOK = {"target_modules": ["model.embed_tokens"], "hook_factory": "support.colocated:make_hook"}
 _SET_ASIDE = Path("set-aside")
 _models = count()
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from sglang_nebula.colocated.drafter import InnerDrafter
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.routes import ToWorker
-from sglang_nebula.target.target import Target, _Launch
+from sglang_nebula.target.target import Target
 from sglang_nebula.target.verifier import Verifier
 from sglang_nebula.worker.services import Services
 
@@ -46,23 +47,25 @@ class DraftingTarget(Target):
     def plan(self, now: float, *, may_compute: bool = True) -> bool:
         """A batch of drafts goes first, whoever has asked, and runs to its end here."""
         drafter = self._drafter
+        if self._launches and self._drafts_here(self._launches[0].batch.requests):
+            # Their drafts cannot run beside it, and should all be in one batch. The mail has been read meanwhile.
+            self._scheduler.commit_now()
+        now = max(now, self._usage.free_at)  # the latest time that all ranks have
         self._mailbox.send_all(self.policy.drafts.take())
-        now = self._deliver(max(now, self._usage.free_at))
+        self._deliver(now)
         if self._replies:
             # To wait for more asks would idle a device that has other work, or hold up the batch that brings them.
             drafter.policy.queue.expected.clear()
         if drafter.run_batch(now):
-            now = self._now = self._deliver(drafter.usage.free_at)
-            self._has_progressed = True
+            now, self._has_progressed = drafter.usage.free_at, True
+            self._deliver(now)
+        self._now = now
         return super().plan(now, may_compute=may_compute)
 
-    def _deliver(self, now: float) -> float:
+    def _drafts_here(self, requests: list[TargetRequest]) -> bool:
+        name = self._name
+        return any(each.depth and each.route and each.route.worker == name for each in requests)
+
+    def _deliver(self, now: float) -> None:
         for sender, message in self._mailbox.take_local():
             self.receive(sender, message, now)
-        return now
-
-    def _needs_result(self, launch: _Launch) -> bool:
-        """Requests that draft here can do nothing beside the batch, and should all be in the next batch of drafts."""
-        name = self._name
-        drafts_here = any(each.depth and each.route and each.route.worker == name for each in launch.batch.requests)
-        return drafts_here or super()._needs_result(launch)
