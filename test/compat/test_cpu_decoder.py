@@ -1,22 +1,25 @@
 """A decoder's layers as one program, against `transformers` and against SGLang's own `forward`."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.model_executor.model_runner import ModelRunner
 
 from sglang_nebula.compat.cpu import decoder
 from sglang_nebula.compat.cpu.platform import STOCK_LAYERS
+from sglang_nebula.compat.loading import load_second_model
 from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.worker.model import Segments
 from support.models import teacher_forced
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU platform is not in use")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU platform is not in use"),
+    pytest.mark.usefixtures("runner"),
+]
 LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3_ROPE |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
 TEXT = random.Random(0).choices(range(100), k=60)
@@ -37,15 +40,15 @@ def save_model(folder, config_class=transformers.LlamaConfig, dtype=torch.bfloat
 class Loaded:
     """Another runner beside the process's own. It counts the passes that took SGLang's layers."""
 
-    def __init__(self, runner, path):
-        config = ModelConfig.from_server_args(runner.server_args, model_path=path)
-        own = ModelRunner(config, mem_fraction_static=0.99, gpu_id=0, nccl_port=0, server_args=runner.server_args)
-        own.alloc_memory_pool()
-        own.init_attention_backends()
-        own.init_cuda_graphs()
+    def __init__(self, path):
+        flags = {"model_path": path, "device": "cpu", "mem_fraction_static": 0.99, "context_length": 64}
+        plan = SimpleNamespace(server_args=flags | {"max_total_tokens": 1024}, ranks=1, pool_tokens=1024)
+        own, self._scope = load_second_model(plan, "test", "")
+        with self._scope():
+            self.model = SrtModel(own, 2)
         for buffer in (*own.token_to_kv_pool.k_buffer, *own.token_to_kv_pool.v_buffer):
             buffer.fill_(torch.nan)
-        self.path, self.module, self.model, self.stock_passes = path, own.model, SrtModel(own, 2, verifies=False), 0
+        self.path, self.module, self.stock_passes = path, own.model, 0
         self.slots = random.Random(1).sample(range(1, 1000), 600)
         self.model.map_slots([Row(row, self.slots[row::4][:60]) for row in (1, 2, 3)])
         layer = own.model.model.layers[0]
@@ -63,7 +66,8 @@ class Loaded:
         texts = [(texts or {}).get(row, TEXT[row:])[: start + width] for row, (start, width) in spans.items()]
         starts, widths = map(list, zip(*spans.values(), strict=True))
         tokens = torch.tensor([token for text, start in zip(texts, starts, strict=True) for token in text[start:]])
-        logits = getattr(self.model, kind)(Segments(list(spans), starts, widths, tokens)).view(-1, 100)
+        with self._scope():
+            logits = getattr(self.model, kind)(Segments(list(spans), starts, widths, tokens)).view(-1, 100)
         kept = [1] * len(spans) if kind == "extend" else widths
         expected = torch.cat([teacher_forced(self.path, *each) for each in zip(texts, kept, strict=True)])
         torch.testing.assert_close(logits, expected, rtol=0, atol=5e-5)
@@ -78,7 +82,7 @@ class Loaded:
 
 @pytest.fixture(scope="module")
 def llama(runner, tmp_path_factory):
-    return Loaded(runner, save_model(tmp_path_factory.mktemp("llama")))
+    return Loaded(save_model(tmp_path_factory.mktemp("llama")))
 
 
 @pytest.mark.parametrize(
@@ -91,8 +95,8 @@ def llama(runner, tmp_path_factory):
     ],
     ids=["llama with biases", "llama 3 in float32", "qwen2", "qwen3"],
 )
-def test_known_decoders_run_as_one_program(runner, tmp_path, options):
-    loaded = Loaded(runner, save_model(tmp_path, **options))
+def test_known_decoders_run_as_one_program(tmp_path, options):
+    loaded = Loaded(save_model(tmp_path, **options))
     loaded.check_each_kind_of_pass()
     assert loaded.stock_passes == 0
 
@@ -106,15 +110,15 @@ def test_known_decoders_run_as_one_program(runner, tmp_path, options):
     ],
     ids=["narrow heads", "an odd width", "another class"],
 )
-def test_other_decoders_take_sglangs_layers(runner, tmp_path, options):
-    loaded = Loaded(runner, save_model(tmp_path, **options))
+def test_other_decoders_take_sglangs_layers(tmp_path, options):
+    loaded = Loaded(save_model(tmp_path, **options))
     loaded.check_each_kind_of_pass()
     assert loaded.stock_passes == 5
 
 
-def test_the_stock_layers_can_be_asked_for(runner, tmp_path, monkeypatch):
+def test_the_stock_layers_can_be_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv(STOCK_LAYERS, "1")
-    loaded = Loaded(runner, save_model(tmp_path))
+    loaded = Loaded(save_model(tmp_path))
     loaded.check_each_kind_of_pass()
     assert (loaded.stock_passes, loaded.module.lm_head.weight.shape[1]) == (5, 64)
 
@@ -149,8 +153,8 @@ def test_a_hook_sees_every_pass_and_slows_only_those_that_it_must(llama, name, r
     assert llama.stock_passes - before == (name not in ("model", "model.embed_tokens"))
 
 
-def test_an_update_of_the_weights_reaches_the_program(runner, tmp_path):
-    loaded = Loaded(runner, save_model(tmp_path / "first"))
+def test_an_update_of_the_weights_reaches_the_program(tmp_path):
+    loaded = Loaded(save_model(tmp_path / "first"))
     loaded.check("extend", {1: (0, 4)})
     loaded.path = save_model(tmp_path / "second")
     loaded.module.load_weights(load_file(tmp_path / "second" / "model.safetensors").items())
