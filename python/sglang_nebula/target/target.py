@@ -11,6 +11,7 @@ import torch
 
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
+from sglang_nebula.policy.labels import Labeller
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
@@ -66,6 +67,7 @@ class Target:
         self._lengths = (
             Lengths(scheduler, self._spec, precisions, self._usage.counters) if policy.length_aware else None
         )
+        self._labeller = Labeller()
         self._replies: dict[TargetRequest, Reply] = {}
         self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
@@ -77,11 +79,10 @@ class Target:
     @marked("nebula.target_step")
     def step(self) -> bool:
         """Returns whether a batch has been planned. The one before it may still be running."""
+        self._commit_if_needed()
         now, mail = self._mailbox.receive(*self._wait())
-        self._now = now
-        if self._launches and self._needs_result(self._launches[0]):
-            self._scheduler.commit_now()
-        self._has_progressed = False
+        self._commit_if_needed()
+        self._now, self._has_progressed = now, False
         for sender, message in mail:
             self.receive(sender, message, now)
         self._transfers.collect(now)
@@ -89,7 +90,6 @@ class Target:
             self._arrivals.advance(now)
         has_batch = self.plan(now)
         self._send(now)
-        self._has_progressed |= has_batch
         return has_batch
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
@@ -98,8 +98,10 @@ class Target:
                 self.policy.receive(message, now)
             case Configure():
                 self.policy.receive(message, now)
-                self._scheduler.relabel(message.weight_version)
+                held = self.policy.holdings.by_lease.values()
+                self._mailbox.send_all(self._labeller.configured(message.weight_version, held))
             case Grant():
+                self._mailbox.send_all(self._labeller.granted(message.leases))
                 for lease in message.leases:
                     self._scheduler.open(self.policy.add(lease, now), lease, self._opened)
             case Revoke():
@@ -136,13 +138,12 @@ class Target:
             self._plan_rounds(requests, replies, now)
         return bool(requests)
 
-    def verify(self) -> torch.Tensor:
+    def verify(self) -> None:
         launch = self._launches[-1]
         if launch.tables is None:
             launch.result = self._verifier.verify(launch.work)
         else:
             launch.result = self._verifier.verify_successor(launch.work.positions, launch.tables)
-        return launch.result.verdicts
 
     def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
         launch = self._launches[-1]
@@ -150,10 +151,12 @@ class Target:
         return launch.result.verdicts
 
     @marked("nebula.commit")
-    def commit(self, verdicts: list[list[int]]) -> None:
+    def commit(self) -> None:
         launch = self._launches.popleft()
         assert launch.result
-        now, seconds = self._ranks.share((time.monotonic(), launch.result.stopwatch.seconds()))
+        seconds = launch.result.stopwatch.seconds()
+        now, seconds = self._ranks.share((time.monotonic(), seconds))
+        verdicts = launch.result.host_verdicts.tolist()
         runs, finished = (self._commit_prefill if launch.prefill else self._commit_rounds)(launch, verdicts)
         if launch.result.hints is not None:
             for reply, hint in zip(launch.replies, launch.result.hints.tolist(), strict=True):
@@ -164,7 +167,8 @@ class Target:
         for request in expired:
             self._leave(self._replies[request], End.EXPIRED)
         self._send(now)
-        self._has_progressed = True
+        # If all of its requests wait for drafts, nothing can be planned until there is mail.
+        self._has_progressed |= len(self._replies) != len(self.policy.drafts.awaited) or not self._replies
 
     def validated(self, reply: Reply) -> None:
         if reply.is_finished:
@@ -174,6 +178,7 @@ class Target:
             self._has_progressed = True
 
     def retracted(self, reply: Reply) -> None:
+        self._usage.counters.retracted_requests += 1
         self._usage.counters.retracted_tokens += len(reply.request.tokens)
         self._close(reply, End.RETRACTED)
         self._write_back(self._now)  # before a prefill takes its row
@@ -197,6 +202,10 @@ class Target:
         # Proposals that come while the device is busy can be queued behind its batch.
         assert self._launches[0].result
         return self.wake_at, self._launches[0].result.stopwatch.has_ended
+
+    def _commit_if_needed(self) -> None:
+        if self._launches and self._needs_result(self._launches[0]):
+            self._scheduler.commit_now()
 
     def _needs_result(self, launch: _Launch) -> bool:
         """Whether to commit a batch before the next is planned, and not beside it."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 from tqdm import tqdm
 
+from sglang_nebula.cluster.remote_metrics import MetricsReader
 from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.cluster.turns import take_turn
 from sglang_nebula.kv.arena import Arena, HostArena
@@ -108,6 +109,8 @@ class Startup:
     def connect(self, info: RankInfo, spec: Ready, draft_usage: Usage | None = None) -> Services:
         """Tell the router that the worker is ready. `draft_usage` is that of `spec.drafter`."""
         usage = Usage(info.address.worker_id, spec.stage)
+        if info.node and self._plan.server_args.get("enable_metrics"):
+            usage.take_rises = MetricsReader().take
         return self.services(spec, Mailbox(info.address, spec, usage, self._ranks, draft_usage=draft_usage), usage)
 
     def services(self, spec: Ready, mailbox: Mailbox, usage: Usage) -> Services:
