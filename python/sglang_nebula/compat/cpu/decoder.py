@@ -148,10 +148,11 @@ class _Pass:
 
     def _attention(self, attention: Any) -> Iterator[Launch]:
         heads, kv_heads, head_size = attention.num_heads, attention.num_kv_heads, attention.head_dim
+        stride = self._qkv.shape[1]
         for name, offset, count in (("q_norm", 0, heads), ("k_norm", attention.q_size, kv_heads)):
             if norm := getattr(attention, name, None):
-                place = {"stride": self._qkv.shape[1], "offset": offset, "heads": count}
-                yield Launch(compiled(kernels.normalize_heads), {"x": self._qkv, **place, **_norm_arguments(norm)})
+                place: dict[str, Argument] = {"x": self._qkv, "stride": stride, "offset": offset, "heads": count}
+                yield Launch(compiled(kernels.normalize_heads), place | _norm_arguments(norm))
         keys, values = self._backend.token_to_kv_pool.get_kv_buffer(attention.attn.layer_id)
         shared = {"qkv": self._qkv, "keys": keys, "values": values, "heads": heads, "kv_heads": kv_heads}
         new = {"angles": self._angles, "slots": self._slots}
