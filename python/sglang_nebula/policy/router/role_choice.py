@@ -3,7 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
+
+from msgspec.structs import replace
 
 from sglang_nebula.policy.costs import CostModel
 from sglang_nebula.policy.router.admission import Admission
@@ -15,6 +18,7 @@ from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.plans import best_plan
 from sglang_nebula.policy.worker.throughput import Peer, Throughput
 from sglang_nebula.protocol.stage import DRAFT, TARGET
+from sglang_nebula.protocol.workers import Ready
 
 # Rates are worked out again after this long, or when the number of requests has grown by this share.
 _REVIEW_S, _REVIEW_GROWTH = 0.25, 0.5
@@ -79,37 +83,46 @@ def _counts(num_workers: int, num_requests: int) -> set[int]:
 
 
 class _Rates:
-    """Under one demand. The first workers stand for all."""
+    """Under one demand. One worker stands for all."""
 
     def __init__(self, policy: Policy, workers: Sequence[Member], demand: Demand) -> None:
-        self._policy, self._workers, self._demand = policy, workers, demand
-        self._teams: dict[tuple[int, int, bool], float] = {}
+        self._policy, self._demand = policy, demand
+        self._spec, self._num_workers = workers[0].spec, len(workers)
 
     def tokens_per_s(self, num_aside: int) -> float:
-        num_targets = len(self._workers) - num_aside
+        num_targets = self._num_workers - num_aside
         num_teams = num_aside or num_targets
         sizes, loads = Counter[int](), Counter[int]()
         share, rest = divmod(self._demand.requests, num_targets)
         for index in range(min(num_targets, self._demand.requests)):
             sizes[index % num_teams] += 1
             loads[index % num_teams] += share + (index < rest)
-        return math.fsum(self._team(size, loads[team], bool(num_aside)) for team, size in sizes.items())
+        teams = Counter((size, loads[team]) for team, size in sizes.items())
+        return math.fsum(count * self._team(*team, is_fed=bool(num_aside)) for team, count in teams.items())
 
-    def _team(self, num_targets: int, num_requests: int, is_fed: bool) -> float:
-        if (key := (num_targets, num_requests, is_fed)) in self._teams:
-            return self._teams[key]
-        demand, targets = self._demand, [each.spec for each in self._workers[:num_targets]]
-        drafter = self._workers[-1 if is_fed else 0].spec.drafter
-        assert drafter
-        pools = {DRAFT: [drafter], TARGET: targets}
-        throughput = Throughput(
-            {stage: [Peer(each, CostModel(each.profile)) for each in pools[stage]] for stage in pools}
-        )
-        fitting = max(int(sum(each.num_slots for each in targets) / demand.context), 1)
-        plan = best_plan(self._policy, throughput, min(num_requests, fitting), demand.context, demand.acceptance)
-        depth, rate = plan.depth, plan.tokens_per_s
+    def _team(self, num_targets: int, num_requests: int, *, is_fed: bool) -> float:
+        demand, spec = self._demand, self._spec
+        assert spec.drafter
+        running = min(num_requests, max(int(num_targets * spec.num_slots / demand.context), 1))
+        plans = _plans(self._policy, spec, num_targets, is_fed, _about(running), _about(demand.context))
+        plan = plans.best(demand.acceptance)
         # A target's rounds stand still for each prefill on its device.
-        prefill_s = targets[0].profile.prefill(demand.prefill_tokens)
-        prefill_s += drafter.profile.prefill(demand.prefill_tokens) if depth and not is_fed else 0.0
-        self._teams[key] = 1 / (1 / rate + prefill_s / demand.reply_tokens / num_targets)
-        return self._teams[key]
+        prefill_s = spec.profile.prefill(demand.prefill_tokens)
+        prefill_s += spec.drafter.profile.prefill(demand.prefill_tokens) if plan.depth and not is_fed else 0.0
+        return 1 / (1 / plan.tokens_per_s + prefill_s / demand.reply_tokens / num_targets)
+
+
+def _about(number: float) -> int:
+    """To five binary digits, so that a steady load finds its plans in the cache."""
+    unit = 1 << max(int(number).bit_length() - 5, 0)
+    return round(number / unit) * unit
+
+
+@lru_cache(maxsize=512)
+def _plans(policy: Policy, spec: Ready, num_targets: int, is_fed: bool, requests: int, context: int) -> Plans:
+    def peer(of: Ready, device: int) -> Peer:
+        return Peer(replace(of, devices=(str(device),)), CostModel(of.profile))
+
+    assert spec.drafter
+    drafter, targets = peer(spec.drafter, -1 if is_fed else 0), [peer(spec, each) for each in range(num_targets)]
+    return Plans(policy, Throughput({DRAFT: [drafter], TARGET: targets}), requests, context)
