@@ -128,6 +128,10 @@ class ModelledTarget:
             self._prefills[request] = num_kv_tokens
 
     def _commit(self, batch: Batch, unfinished: TargetRequest | None, seconds: float, now: float) -> None:
+        if not self._prefills and self.policy.tables_after() is not None:
+            successor = self.policy.launch_successor(now)
+            self._memory.reserve.stepped()
+            self._hardware.compute(successor.load, partial(self._commit, successor, None), now)
         runs, finished, ids, counts = [], [], [], pack()
         for request in batch.requests:
             proposals = request.proposals
