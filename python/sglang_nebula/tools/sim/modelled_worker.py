@@ -43,7 +43,7 @@ class ModelledWorker:
             self.target = ModelledTarget(scenario, policy, spec, self._hardware[-1], self.usage)
         self._roles = [role for role in (self.drafter, self.target) if role]
         self._own_held_until = math.inf  # for a draft that may not come
-        self._ready_times: list[float] = []  # of the role that is launching
+        self._ready_times: list[float] = []  # of the requests of the next batch
 
     @property
     def wake_at(self) -> float:
@@ -63,6 +63,8 @@ class ModelledWorker:
             role.start_copies(now)
         if not self._is_computing:
             self._launch(now)
+        elif self.target and not (self._ready_times or self.target.policy.tables_after() is None):
+            self._ready_times = [now]  # of a successor, which the target launches as this batch ends
         return messages + [message for role in self._roles for message in role.take()]
 
     def heartbeat(self, now: float) -> Heartbeat:
@@ -126,5 +128,5 @@ class ModelledWorker:
 
     def _prepare(self, host_s: Callable[[Load], float], load: Load, now: float) -> float:
         """The host starts on a batch when its last member is ready, and on a prefill when a round could have run."""
-        members = self._ready_times[: load.rounds or 1]
+        members, self._ready_times = self._ready_times[: load.rounds or 1], []
         return self._thread.prepare(host_s(load), members[-1] if members else now, now)
