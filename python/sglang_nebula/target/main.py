@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from sglang_nebula.compat.loading import add_user_hooks, load_scheduler, use_thr
 from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.compat.server_state import read_scheduler
 from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.protocol.stage import TARGET
@@ -57,6 +59,7 @@ def serve(
     deployment: Deployment,
 ) -> None:
     """`make_target` takes the arguments of `Target`."""
+    services.usage.read_scheduler = partial(read_scheduler, scheduler)
     if services.spec.profile.verify_width:
         verifier.pad_when_cheaper(services.spec.profile, deployment.stages[TARGET].max_batch)
     precisions = deployment.predictor.precisions if deployment.predictor else ()
