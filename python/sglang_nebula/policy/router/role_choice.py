@@ -15,7 +15,7 @@ from sglang_nebula.policy.router.records import Member
 from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.router.traffic import Demand, Traffic
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.plans import best_plan
+from sglang_nebula.policy.worker.plans import Plans
 from sglang_nebula.policy.worker.throughput import Peer, Throughput
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.protocol.workers import Ready
