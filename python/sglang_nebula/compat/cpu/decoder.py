@@ -159,7 +159,7 @@ class _Pass:
         yield Launch(compiled(kernels.rotate_and_store, head_size), shared | new)
         table = self._backend.req_to_token_pool.req_to_token
         context = {"table": table, "table_width": table.stride(0), "tiles": torch.from_numpy(self._tiles)}
-        result = {"out": self._attended, "scale": float(attention.attn.scaling)}
+        result: dict[str, Argument] = {"out": self._attended, "scale": float(attention.attn.scaling)}
         yield Launch(compiled(kernels.attend, heads, kv_heads, head_size), shared | context | result)
 
     def _add_and_normalize(self, norm: Any) -> Launch:
