@@ -142,38 +142,40 @@ def gumbel_torch(keys: torch.Tensor, vocab: int) -> torch.Tensor:
     return -torch.log(-torch.log1p(-tail))
 
 
-def choose_torch(logits: torch.Tensor, noise: Noise | None) -> torch.Tensor:
-    """The argmax of the last dimension, after any noise. With noise, `logits` is `[requests, width, vocab]`."""
-    if noise is None and logits.is_cpu and not logits.requires_grad:
-        # NumPy's argmax is vectorised, and torch's is not. A NaN anywhere is the maximum.
-        values = logits.numpy()
-        if not isnan(values.flat[values.argmax()]):
-            return torch.from_numpy(values.argmax(-1))
+def sample_torch(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:
     scores = logits.nan_to_num(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
     if noise is not None:
         temperatures = noise.temperatures[:, None, None]
         noisy = scores / temperatures + gumbel_torch(noise.keys, logits.shape[-1])
         noisy.masked_fill_(~(scores >= noise.floors.unsqueeze(-1)), -torch.inf)
         scores = torch.where(temperatures > 0, noisy, scores)
-    return scores.argmax(-1)
+    tokens = scores.argmax(-1)
+    accepted = (tokens[:, :-1] == proposals).cumprod(-1).sum(-1, keepdim=True)
+    return torch.cat([tokens, accepted], dim=1)
 
 
-def sample_torch(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:
-    tokens = choose_torch(logits, noise)
-    if not tokens.is_cpu:
-        return torch.cat([tokens, (tokens[:, :-1] == proposals).cumprod(-1).sum(-1, keepdim=True)], dim=1)
-    # On so few numbers, each of torch's operators costs as much as all of these.
-    chosen = tokens.numpy()
-    verdicts = chosen.take(range(chosen.shape[1] + 1), 1, mode="clip")
-    verdicts[:, -1] = (chosen[:, :-1] == proposals.numpy()).cumprod(1).sum(1) if proposals.shape[1] else 0
+def greedy_on_cpu(logits: torch.Tensor, proposals: torch.Tensor | None = None) -> torch.Tensor | None:
+    """The tokens, or with `proposals` the verdicts. NumPy's argmax is ten times as fast as torch's.
+
+    None if there is a NaN, which it would choose.
+    """
+    values = logits.detach().numpy() if logits.requires_grad else logits.numpy()
+    if isnan(values.flat[values.argmax()]):
+        return None
+    tokens = values.argmax(-1)
+    if proposals is None:
+        return torch.from_numpy(tokens)
+    verdicts = tokens.take(range(tokens.shape[1] + 1), 1, mode="clip")
+    verdicts[:, -1] = (tokens[:, :-1] == proposals.numpy()).cumprod(1).sum(1) if proposals.shape[1] else 0
     return torch.from_numpy(verdicts)
 
 
 def choose(logits: torch.Tensor, noise: Noise | None) -> torch.Tensor:
     """`[requests]`: the token that `sample_and_accept` would give for `logits`, `[requests, vocab]`."""
-    if logits.is_cuda:
-        return sample_triton(logits[:, None], logits, noise)[:, 0].contiguous()
-    return choose_torch(logits, None) if noise is None else choose_torch(logits[:, None], noise)[:, 0]
+    if noise is None and logits.is_cpu and (tokens := greedy_on_cpu(logits)) is not None:
+        return tokens
+    no_proposals = logits.new_empty((logits.shape[0], 0), dtype=torch.int64)
+    return sample_and_accept(logits[:, None], no_proposals, noise)[:, 0].contiguous()
 
 
 def sample_and_accept(logits: torch.Tensor, proposals: torch.Tensor, noise: Noise | None) -> torch.Tensor:
@@ -185,4 +187,6 @@ def sample_and_accept(logits: torch.Tensor, proposals: torch.Tensor, noise: Nois
     requests, width, _ = logits.shape
     if logits.dtype != torch.float32 or logits.stride(2) != 1 or proposals.shape != (requests, width - 1):
         raise ValueError("expected float32 logits with dense rows, and one proposal fewer than positions")
+    if noise is None and logits.is_cpu and requests and (verdicts := greedy_on_cpu(logits, proposals)) is not None:
+        return verdicts
     return (sample_triton if logits.is_cuda else sample_torch)(logits, proposals, noise)

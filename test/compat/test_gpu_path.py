@@ -182,10 +182,11 @@ def test_a_verification_can_start_where_the_device_says(models, gpu_model, backe
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model, monkeypatch, backend):
     monkeypatch.setattr(round_graphs, "SIZES", (4,))  # a stand-in for a graph keeps no backend's state of its own
-    replays = []
-    for in_one in (False, True):
-        model, (sampled, greedy, _) = gpu_model(backend, 2, graphs=in_one, is_target=False)
-        proposer, drafts = ModelProposer(model, 2, VOCAB, confidences=True), []
+    model, (sampled, greedy, _) = gpu_model(backend, 2, graphs=True, is_target=False)
+    proposer, replays = ModelProposer(model, 2, VOCAB, confidences=True), []
+    whole_rounds, single_passes = proposer._replay, runner.decode_cuda_graph_runner.backend
+    for proposer._replay in (None, whole_rounds):
+        drafts, single_passes.replays = [], 0
         noisy = Sampling(temperature=1.5, top_k=5, seed=3)
         requests = draft_request(sampled.tokens[:8], noisy), draft_request(greedy.tokens[:22])
         for outcomes, depth in [((), 2), ((), 1), ([(1, 0), (0, 2), (1, 1)], 2)]:
@@ -197,7 +198,7 @@ def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model, m
     assert [tokens for tokens, _ in replays[1]] == [tokens for tokens, _ in replays[0]]
     for (_, captured), (_, eager) in zip(*reversed(replays), strict=True):
         assert captured == pytest.approx(eager, abs=1e-4)
-    assert (proposer._replay.__self__._graphs.replays, runner.decode_cuda_graph_runner.backend.replays) == (3, 0)
+    assert (whole_rounds.__self__._graphs.replays, single_passes.replays) == (3, 0)
 
 
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
@@ -283,6 +284,7 @@ def host_work(runner, gpu_model):
     def record(steps, sampling):
         """For 2 requests, and for 32."""
         model, _ = gpu_model("fa3", 4, graphs=False, is_target=steps is target_steps)
+        steps(model, HostWork(runner), 2, sampling)  # the first batch of each kind is built at greater cost
         works = HostWork(runner), HostWork(runner)
         for work, size in zip(works, (2, 32), strict=True):
             steps(model, work, size, sampling)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from sgl_kernel_nebula import sampling
 from sgl_kernel_nebula.sampling import BLOCK, NO_PROPOSAL, Noise, gumbel_torch, noise_key, sample_torch, sample_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -59,3 +60,15 @@ def test_rare_tokens_of_a_large_vocabulary_are_drawn_at_their_rate():
     keys = torch.tensor([[noise_key(seed, 0)] for seed in range(2000)])
     tokens = sample_torch(logits, torch.zeros(2000, 0), Noise(torch.ones(2000), keys, torch.zeros(2000, 1)))[:, 0]
     assert stats.binomtest(int((tokens != 0).sum()), 2000, 0.25).pvalue > 0.001
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("odd_value", [0.0, -torch.inf, torch.nan])
+def test_a_cpus_greedy_choice_equals_the_twins(width, odd_value):
+    logits = torch.randint(3, (40, width, 9), generator=torch.Generator().manual_seed(0)).float()[..., :7]  # with ties
+    logits[::3, :, 0] = odd_value
+    proposals = logits[:, :-1].argmax(-1)
+    proposals[::2, 1:2] = sampling.NO_PROPOSAL
+    expected = sampling.sample_torch(logits, proposals, None)
+    assert torch.equal(sampling.sample_and_accept(logits, proposals, None), expected)
+    assert torch.equal(sampling.choose(logits[:, 0], None), expected[:, 0])

@@ -262,6 +262,12 @@ class RefuseReads(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The kernel's twin in torch stands for it. A CPU's own argmax reads its logits, which are on the host."""
+    monkeypatch.setattr("sgl_kernel_nebula.sampling.greedy_on_cpu", lambda *args: None)
+
+
 def whole_round(params, vocab, output_length=5, grammar=True):
     """The operations of everything that a worker does, up to the point where it waits."""
     rows, state = list(range(len(params))), SamplingRows(1024, vocab, DEVICE)
@@ -293,7 +299,7 @@ def test_the_number_of_operations_grows_with_neither_the_batch_nor_the_output():
     assert len(whole_round(MIXED, 300).calls) == len(whole_round(MIXED * 8, 300, output_length=500).calls)
 
 
-def test_a_greedy_batch_runs_only_the_argmax():
+def test_a_greedy_batch_runs_only_the_argmax(as_on_a_gpu):
     logits, proposals = torch.zeros(4, 3, VOCAB, device=DEVICE), torch.ones((4, 2), dtype=torch.int64, device=DEVICE)
     with Operations() as bare:
         sampler_module.sample_and_accept(logits, proposals, None)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 _KERNELS = (
     "sgl_kernel_nebula.sampling.sample_torch",
-    "sgl_kernel_nebula.sampling.choose_torch",
+    "sgl_kernel_nebula.sampling.greedy_on_cpu",
     "sgl_kernel_nebula.floors.floors_torch",
     "sgl_kernel_nebula.masks.mask_torch",
     "sgl_kernel_nebula.penalties.penalize_torch",

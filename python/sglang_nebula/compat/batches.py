@@ -45,6 +45,11 @@ class Batches:
             batch, self._runner, capture_hidden_mode=CaptureHiddenMode.NULL, return_hidden_states_before_norm=False
         )
 
+    @property
+    def are_simple(self) -> bool:
+        """Whether the rounds so far have had no tensors but those that `for_round` is given."""
+        return all(self._templates.values())
+
     def for_round(
         self,
         rows: torch.Tensor,
@@ -70,6 +75,7 @@ class Batches:
         if (template := self._templates.get(mode)) is None:
             algorithm = self._runner.spec_algorithm
             batch = self.convert(ScheduleBatch(reqs=[], forward_mode=mode, spec_algorithm=algorithm, **fields))
+            batch.positions = positions
             tensors = {name for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
             # Some models get further tensors, which only SGLang's constructor can make.
             self._templates[mode] = dict(vars(batch)) if tensors <= {*fields, "positions"} else None

@@ -99,6 +99,10 @@ class SrtModel:
             return None
         if self._ranks.world_size > 1 or get_observability().forward_hooks:
             return None
+        padding = np.zeros(1, np.int64)
+        self._decode_batches(Decodes(padding, padding, [1]))
+        if not self._batches.are_simple:  # a graph would go on reading the further tensors of its capture
+            return None
         return RoundGraphs(self._runner, self._batches, self.verify_width - 1, program).replay
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
