@@ -117,9 +117,9 @@ def test_verify_gives_the_models_logits_at_every_width(models, runner, gpu_model
 def test_a_target_decodes_unequal_chains_between_verifications(models, runner, gpu_model, backend, graphs):
     model, texts = gpu_model(backend, 2, graphs=graphs, is_target=True, with_decode=True)
     starts = PREFIXES
-    for lengths in ([3, 3, 3], [1, 2, 1], [3, 3, 3], [1, 1, 1]):
+    for lengths in ([3, 3, 3], [1, 2, 1], [2, 2, 2], [3, 3, 3], [1, 1, 1]):
         segments = segments_of(texts, starts, lengths)
-        logits = model.verify(segments) if lengths[0] == 3 else model.decode(segments).split(lengths)
+        logits = model.verify(segments) if lengths[0] > 1 else model.decode(segments).split(lengths)
         for rows, text, start in zip(logits, texts, starts, strict=True):
             assert_logits(models, rows, text, start)
         starts = [start + length for start, length in zip(starts, lengths, strict=True)]
@@ -128,6 +128,9 @@ def test_a_target_decodes_unequal_chains_between_verifications(models, runner, g
         with model._decoding:
             plain = runner.decode_cuda_graph_runner
         assert (plain.capture_forward_mode, plain.backend.replays) == (ForwardMode.DECODE, 2)
+        with model._verifying[2][0]:
+            narrow = runner.decode_cuda_graph_runner
+        assert (narrow.captured_req_width, narrow.backend.replays) == (2, 1)
     if graphs and backend == "flashinfer":
         (wrapper,) = runner.attn_backend.prefill_cuda_graph_metadata[4]
         assert len(set(wrapper.plan_buffers[-2:])) == 2, "a pass overwrote a plan that may not be uploaded yet"
@@ -179,7 +182,7 @@ def test_a_verification_can_start_where_the_device_says(models, gpu_model, backe
         assert_logits(models, rows, text, start)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["fa3", "flashinfer", pytest.param("triton", marks=pytest.mark.long)])
 def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model, monkeypatch, backend):
     monkeypatch.setattr(round_graphs, "SIZES", (4,))  # a stand-in for a graph keeps no backend's state of its own
     model, (sampled, greedy, _) = gpu_model(backend, 2, graphs=True, is_target=False)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.policy.costs import verify_widths
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
 from sglang_nebula.policy.worker.drafter import Branch, Job
 from sglang_nebula.policy.worker.slots import Row
@@ -90,9 +91,10 @@ class ToyModel:
     def verify(self, segments, shifts=None):
         if shifts is not None:
             segments = segments._replace(starts=np.add(segments.starts, shifts.tolist()).tolist())
-        assert set(segments.widths) == {self.verify_width}
-        assert max(segments.starts) + self.verify_width <= self.context_length
-        return self._logits_of("verify", self._states(segments)).view(len(segments.rows), self.verify_width, -1)
+        (width,) = set(segments.widths)
+        assert width in verify_widths(self.verify_width)
+        assert max(segments.starts) + width <= self.context_length
+        return self._logits_of("verify", self._states(segments)).view(len(segments.rows), width, -1)
 
     def _states(self, segments):
         rows, starts, widths, tokens = segments

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from sglang_nebula.compat.algorithm import NebulaAlgorithm
+from sglang_nebula.compat.algorithm import NebulaAlgorithm, algorithm_flags
 
 
 def verify_input(width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None) -> Any:
@@ -45,23 +45,24 @@ HOOKS: dict[str, Callable[..., Any]] = {
 }
 
 
-class PlainDecoding:
-    """An attention backend and graphs for a target's decode passes, which its runner has within a `with` block.
+class GraphSet:
+    """An attention backend and graphs for a target's passes of one width, which its runner has within a `with` block.
 
-    Those that SGLang gave it can only verify.
+    Those that SGLang gave it can only verify, and only at the `largest` width. A width of 1 is a decode pass.
     """
 
-    def __init__(self, runner: Any, width: int) -> None:
+    def __init__(self, runner: Any, width: int, largest: int) -> None:
         self._runner = runner
         self._parts: dict[str, Any] = dict.fromkeys(("attn_backend", "decode_cuda_graph_runner"))
-        self._parts["spec_algorithm"] = SpeculativeAlgorithm.NONE
+        self._parts["spec_algorithm"] = runner.spec_algorithm if width > 1 else SpeculativeAlgorithm.NONE
         # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
         config = get_exec().graph.cuda_graph_config
-        sizes = sorted({size * factor for size in config.decode.bs or () for factor in (1, width)})
-        settings = ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens")
+        given = config.decode.bs or ()
+        sizes = sorted({*given, *(more for size in given if (more := size * largest // width) > max(given))})
+        settings = algorithm_flags(width - 1)
         with (
             self,
-            get_spec().override(**{f"speculative_{name}": None for name in settings}),
+            get_spec().override(**(settings if width > 1 else dict.fromkeys(settings))),
             get_exec().graph.override(cuda_graph_config=replace(config, decode=replace(config.decode, bs=sizes))),
         ):
             runner.attn_backend = runner._get_attention_backend()

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -16,9 +16,10 @@ from sglang.srt.runtime_context import get_observability
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.compat.batches import Batches
-from sglang_nebula.compat.graphs import PlainDecoding, PlanBuffers, verify_input
+from sglang_nebula.compat.graphs import GraphSet, PlanBuffers, verify_input
 from sglang_nebula.compat.round_graphs import RoundGraphs
 from sglang_nebula.errors import LaunchError
+from sglang_nebula.policy.costs import verify_widths
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.sampling.transfer import Column, upload_array
 from sglang_nebula.worker.model import Decodes, Pass, RoundProgram, RoundReplay, Segments, by_token
@@ -40,11 +41,14 @@ class SrtModel:
         self.verify_width = depth + 1
         self._offsets = np.arange(depth + 1)
         self.used_graph = False  # in the latest pass
-        self._decoding = PlainDecoding(runner, depth + 1) if self._verifies else nullcontext()
+        self._decoding = GraphSet(runner, 1, depth + 1) if self._verifies else nullcontext()
         # Two batches may be in flight, and a lookahead has one step more than the depth.
-        self._verify_plan_buffers = PlanBuffers(runner.attn_backend, 2, verifies=True)
         with self._decoding:
             self._plan_buffers = PlanBuffers(runner.attn_backend, 2 * (depth + 1))
+        self._verifying: dict[int, tuple[AbstractContextManager[None], PlanBuffers]] = {}
+        for width in verify_widths(depth + 1) if self._verifies else ():
+            with (graphs := GraphSet(runner, width, depth + 1) if width <= depth else nullcontext()):
+                self._verifying[width] = graphs, PlanBuffers(runner.attn_backend, 2, verifies=True)
 
     def kv_planes(self) -> KVPlanes:
         pool = self._runner.token_to_kv_pool
@@ -106,12 +110,21 @@ class SrtModel:
         return RoundGraphs(self._runner, self._batches, self.verify_width - 1, program).replay
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
-        width, size, tokens = self.verify_width, len(segments.rows), segments.tokens
-        self._verify_plan_buffers.rotate()
+        graphs, plan_buffers = self._verifying[segments.widths[0]]
+        plan_buffers.rotate()
+        with graphs:
+            return self._verify(segments, shifts)
+
+    def agree(self, values: torch.Tensor) -> torch.Tensor:
+        agreed: torch.Tensor = self._ranks.broadcast(values.contiguous()) if self._ranks.world_size > 1 else values
+        return agreed
+
+    def _verify(self, segments: Segments, shifts: torch.Tensor | None) -> torch.Tensor:
+        width, size, tokens = segments.widths[0], len(segments.rows), segments.tokens
         rows, starts = np.array(segments.rows), np.array(segments.starts)
         if shifts is not None and self._runner.attn_backend.needs_cpu_seq_lens:
             starts, shifts = starts + shifts.tolist(), None
-        positions = starts[:, None] + self._offsets
+        positions = starts[:, None] + self._offsets[:width]
         columns = np.concatenate((rows, starts, positions, positions + (rows * self._row_cells)[:, None]), None)
         own_rows, prefixes, own_positions, cells = upload_array(self.device, columns).split_with_sizes(
             (size, size, size * width, size * width)
@@ -120,17 +133,13 @@ class SrtModel:
             by_tokens = shifts[:, None].expand(-1, width).flatten()
             prefixes, own_positions, cells = prefixes + shifts, own_positions + by_tokens, cells + by_tokens
         # On the device the lengths count the prefix alone. The host's include the new tokens, and may be too large.
-        ends = starts + (width if shifts is None else 2 * width - 1)
+        ends = starts + (width if shifts is None else width + self.verify_width - 1)
         lengths = prefixes, torch.from_numpy(ends), sum(ends.tolist())
         spec_info = verify_input(width, tokens, own_positions)
         batch = self._batches.for_round(own_rows, *lengths, own_positions, self._slots_at(cells), spec_info)
         batch.input_ids = tokens
         logits: torch.Tensor = self._forward(batch).next_token_logits
         return logits.view(size, width, -1)
-
-    def agree(self, values: torch.Tensor) -> torch.Tensor:
-        agreed: torch.Tensor = self._ranks.broadcast(values.contiguous()) if self._ranks.world_size > 1 else values
-        return agreed
 
     def _forward(self, batch: Any, **options: Any) -> Any:
         output = self._runner.forward(batch, **options)

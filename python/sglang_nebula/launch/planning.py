@@ -25,7 +25,7 @@ from sglang_nebula.launch.devices import (
 from sglang_nebula.launch.draft_placement import plan_with_best_placement
 from sglang_nebula.launch.heads import plan_predictor
 from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, scheduler_flags, settle_budget
-from sglang_nebula.launch.supported import given_flags
+from sglang_nebula.launch.supported import DEFAULT_DEPTH, given_flags
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Policy, headroom
 from sglang_nebula.profiles.format import ProfileError, load_profile
@@ -226,16 +226,20 @@ def _plan_stage(
     rows_per_request = USUAL_LAG if stage is Stage.DRAFT else width
     fitting = pool_tokens // 2 // rows_per_request
     batch_limit = getattr(args, f"nebula_{stage}_batch")
-    if (batch_limit or 0) > fitting:
-        raise LaunchError(f"--nebula-{stage}-batch can be {fitting} at most, for a pool of {pool_tokens} tokens")
-    max_batch = batch_limit or min(_MAX_BATCH[args.device][stage], fitting, max_running)
+    # Where the depth is chosen, the largest batches need not be of the deepest rounds.
+    most = pool_tokens // 2 // min(rows_per_request, DEFAULT_DEPTH + 1) if args.nebula_depth == "adaptive" else fitting
+    if (batch_limit or 0) > most:
+        raise LaunchError(f"--nebula-{stage}-batch can be {most} at most, for a pool of {pool_tokens} tokens")
+    max_batch = min(batch_limit or min(_MAX_BATCH[args.device][stage], max_running), fitting)
     if args.nebula_kv_restore == "full" or args.nebula_lease_rounds != "auto":
         rows_per_request = width  # a restored draft lacks its whole last verdict
     pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
+    # A lookahead's forks need rows beside those of the requests.
+    num_rows = max_running + (max_batch if stage is Stage.DRAFT else 0)
     sizes = {
         "tp_size": sizes_in_bytes.ranks,
         "max_total_tokens": pool_tokens,
-        "max_running_requests": min(max(max_running, pass_rows), pool_tokens // 2),
+        "max_running_requests": min(max(num_rows, pass_rows), pool_tokens // 2),
         "chunked_prefill_size": args.chunked_prefill_size,
         # The budget has already set memory aside, so `max_total_tokens` alone decides.
         "mem_fraction_static": 0.99,

@@ -94,7 +94,7 @@ _OF_BOTH = (
     "nebula_length_",
     *(f"nebula_{name}_timeout" for name in ("heartbeat", "start", "outage")),
 )
-DEFAULT_DEPTH = 4
+DEFAULT_DEPTH, ADAPTIVE_DEPTH = 4, 8  # for a fixed depth, and as the limit of one that is chosen
 MAX_DEPTH = 32
 _SHORTEST_TIMEOUT_S = 1  # two heartbeats
 
@@ -160,7 +160,8 @@ def check_flags(server_args: Any) -> int:
         raise LaunchError("--speculative-eagle-topk must be 1: proposals form a chain, not a tree")
 
     width = given.get("speculative_num_draft_tokens")
-    depth: int = given.get("speculative_num_steps", DEFAULT_DEPTH if width is None else width - 1)
+    default = DEFAULT_DEPTH if given.get("nebula_depth") == "fixed" else ADAPTIVE_DEPTH
+    depth: int = given.get("speculative_num_steps", default if width is None else width - 1)
     if not 1 <= depth <= MAX_DEPTH:
         raise LaunchError(f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}")
     if width not in (None, depth + 1):

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from functools import cache
 from itertools import pairwise
 
 from msgspec import Struct
@@ -15,6 +16,18 @@ _MIN_TRANSFER_BYTES = 1 << 20
 # A batch is large enough when doubling it would multiply the rate by less than this.
 _GAIN_PER_DOUBLING = 1.15
 _SMALLEST_LIMIT = 8
+# A GPU verifies at these widths, and at its largest. Each takes its own graphs.
+_VERIFY_WIDTHS = (2, 3, 4, 6)
+
+
+def verify_widths(largest: int) -> list[int]:
+    return [*(each for each in _VERIFY_WIDTHS if each < largest), largest]
+
+
+@cache
+def padded_width(width: int, largest: int) -> int:
+    """The least that holds a chain of that many tokens."""
+    return next((each for each in verify_widths(largest) if each >= width), width)
 
 
 class Curve(Struct, frozen=True):
@@ -42,6 +55,7 @@ class Load(Struct, frozen=True, gc=False):
     proposals: int = 0  # that a target judges
     steps: int = 1  # that a drafter takes
     first_tokens: int = 0  # in the first of them, if that is not `rounds`
+    longest: int = 0  # the most proposals of one request, if they differ
 
 
 class Profile(Struct, frozen=True):
@@ -54,7 +68,7 @@ class Profile(Struct, frozen=True):
     restore_bytes_per_s: float
     write_back_bytes_per_s: float
     base_context: int = 0
-    # On a GPU, a chain shorter than this is either padded to it, or has its context read once for each token.
+    # On a GPU, the largest. Chains are either padded to a `padded_width`, or read their context once for each token.
     verify_width: int = 0
     round_trip_s: float = 0.0  # to the router's machine, for a message or a copy
     unguessed_step: Curve | None = None  # of a pipeline, when its first stage makes no guesses
@@ -62,7 +76,8 @@ class Profile(Struct, frozen=True):
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
         context_s, tokens = self.seconds_per_context_token * further_context, load.rounds + load.proposals
-        if load.rounds < tokens < (padded := load.rounds * self.verify_width):
+        width = 1 + (load.longest or -(-load.proposals // load.rounds)) if load.proposals and self.verify_width else 0
+        if width and tokens < (padded := load.rounds * padded_width(width, self.verify_width)):
             step_s = min(self.step(padded) + context_s, self.step(tokens) + context_s * tokens / load.rounds)
         else:
             step_s = self.step(tokens) + context_s

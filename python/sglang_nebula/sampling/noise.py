@@ -1,7 +1,7 @@
 """How one batch draws at random: its temperatures, its filters, and the keys of its noise."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 from sgl_kernel_nebula.floors import Filters, find_floors
 from sgl_kernel_nebula.sampling import Noise
 from sglang_nebula.sampling.transfer import upload_array
+
+
+class Shifts(NamedTuple):
+    """By how much a batch's positions are further on than the host knows."""
+
+    by_request: torch.Tensor
+    most: int
 
 
 class NoiseSource(Protocol):
@@ -23,14 +30,14 @@ class BatchNoise:
     filters: Filters | None
     seeds: NDArray[np.uint64]  # [requests]
     positions: NDArray[np.int64]  # [requests], at offset 0
-    shifts: torch.Tensor | None = None  # [requests], by which the positions are further on. Each is under the width.
+    shifts: Shifts | None = None
 
     def at(self, logits: torch.Tensor, first_offset: int) -> Noise:
         width = logits.shape[1]
-        offsets = np.arange(first_offset, first_offset + (width if self.shifts is None else 2 * width))
+        offsets = np.arange(first_offset, first_offset + width + (self.shifts.most if self.shifts else 0))
         keys = upload_array(logits.device, noise_keys(self.seeds, self.positions[:, None] + offsets))
-        if self.shifts is not None:
-            keys = keys.gather(1, self.shifts[:, None] + torch.arange(width, device=keys.device))
+        if self.shifts:
+            keys = keys.gather(1, self.shifts.by_request[:, None] + torch.arange(width, device=keys.device))
         return Noise(self.temperatures, keys, find_floors(logits, self.filters))
 
 

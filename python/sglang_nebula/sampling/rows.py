@@ -11,7 +11,7 @@ from sgl_kernel_nebula.floors import Filters
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.adjustments import Adjustment, BatchBiases, BatchMasks, BatchPenalties
 from sglang_nebula.sampling.logprobs import Question
-from sglang_nebula.sampling.noise import BatchNoise, StaticNoise, noise_keys
+from sglang_nebula.sampling.noise import BatchNoise, Shifts, StaticNoise, noise_keys
 from sglang_nebula.sampling.pool import TablePool
 from sglang_nebula.sampling.sampler import Sampler
 from sglang_nebula.sampling.transfer import Column, upload_arrays
@@ -116,7 +116,7 @@ class SamplingRows:
         positions: list[int],
         masks: dict[int, list[bytes]] | None = None,
         assumed: Sequence[Sequence[int]] | None = None,
-        shifts: torch.Tensor | None = None,
+        shifts: Shifts | None = None,
     ) -> Sampler:
         """For a batch of these rows.
 
@@ -169,7 +169,7 @@ class SamplingRows:
             edits.append(BatchMasks.of_stop_tokens(self._stop_masks, requests[short], slots[short], lacking[short]))
         return edits
 
-    def _noise(self, rows: Column, positions: Column, shifts: torch.Tensor | None) -> BatchNoise | None:
+    def _noise(self, rows: Column, positions: Column, shifts: Shifts | None) -> BatchNoise | None:
         if not (is_noisy := self._is_noisy[rows]).any():
             return None
         filtered = np.flatnonzero(self._is_filtered[rows])

@@ -11,11 +11,12 @@ import torch
 from sgl_kernel_nebula.sampling import NO_PROPOSAL
 from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.kv.streams import Stopwatch, download, upload
-from sglang_nebula.policy.costs import Load, Profile
+from sglang_nebula.policy.costs import Load, Profile, padded_width
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.logprobs import LogprobTables
+from sglang_nebula.sampling.noise import Shifts
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Sampler
 from sglang_nebula.sampling.transfer import upload_array, upload_arrays
@@ -59,7 +60,7 @@ class Verifier:
         self._max_padded = 0
 
     def pad_when_cheaper(self, costs: Profile, max_padded: int) -> None:
-        """From now on, a batch of up to `max_padded` short chains is padded if `costs` say that this pays."""
+        """From now on, chains are padded if `costs` say that it pays, up to the tokens of `max_padded` full ones."""
         self._costs, self._max_padded = costs, max_padded
 
     def assign(self, row: int, sampling: Sampling, output: Sequence[int]) -> None:
@@ -92,7 +93,9 @@ class Verifier:
 
         Each request's proposals are picked from its table on the device. One that finds none there has only padding.
         """
-        model, rows, width = self._model, self._latest_rows, self._model.verify_width
+        model, rows = self._model, self._latest_rows
+        depth = max((len(each.tokens) for table in tables for each in table), default=1)
+        width = padded_width(1 + depth, model.verify_width)
         stopwatch = Stopwatch(model.device)
         # Each line is an outcome and its chain. The last of each table is padding, and every outcome matches it.
         lines = np.full((len(rows), 1 + max(map(len, tables)), 1 + width), NO_PROPOSAL, np.int64)
@@ -103,13 +106,14 @@ class Verifier:
         last_tokens = self._latest_verdicts.gather(1, accepted)
         matches = ((options[..., 0] == accepted) & (options[..., 1] == last_tokens)) | (options[..., 0] == NO_PROPOSAL)
         picks = matches.int().argmax(1)[:, None, None].expand(-1, 1, width - 1)
-        proposals, shifts = options[..., 2:].gather(1, picks)[:, 0], accepted[:, 0]
+        proposals = options[..., 2:].gather(1, picks)[:, 0]
+        shifts = Shifts(accepted[:, 0], self._latest_verdicts.shape[1] - 2)
 
         sampler = self._sampler(rows, [position + 1 for position in last_positions], {}, shifts)
-        if (slots := self._slots_for_hints(rows, last_positions, 2 * width - 1)) is not None:
+        if (slots := self._slots_for_hints(rows, last_positions, width + shifts.most)) is not None:
             slots = slots.gather(1, accepted + torch.arange(width, device=model.device))
         tokens = torch.cat((last_tokens, proposals.clamp(min=0)), dim=1).view(-1)
-        logits = model.verify(Segments(rows, last_positions, [width] * len(rows), tokens), shifts)
+        logits = model.verify(Segments(rows, last_positions, [width] * len(rows), tokens), shifts.by_request)
         result = self._judge(sampler, logits, proposals, slots, stopwatch)
         self._latest_verdicts = result.verdicts
         return result
@@ -137,7 +141,7 @@ class Verifier:
         self._model.extend(Segments([row.index], [0], [num_tokens], upload([0] * num_tokens, self._model.device)))
 
     def _sampler(
-        self, rows: list[int], positions: list[int], masks: dict[int, list[bytes]], shifts: torch.Tensor | None = None
+        self, rows: list[int], positions: list[int], masks: dict[int, list[bytes]], shifts: Shifts | None = None
     ) -> Sampler:
         if self._newcomers:
             params, outputs = zip(*self._newcomers.values(), strict=True)
@@ -160,8 +164,9 @@ class Verifier:
     def _chain_logits(self, rounds: Rounds, starts: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """`[requests, width, vocab]`, and the proposals, padded to one column less."""
         model, rows, widths = self._model, rounds.rows, [1 + len(each) for each in rounds.proposals]
-        is_whole = self._suits_verify_pass(starts, widths)
-        width = model.verify_width if is_whole else max(widths)
+        width = padded_width(max(widths), model.verify_width)
+        if not (is_whole := self._suits_verify_pass(starts, widths, width)):
+            width = max(widths)
         is_padded = sum(widths) < width * len(rows)
         padding = [NO_PROPOSAL] * width
         proposals = [each + padding[1 + len(each) :] for each in rounds.proposals] if is_padded else rounds.proposals
@@ -186,12 +191,13 @@ class Verifier:
             logits = logits.index_select(0, spread.view(-1))
         return logits.view(len(rows), width, -1), padded
 
-    def _suits_verify_pass(self, starts: list[int], widths: list[int]) -> bool:
+    def _suits_verify_pass(self, starts: list[int], widths: list[int], width: int) -> bool:
         """A verify pass pays for padding, and a decode pass for reading a context once for each token."""
-        width, size, num_tokens = self._model.verify_width, len(widths), sum(widths)
+        model, size, num_tokens = self._model, len(widths), sum(widths)
         if num_tokens == width * size:
             return True
-        if self._costs is None or size > self._max_padded or max(starts) + width > self._model.context_length:
+        is_captured = size * width <= self._max_padded * model.verify_width
+        if self._costs is None or not is_captured or max(starts) + width > model.context_length:
             return False
         padded = Load(size, sum(starts), proposals=(width - 1) * size)
         by_tokens = Load(num_tokens, sum(map(int.__mul__, starts, widths)))

@@ -88,8 +88,10 @@ class PassTimer:
         return self._curve(self._batch_sizes(), partial(self._round, depth=0))
 
     def _plain_sizes(self) -> list[int]:
-        """Passes of fewer tokens than one verification."""
-        return [] if self.stage is Stage.DRAFT else _doublings(1, self.policy.depth)
+        """Passes of fewer tokens than one verification. A CPU's kernels take up to six almost for free."""
+        return (
+            [] if self.stage is Stage.DRAFT else sorted({*_doublings(1, self.policy.depth), min(6, self.policy.depth)})
+        )
 
     def _batch_sizes(self) -> list[int]:
         return _doublings(1, self.max_batch)

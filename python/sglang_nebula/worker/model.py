@@ -56,7 +56,7 @@ class Model(Protocol):
     context_length: int
     page_size: int
     decode_rows: int  # the most tokens that `decode` takes
-    verify_width: int  # SGLang's GPU backends and graphs know only one
+    verify_width: int  # the largest of its `verify_widths`
 
     def map_slots(self, rows: list[Row]) -> None:
         """Bring the device's table up to date with rows whose slots are kept on the host."""
@@ -82,9 +82,9 @@ class Model(Protocol):
         """Each whole round in one graph. None where that cannot be done."""
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
-        """`[segments, verify_width, vocab]` after every token. Each segment has that width.
+        """`[segments, width, vocab]` after every token. All segments have the same one of the `verify_widths`.
 
-        `shifts` move each one's start by less than that width. A backend that plans on the host waits for them.
+        `shifts` move each one's start by less than the largest. A backend that plans on the host waits for them.
         """
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:

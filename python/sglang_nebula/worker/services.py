@@ -104,7 +104,7 @@ class Startup:
             *(stage, costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
         )
         sizes = batch_limit, num_slots or plan.pool_tokens, num_rows, model.page_size
-        return Ready(stage, *sizes, costs, token_limit, info.devices, details=details)
+        return Ready(stage, *sizes, costs, min(token_limit, model.decode_rows), info.devices, details=details)
 
     def connect(self, info: RankInfo, spec: Ready, draft_usage: Usage | None = None) -> Services:
         """Tell the router that the worker is ready. `draft_usage` is that of `spec.drafter`."""

@@ -12,7 +12,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sglang_nebula.policy.costs import Load
+from sglang_nebula.policy.costs import Load, padded_width
 from sglang_nebula.policy.delay_bound import DelayBound
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.depth import PLAIN_REVIEW_TOKENS
@@ -139,12 +139,11 @@ class TargetPolicy:
         """Each request's `proposals` stay as they are until the batch is committed."""
         self._speculation.review(self.holdings.by_lease.values(), now)
         ready, is_ahead = self._queue.ready, self._speculation.plan.mode is Mode.AHEAD
-        positions, num_proposals, looks_ahead = [], 0, False
+        positions, depths, looks_ahead = [], [len(each.proposals) for each in requests], False
         for request in requests:
             del ready[request]
             position = len(request.tokens) + request.num_unread_tokens
             positions.append(position)
-            num_proposals += len(request.proposals)
             request.rounds_left -= 1
             if position >= request.review_at_length:
                 self._choose_depth(request, position, now)
@@ -158,7 +157,7 @@ class TargetPolicy:
             else:
                 request.state = VERIFYING
             request.num_unread_tokens += 1
-        load = Load(len(requests), sum(positions), 0, num_proposals)
+        load = Load(len(requests), sum(positions), 0, sum(depths), longest=max(depths))
         return self._launched(Batch(requests, positions, load, len(requests), looks_ahead))
 
     @property
@@ -296,7 +295,9 @@ class TargetPolicy:
                 batch.looks_ahead = True
 
     def _padded(self, batch: Batch) -> Load:
-        return Load(batch.size, sum(batch.positions), 0, batch.size * self._policy.depth)
+        """Its successor, in which every chain is as long as the longest that has been asked for."""
+        width = padded_width(1 + max(max(each.depth for each in batch.requests), 1), self._policy.depth + 1)
+        return Load(batch.size, sum(batch.positions), 0, batch.size * (width - 1))
 
     def _num_elsewhere(self) -> int:
         """The requests that are being drafted or verified."""
