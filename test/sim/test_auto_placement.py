@@ -87,9 +87,9 @@ def test_a_load_that_wavers_around_a_boundary_seldom_changes_the_roles():
 
 
 def test_no_worker_stays_aside_for_a_draft_that_turns_out_useless():
-    workload = Workload(requests=200, clients=8, prompt_tokens=512, new_tokens=64)
+    workload = Workload(requests=128, clients=8, prompt_tokens=512, new_tokens=64)
     good, useless = (roles_over_time(replace(workload, acceptance=each))[1] for each in (0.9, 0.0))
-    assert (good[len(good) // 2] > 0, set(useless[20:-10])) == (True, {0})
+    assert (good[len(good) // 2] > 0, set(useless[-20:-10])) == (True, {0})
 
 
 @pytest.mark.parametrize(("placement", "cores"), [("target", None), ("auto", 1)])

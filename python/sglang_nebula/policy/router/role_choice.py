@@ -15,14 +15,14 @@ from sglang_nebula.policy.router.records import Member
 from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.router.traffic import Demand, Traffic
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.plans import Plans
+from sglang_nebula.policy.worker.plans import Plan, Plans
 from sglang_nebula.policy.worker.throughput import Peer, Throughput
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.protocol.workers import Ready
 
 # Rates are worked out again after this long, or when the number of requests has grown by this share.
 _REVIEW_S, _REVIEW_GROWTH = 0.25, 0.5
-_MARGIN = 1.03  # by which other roles must win
+_MARGIN = 1.03  # by which other roles must win, unless the present drafters are of no use
 _MOST_FED = 7  # targets for one drafter
 # A change costs every request about this many rounds, in plain steps and in waiting for its draft KV.
 _ROUNDS_LOST = 8
@@ -57,7 +57,7 @@ class RoleChoice:
         before, self._gain = self._gain, rates.tokens_per_s(best) / rates.tokens_per_s(present)
         if not any(each.leases for each in workers):
             self._change(best)
-        elif (gain := min(before, self._gain)) < _MARGIN:
+        elif (gain := min(before, self._gain)) <= (1.0 if rates.leaves_idle(present) else _MARGIN):
             self._lost_s = 0.0
         else:
             self._lost_s += (1 - 1 / gain) * min(elapsed_s, _REVIEW_S)
@@ -100,12 +100,22 @@ class _Rates:
         teams = Counter((size, loads[team]) for team, size in sizes.items())
         return math.fsum(count * self._team(*team, is_fed=bool(num_aside)) for team, count in teams.items())
 
-    def _team(self, num_targets: int, num_requests: int, *, is_fed: bool) -> float:
+    def leaves_idle(self, num_aside: int) -> bool:
+        """Whether there are drafters, and their targets would take plain steps."""
+        if not num_aside:
+            return False
+        num_requests = -(-self._demand.requests // num_aside)
+        return not self._plan(min(self._num_workers // num_aside - 1, num_requests), num_requests, is_fed=True).depth
+
+    def _plan(self, num_targets: int, num_requests: int, *, is_fed: bool) -> Plan:
         demand, spec = self._demand, self._spec
-        assert spec.drafter
         running = min(num_requests, max(int(num_targets * spec.num_slots / demand.context), 1))
         plans = _plans(self._policy, spec, num_targets, is_fed, _about(running), _about(demand.context))
-        plan = plans.best(demand.acceptance)
+        return plans.best(demand.acceptance)
+
+    def _team(self, num_targets: int, num_requests: int, *, is_fed: bool) -> float:
+        demand, spec, plan = self._demand, self._spec, self._plan(num_targets, num_requests, is_fed=is_fed)
+        assert spec.drafter
         # A target's rounds stand still for each prefill on its device.
         prefill_s = spec.profile.prefill(demand.prefill_tokens)
         prefill_s += spec.drafter.profile.prefill(demand.prefill_tokens) if plan.depth and not is_fed else 0.0

@@ -45,7 +45,7 @@ class PipelineSummary(Struct, frozen=True):
 
 
 class PhaseSummary(Struct, frozen=True):
-    """Of the requests that were sent in one phase, so that what is left of the last does not count."""
+    """Of the requests that began and ended within it."""
 
     clients: int
     tokens_per_s: float  # by Little's law
@@ -114,7 +114,8 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
 def _summarize_phases(workload: Workload, lives: list[Life], began: float) -> list[PhaseSummary]:
     phases = []
     for clients, (start, end) in zip(workload.phases, pairwise(workload.arrivals()), strict=False):
-        seconds = [life.ended_at - life.arrived_at for life in lives if start <= life.arrived_at - began + 1e-9 < end]
+        within = [life for life in lives if life.arrived_at >= began + start - 1e-9 and life.ended_at <= began + end]
+        seconds = [life.ended_at - life.arrived_at for life in within]
         phases.append(PhaseSummary(clients, clients * workload.new_tokens / fmean(seconds) if seconds else 0.0))
     return phases
 
