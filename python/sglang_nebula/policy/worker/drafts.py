@@ -104,6 +104,15 @@ class Drafts:
         allowed_s = max((each.allowed_s(seconds) for each in self._patience.values()), default=0.0)
         request.ask = SentAsk(_ASKED_BY_ROUTER, now, now + seconds, now + allowed_s)
 
+    def continue_after_prefill(self, requests: list[TargetRequest], now: float) -> None:
+        """Where the others' drafts are made already, and on this device, a draft for these alone would hold all up."""
+        is_late = bool(self._on_this_device) and any(each.proposals for each in self._queue.ready)
+        if is_late and not any(each.ask for each in requests):
+            for request in requests:
+                self._make_ready(request, now)
+        else:
+            self.continue_after(requests, [0] * len(requests), now)
+
     def continue_after(self, requests: list[TargetRequest], counts: list[int], now: float) -> None:
         """Their verdicts have been committed, with `counts` accepted, or they have joined with their KV in place."""
         unasked, drafted = [], []

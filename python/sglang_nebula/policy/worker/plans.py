@@ -73,7 +73,7 @@ class Plans:
         level, mode, most = round(acceptance * LEVELS), None, self._policy.depth
         if within:
             mode = Mode.WAIT if within.mode is Mode.PLAIN else within.mode
-            most = within.depth if mode is Mode.AHEAD else most  # a deeper one would make all of them late
+            most = within.depth or most  # a deeper draft would hold up all of them
         if (plan := self._best.get((level, mode, most))) is None:
             plan = self._best[level, mode, most] = self._search(level / LEVELS, mode, most)
         return plan

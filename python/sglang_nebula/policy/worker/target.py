@@ -276,8 +276,10 @@ class TargetPolicy:
                 expired.append(request)
         if batch.successor:
             self._follow_device(batch.successor, going, going_counts, now)
-        else:
+        elif batch.load.rounds:
             self.drafts.continue_after(going, going_counts, now)
+        else:
+            self.drafts.continue_after_prefill(going, now)
         return expired, drafted
 
     def _follow_device(self, batch: Batch, requests: list[TargetRequest], counts: list[int], now: float) -> None:
