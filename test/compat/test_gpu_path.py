@@ -13,7 +13,6 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative import spec_info
 
-from sglang_nebula.compat import round_graphs
 from sglang_nebula.compat.algorithm import NAME
 from sglang_nebula.compat.heads import tap_exit
 from sglang_nebula.compat.loading import load_second_model
@@ -182,10 +181,8 @@ def test_a_verification_can_start_where_the_device_says(models, gpu_model, backe
         assert_logits(models, rows, text, start)
 
 
-@pytest.mark.parametrize("backend", ["fa3", "flashinfer", pytest.param("triton", marks=pytest.mark.long)])
-def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model, monkeypatch, backend):
-    monkeypatch.setattr(round_graphs, "SIZES", (4,))  # a stand-in for a graph keeps no backend's state of its own
-    model, (sampled, greedy, _) = gpu_model(backend, 2, graphs=True, is_target=False)
+def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model):
+    model, (sampled, greedy, _) = gpu_model("fa3", 2, graphs=True, is_target=False)
     proposer, replays = ModelProposer(model, 2, VOCAB, confidences=True), []
     whole_rounds, single_passes = proposer._replay, runner.decode_cuda_graph_runner.backend
     for proposer._replay in (None, whole_rounds):

@@ -28,7 +28,7 @@ def global_accesses(kernel, types, constants, architecture, warps):
 
 
 def compile_all(architecture):
-    from sgl_kernel_nebula import floors, kv_copy, masks, penalties, sampling
+    from sgl_kernel_nebula import floors, kv_copy, masks, penalties, sampling, shared_attention
 
     copies = []
     for row_bytes in ROW_BYTES:
@@ -52,6 +52,15 @@ def compile_all(architecture):
     global_accesses(masks.mask_kernel, types, {"BLOCK": masks.BLOCK}, architecture, 4)
     types = ["*fp32", "*i64", "*fp32", "*fp32", *["i32"] * 3]
     search = global_accesses(floors.floors_kernel, types, {"BLOCK": floors.BLOCK}, architecture, floors.NUM_WARPS)
+    shape, inputs = {"DIM": 128, "BLOCK_DIM": 128, "HEADS_PER_KV": 2}, ["*bf16"] * 3 + ["*i32"] + ["*i64"] * 3
+    blocks = {"BLOCK_QUERIES": shared_attention.BLOCK_QUERIES, "BLOCK_KEYS": shared_attention.BLOCK_KEYS}
+    global_accesses(
+        shared_attention.shared_kernel, [*inputs, "*i64", "*fp32", "i32", "fp32"], shape | blocks, architecture, 4
+    )
+    blocks = {"SPLITS": shared_attention.SPLITS, "BLOCK_OWN": shared_attention.BLOCK_OWN}
+    global_accesses(
+        shared_attention.own_kernel, [*inputs, "*fp32", "*bf16", "i32", "fp32"], shape | blocks, architecture, 4
+    )
     return {"copies": copies, "samplers": samplers, "search": search}
 
 

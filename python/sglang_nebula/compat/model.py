@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_observability
 from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.compat.batches import Batches
 from sglang_nebula.compat.graphs import GraphSet, PlanBuffers, verify_input
-from sglang_nebula.compat.round_graphs import RoundGraphs
+from sglang_nebula.compat.round_graphs import RoundGraphs, has_plain_attention
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.policy.costs import verify_widths
 from sglang_nebula.policy.worker.slots import Row
@@ -40,6 +40,7 @@ class SrtModel:
         self.decode_rows: int = runner.max_running_requests
         self.verify_width = depth + 1
         self._offsets = np.arange(depth + 1)
+        self.has_round_graphs = False
         self.used_graph = False  # in the latest pass
         self._decoding = GraphSet(runner, 1, depth + 1) if self._verifies else nullcontext()
         # Two batches may be in flight, and a lookahead has one step more than the depth.
@@ -97,16 +98,17 @@ class SrtModel:
         return [partial(run, batch) for batch in batches], on_device
 
     def capture_rounds(self, program: RoundProgram) -> RoundReplay | None:
-        """Not with a user's hooks, which must not be captured, nor where ranks must agree on each token."""
+        """Not with a user's hooks, which must not be captured."""
         graphs = self._runner.decode_cuda_graph_runner
         if not isinstance(graphs, DecodeCudaGraphRunner) or graphs.enable_torch_compile or self._verifies:
             return None
-        if self._ranks.world_size > 1 or get_observability().forward_hooks:
+        if get_observability().forward_hooks or not has_plain_attention(self._runner):
             return None
         padding = np.zeros(1, np.int64)
         self._decode_batches(Decodes(padding, padding, [1]))
         if not self._batches.are_simple:  # a graph would go on reading the further tensors of its capture
             return None
+        self.has_round_graphs = True
         return RoundGraphs(self._runner, self._batches, self.verify_width - 1, program).replay
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:

@@ -125,7 +125,9 @@ class ModelProposer:
         shared = self._shared_pages(jobs) if ranks else None
         self._update_sampling(jobs)
         if self._replay and not shared and (noise := self._sampling.noise_columns(*_noise_places(chains), steps)):
-            inputs = RoundInputs(tokens, chains.sources, ranks[0] if ranks else tokens[:0], *noise)
+            widths = np.array([len(job.branches) or 1 for job in jobs])
+            groups = _groups(counts, first_positions), _groups(widths, own_ends)
+            inputs = RoundInputs(tokens, chains.sources, ranks[0] if ranks else tokens[:0], *noise, *groups)
             if results := self._replay(decodes, inputs):
                 return results
         passes, on_device = model.prepare(decodes, tokens, chains.sources, *ranks)
@@ -221,6 +223,13 @@ class ModelProposer:
             own: Iterable[Draft] = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
             drafts += [(tokens[:depth], chances[:depth]) for tokens, chances in own]
         return drafts, seconds
+
+
+def _groups(sizes: Column, positions: Column) -> Column:
+    """For runs of rows of these sizes, whose own tokens begin at `positions`."""
+    firsts = sizes.cumsum() - sizes
+    before = np.arange(len(positions)) - firsts.repeat(sizes)
+    return np.array((before, sizes.repeat(sizes) - 1 - before, np.minimum.reduceat(positions, firsts).repeat(sizes)))
 
 
 def _noise_places(chains: _Chains) -> tuple[list[int], list[int]]:

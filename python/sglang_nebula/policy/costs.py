@@ -54,7 +54,9 @@ class Load(Struct, frozen=True, gc=False):
     prefill_tokens: int = 0
     proposals: int = 0  # that a target judges
     steps: int = 1  # that a drafter takes
-    first_tokens: int = 0  # in the first of them, if that is not `rounds`
+    # Of lookaheads: the rows of the first step, and of each later one.
+    first_rows: int = 0
+    chains: int = 0
     longest: int = 0  # the most proposals of one request, if they differ
 
 
@@ -72,17 +74,25 @@ class Profile(Struct, frozen=True):
     verify_width: int = 0
     round_trip_s: float = 0.0  # to the router's machine, for a message or a copy
     unguessed_step: Curve | None = None  # of a pipeline, when its first stage makes no guesses
+    shares_contexts: bool = False  # a drafter reads a context once for all of a request's rows, and not once for each
 
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
         context_s, tokens = self.seconds_per_context_token * further_context, load.rounds + load.proposals
+        if load.chains:
+            first_s, later_s = (
+                self._lookahead_step_s(each, tokens, context_s) for each in (load.first_rows, load.chains)
+            )
+            return first_s + (load.steps - 1) * later_s + self.prefill(load.prefill_tokens)
         width = 1 + (load.longest or -(-load.proposals // load.rounds)) if load.proposals and self.verify_width else 0
         if width and tokens < (padded := load.rounds * padded_width(width, self.verify_width)):
             step_s = min(self.step(padded) + context_s, self.step(tokens) + context_s * tokens / load.rounds)
         else:
             step_s = self.step(tokens) + context_s
-        first_s = self.step(load.first_tokens) + context_s * load.first_tokens / tokens if load.first_tokens else step_s
-        return first_s + (load.steps - 1) * step_s + self.prefill(load.prefill_tokens)
+        return load.steps * step_s + self.prefill(load.prefill_tokens)
+
+    def _lookahead_step_s(self, rows: int, requests: int, context_s: float) -> float:
+        return self.step(rows) + context_s * (1 if self.shares_contexts else rows / requests)
 
 
 def choose_batch_limit(step: Curve, width: int, max_batch: int) -> int:
@@ -136,7 +146,7 @@ class CostModel:
 
 
 def _bucket(load: Load) -> tuple[int, int]:
-    return (load.rounds + load.proposals).bit_length(), load.prefill_tokens.bit_length()
+    return (load.chains or load.rounds + load.proposals).bit_length(), load.prefill_tokens.bit_length()
 
 
 def _step(observed_over_predicted: float) -> float:

@@ -88,9 +88,11 @@ class PassTimer:
         return self._curve(self._batch_sizes(), partial(self._round, depth=0))
 
     def _plain_sizes(self) -> list[int]:
-        """Passes of fewer tokens than one verification. A CPU's kernels take up to six almost for free."""
+        """Passes of fewer tokens than one verification. A CPU's kernels take six for the cost of one, but not seven."""
         return (
-            [] if self.stage is Stage.DRAFT else sorted({*_doublings(1, self.policy.depth), min(6, self.policy.depth)})
+            []
+            if self.stage is Stage.DRAFT
+            else sorted({*_doublings(1, self.policy.depth), *range(6, min(self.policy.depth, 7) + 1)})
         )
 
     def _batch_sizes(self) -> list[int]:

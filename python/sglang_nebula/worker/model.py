@@ -40,6 +40,10 @@ class RoundInputs(NamedTuple, Generic[T]):
     ranks: T  # of each chain's first token. On the host it is empty if all are 0.
     samplings: T  # each chain's row of the sampling state
     keys: T  # `[passes, chains]`, of the noise
+    # `[3, rows]`, for the first pass and for the later ones. For each row, these have the numbers of its
+    # request's rows before and after it, and of the positions whose slots they all share.
+    first_groups: T
+    chain_groups: T
 
 
 # It runs a round's passes and samples after each. It is told whether to look at the ranks.
@@ -56,6 +60,7 @@ class Model(Protocol):
     context_length: int
     page_size: int
     decode_rows: int  # the most tokens that `decode` takes
+    has_round_graphs: bool
     verify_width: int  # the largest of its `verify_widths`
 
     def map_slots(self, rows: list[Row]) -> None:
@@ -79,7 +84,7 @@ class Model(Protocol):
         """The passes, and the other columns on the device, all from one upload."""
 
     def capture_rounds(self, program: RoundProgram) -> RoundReplay | None:
-        """Each whole round in one graph. None where that cannot be done."""
+        """Each whole round in one graph, which reads a context once for all of its chains. None where that cannot be done."""
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
         """`[segments, width, vocab]` after every token. All segments have the same one of the `verify_widths`.

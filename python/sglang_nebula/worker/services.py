@@ -96,6 +96,7 @@ class Startup:
         # On a CPU, the tokens of one request read its context once, so padding never helps.
         if stage is TARGET and model.device.type != "cpu":
             costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
+        costs = msgspec.structs.replace(costs, shares_contexts=model.has_round_graphs)
         policy = self._assignment.deployment.policy
         batch_limit, token_limit = policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
         link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if info.permit else ""

@@ -339,11 +339,12 @@ class DrafterPolicy:
 
 
 def _load_ahead(jobs: list[Job], prefill_tokens: int) -> Load:
-    """Each chain reads its request's context for itself."""
-    chains = context_tokens = steps = first_tokens = 0
-    for job in jobs:
-        assert job.ask
-        chains += len(job.branches) or 1
-        context_tokens += (len(job.branches) or 1) * (job.start + len(job.tokens))
-        steps, first_tokens = max(steps, job.ask.depth + bool(job.branches)), first_tokens + 1 + len(job.ask.assumed)
-    return Load(chains, context_tokens, prefill_tokens, steps=steps, first_tokens=first_tokens)
+    asks = [job.ask for job in jobs if job.ask]
+    return Load(
+        len(jobs),
+        sum(job.start + len(job.tokens) for job in jobs),
+        prefill_tokens,
+        steps=max(ask.depth + bool(job.branches) for job, ask in zip(jobs, asks, strict=True)),
+        first_rows=sum(1 + len(ask.assumed) for ask in asks),
+        chains=sum(len(job.branches) or 1 for job in jobs),
+    )

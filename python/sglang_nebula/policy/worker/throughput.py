@@ -10,7 +10,8 @@ from sglang_nebula.protocol.workers import Ready
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4
-_SLACK = 1.05  # on the time of a draft made ahead, for its messages
+# What the hosts add to a lookahead, from its ask to the launch that uses it, and for each of its chains.
+_TURNAROUND_S, _CHAIN_S = 1e-3, 1e-5
 
 
 class Peer(NamedTuple):
@@ -81,10 +82,11 @@ class Throughput:
         if share * fan_out > drafter.spec.batch_limit or self._overflow_s(requests * context):
             return 0.0
         size = -(-share // num_batches)
-        load = Load(size * fan_out, round(size * fan_out * context), steps=depth + 1, first_tokens=size * (depth + 1))
-        draft_s = num_batches * drafter.costs.typical_s(load) + drafter.spec.profile.round_trip_s
+        load = Load(size, round(size * context), steps=depth + 1, first_rows=size * (depth + 1), chains=size * fan_out)
+        host_s = _TURNAROUND_S + _CHAIN_S * load.chains + drafter.spec.profile.round_trip_s
+        draft_s = num_batches * drafter.costs.typical_s(load) + host_s
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, depth)
-        return min(requests / max(target_s, draft_s * _SLACK), self._at_once[TARGET] / target_share_s)
+        return min(requests / max(target_s, draft_s), self._at_once[TARGET] / target_share_s)
 
     def round_s(self, context: float, depth: int) -> float:
         """The time to draft for one request."""

@@ -10,7 +10,7 @@ class HostCost(NamedTuple):
     request_s: float = 0.0
 
     def seconds(self, load: Load) -> float:
-        return self.batch_s + self.request_s * load.rounds
+        return self.batch_s + self.request_s * (load.chains or load.rounds)
 
 
 class HostCosts(NamedTuple):

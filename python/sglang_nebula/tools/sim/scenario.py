@@ -186,6 +186,7 @@ class Scenario:
         costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
         if stage is Stage.TARGET and self.profile.device == "cuda":
             costs = replace(costs, verify_width=self.depth + 1)
+        costs = replace(costs, shares_contexts=stage is Stage.DRAFT and self.profile.device == "cuda")
         costs = replace(costs, round_trip_s=self.round_trip_s)
         if self.ideal:
             return replace(costs, prefill=_FREE, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf)
