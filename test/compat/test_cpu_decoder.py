@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from sglang_nebula.compat.algorithm import algorithm_flags
 from sglang_nebula.compat.cpu import decoder
 from sglang_nebula.compat.cpu.platform import STOCK_LAYERS
 from sglang_nebula.compat.loading import load_second_model
@@ -42,6 +43,7 @@ class Loaded:
 
     def __init__(self, path):
         flags = {"model_path": path, "device": "cpu", "mem_fraction_static": 0.99, "context_length": 64}
+        flags |= algorithm_flags(2)
         plan = SimpleNamespace(server_args=flags | {"max_total_tokens": 1024}, ranks=1, pool_tokens=1024)
         own, self._scope = load_second_model(plan, "test", "")
         with self._scope():
