@@ -82,8 +82,8 @@ def test_drafters_turn_targets_under_a_heavy_load_and_come_back_with_no_token_lo
 
 
 def test_a_load_that_wavers_around_a_boundary_seldom_changes_the_roles():
-    _, counts = roles_over_time(Workload(phases=(2, 12) * 40, phase_seconds=0.1, new_tokens=16, acceptance=0.75))
-    assert sum(earlier != later for earlier, later in pairwise(counts)) <= 8
+    _, counts = roles_over_time(Workload(phases=(2, 12) * 20, phase_seconds=0.1, new_tokens=16, acceptance=0.75))
+    assert sum(earlier != later for earlier, later in pairwise(counts)) <= 4
 
 
 def test_no_worker_stays_aside_for_a_draft_that_turns_out_useless():

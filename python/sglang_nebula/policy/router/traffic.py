@@ -11,7 +11,7 @@ from sglang_nebula.protocol.counters import Counters
 
 _SAMPLE = 64  # requests that stand for all
 # Each with its weight and memory: a typical draft's acceptance, in trials, and a typical reply's tokens, in replies.
-_ACCEPTANCE, _ACCEPTANCE_WEIGHT, _ACCEPTANCE_MEMORY = 0.7, 8, 2048
+_ACCEPTANCE, _ACCEPTANCE_WEIGHT, _ACCEPTANCE_MEMORY = 0.7, 2, 2048
 _REPLY_TOKENS, _REPLY_WEIGHT, _REPLY_MEMORY = 256, 4, 1024
 
 
