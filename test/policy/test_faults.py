@@ -38,6 +38,7 @@ EVENTS = {
     "expired leases",
     "migrations",
     "reused_lookaheads",
+    "picks on the device",
     "dropped_proposals",
     "own_tokens",
     "late_drafts",

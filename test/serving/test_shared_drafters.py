@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from sglang_nebula.tools.sweep.servers import free_port
+from support import late_results
 from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
 from support.server import Server, concurrently, launch, nebula_flags, request, wait_for
@@ -34,6 +35,7 @@ def ports(models):
             RUNNING,
             "--enable-priority-scheduling",
         ),
+        *("--forward-hooks", late_results.HOOKS),
     ]
     with launch(*flags, api_key="key") as server:
         wait_for(lambda: server.log().count("fired up") == 2)
@@ -68,6 +70,17 @@ def test_drafts_made_during_a_verification_are_reused_or_rolled_back_and_change_
     for index in range(4):
         generate(server, models.qwen3, index, new_tokens=90)
     assert min(server.status()["overlap"].values()) > 0
+
+
+@pytest.mark.skipif(not OVERLAPS, reason="needs a core for each stage")
+def test_drafts_that_come_in_time_are_picked_on_the_device_and_change_no_text(models, server):
+    patient, picked = server.directory / late_results.PATIENT, server.directory / late_results.PICKED
+    patient.touch()
+    try:
+        concurrently(lambda index: generate(server, models.qwen3, index, new_tokens=70 + 9 * index), range(2))
+    finally:
+        patient.unlink()
+    assert picked.exists()
 
 
 def test_each_port_answers_the_same_prompts_with_its_own_model(models, server, draft):

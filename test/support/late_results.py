@@ -11,7 +11,9 @@ from sglang_nebula.kv.streams import Stopwatch
 
 HOOKS = json.dumps([{"target_modules": ["model"], "hook_factory": f"{__name__}:install"}])
 OVERLAPPED = "overlapped"  # a file in the server's directory
-_DELAY_S = 0.003
+PICKED = "picked"  # another, once a verification has picked its proposals on the device
+PATIENT = "patient"  # while this one exists, verifications end late enough for any draft
+_DELAY_S, _PATIENT_S = 0.003, 0.1
 
 
 def install(config):
@@ -20,7 +22,12 @@ def install(config):
     def verify(target, original=Target.verify):
         if len(target._launches) == 2 and all(any(each.work.proposals) for each in target._launches):
             Path(OVERLAPPED).touch()
-        return original(target)
+        if target._launches[-1].tables is not None:
+            Path(PICKED).touch()
+        original(target)
+        if Path(PATIENT).exists():
+            stopwatch, ends_at = target._launches[-1].result.stopwatch, time.perf_counter() + _PATIENT_S
+            stopwatch.has_ended = lambda: time.perf_counter() > ends_at
 
     Stopwatch.has_ended = lambda self: time.perf_counter() > self._ended + _DELAY_S
     Target.verify = verify

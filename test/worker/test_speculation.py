@@ -10,12 +10,10 @@ import torch
 from scipy import stats
 
 from sglang_nebula.draft.model_proposer import ModelProposer
-from sglang_nebula.kv.streams import upload
 from sglang_nebula.policy.costs import Curve, Profile, choose_batch_limit
-from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 from sglang_nebula.sampling import sampler as sampler_module
-from sglang_nebula.target.verifier import UNREAD, Rounds, Verifier
+from sglang_nebula.target.verifier import UNREAD, Rounds
 from sglang_nebula.worker.model import Segments
 from support import reference
 from support.toy import (
@@ -26,48 +24,14 @@ from support.toy import (
     job_for,
     logit_table,
     logits_after,
-    lookahead_for,
     plain_text,
-    row_of,
 )
-
-PROMPT = [1, 2, 3]
+from support.toy_target import MIXED, PROMPT, Target, runs_of
 
 
 def drafts(table):
     vocab = table.shape[1]
     return {"good": table + logit_table(vocab, seed=1, scale=0.4), "bad": -table, "none": None}
-
-
-def runs_of(result):
-    return [verdict[: verdict[-1] + 1] for verdict in result.verdicts.tolist()]
-
-
-class Target:
-    """A verifier whose row `i` holds `texts[i]`, with the KV of all but its last token."""
-
-    def __init__(self, table, params, depth=4, room=32):
-        self.model = ToyModel(table, room * len(params), (depth + 1) * len(params), depth)
-        self.model.map_slots([row_of(row, room) for row in range(len(params))])
-        self.verifier, self.texts = Verifier(self.model, len(params)), [None] * len(params)
-        for row, each in enumerate(params):
-            self.join(row, PROMPT, each)
-
-    def join(self, row, tokens, params):
-        self.texts[row] = list(tokens)
-        self.model.extend(Segments([row], [0], [len(tokens) - 1], upload(tokens[:-1], self.model.device)))
-        self.verifier.assign(row, params, tokens[params.prompt_length :])
-
-    def round(self, rows, proposals, masks=None):
-        texts = [self.texts[row] for row in rows]
-        rounds = Rounds(rows, list(map(len, texts)), [text[-1] for text in texts], proposals, masks or {})
-        result = self.verifier.verify(rounds)
-        for text, run in zip(texts, runs_of(result), strict=True):
-            text += run
-        return result
-
-    def outputs(self, count):
-        return [text[len(PROMPT) :][:count] for text in self.texts]
 
 
 def generate(table, draft_table, params, new_tokens, depth=3, least_confidence=0.0):
@@ -90,28 +54,6 @@ def generate(table, draft_table, params, new_tokens, depth=3, least_confidence=0
             requests[i].tokens.extend(run)
             accepted, proposed = accepted + len(run) - 1, proposed + depth
     return target.outputs(new_tokens), accepted / proposed
-
-
-MIXED = [
-    Sampling(prompt_length=len(PROMPT), seed=seed, **options)
-    for seed, options in enumerate(
-        [
-            {},
-            {"temperature": 0.7},
-            {"temperature": 1.5, "top_k": 3},
-            {"temperature": 1.0, "top_p": 0.7},
-            {"temperature": 2.0, "min_p": 0.3},
-            {"temperature": 1.0, "min_p": 1.0},
-            {"temperature": 3.0, "top_k": 6, "top_p": 0.8, "min_p": 0.1},
-            {"frequency_penalty": 1.5},
-            {"presence_penalty": -2.0},
-            {"repetition_penalty": 1.9},
-            {"temperature": 1.0, "frequency_penalty": 0.5, "presence_penalty": 1.0, "repetition_penalty": 0.6},
-            {"logit_bias": ((4, 2.0), (5, -100.0))},
-            {"min_new_tokens": 6, "stop_tokens": (0, 9), "logit_bias": ((0, 100.0),)},
-        ]
-    )
-]
 
 
 @pytest.mark.parametrize("depth", [1, 4])
@@ -375,49 +317,3 @@ def test_a_drafter_of_a_compressed_prompt_samples_at_the_targets_positions(optio
         assert token == reference.scores(logits_after(table, known), params, [0] * 50 + known).argmax()
         known.append(token)
     assert len(known) == 13
-
-
-@pytest.mark.parametrize("page_size", [1, 4])
-@pytest.mark.parametrize("params", MIXED, ids=range(len(MIXED)))
-def test_a_lookahead_drafts_on_from_each_outcome(params, page_size):
-    table, prompt, outcomes = logit_table(12), [5, 4, 3, 2, 1, 6, 7], [(2, 0), (0, 1), (0, 3), (1, 1), (2, 2)]
-    params, assumed = msgspec.structs.replace(params, prompt_length=5), [8, 8]
-    ahead = lookahead_for(draft_request(prompt, params), outcomes, index=2, page_size=page_size, assumed=assumed)
-    beside, *drafts = drafts_of(ModelProposer(ToyModel(table), 4, 12), [job(PROMPT, depth=2), ahead])
-    assert beside == (plain_text(table, PROMPT, Sampling(), 2), [])
-    for (accepted, rank), (tokens, _) in zip(outcomes, drafts, strict=True):
-        known = prompt + assumed[:accepted]
-        (first,), logits = (
-            plain_text(table, known, params, 1),
-            reference.adjust(logits_after(table, known), params, known),
-        )
-        guess = [first, *(each for each in logits.argsort(descending=True).tolist() if each != first)][rank]
-        assert tokens == [guess, *plain_text(table, [*known, guess], params, 4)]
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_rounds_that_pick_their_chains_on_the_device_give_the_plain_text(seed):
-    rng, table, params = random.Random(seed), logit_table(12), MIXED[:-1]  # a minimum length needs the host
-    expected, target = [PROMPT + plain_text(table, PROMPT, each, 60) for each in params], Target(table, params, room=64)
-    rows, seen = list(range(len(params))), Counter()
-    positions, chains = [len(PROMPT)] * len(rows), [[] for _ in rows]
-    results = [target.verifier.verify(Rounds(rows, positions, [PROMPT[-1]] * len(rows), chains, {}))]
-    lengths = [[1] * len(rows)]
-    for _ in range(10):
-        tables, ends = [], [position + length for position, length in zip(positions, lengths[-1], strict=True)]
-        lengths.append([])
-        for text, end, length in zip(expected, ends, lengths[-2], strict=True):
-            right, is_hit = rng.randint(0, 4), rng.random() < 0.7
-            tokens = [*text[end : end + right], (text[end + right] + 1) % 12][:4]
-            decoys = [Chain(length, text[end - 1], text[end:][:4], []), Chain(length - 1, 12, text[end:][:4], [])]
-            options = decoys[: rng.randint(0, 2)] + [Chain(length - 1, text[end - 1], tokens, [])] * is_hit
-            tables.append(rng.sample(options, len(options)))
-            lengths[-1].append(1 + right * is_hit)
-            seen[is_hit] += 1
-        results.append(target.verifier.verify_successor(positions, tables))
-        positions = ends
-    assert [list(map(len, runs_of(each))) for each in results] == lengths
-    for text, *runs in zip(expected, *map(runs_of, results), strict=True):
-        output = [token for run in runs for token in run]
-        assert output == text[len(PROMPT) :][: len(output)]
-    assert min(seen[True], seen[False]) > 10

@@ -84,7 +84,7 @@ class Model(Protocol):
         """The passes, and the other columns on the device, all from one upload."""
 
     def capture_rounds(self, program: RoundProgram) -> RoundReplay | None:
-        """Each whole round in one graph, which reads a context once for all of its chains. None where that cannot be done."""
+        """Each whole round in one graph, which reads a context once for all its chains. None if it cannot."""
 
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
         """`[segments, width, vocab]` after every token. All segments have the same one of the `verify_widths`.

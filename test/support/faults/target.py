@@ -73,7 +73,9 @@ class TargetLoop:
         policy = self.policy
         self._write_back(now)
         self._admit(now)
-        while self._num_in_flight < self.scenario.batches_in_flight and (self._prefill(now) or self._decode(now)):
+        while self._num_in_flight < self.scenario.batches_in_flight and (
+            self._prefill(now) or self._follow(now) or self._decode(now)
+        ):
             self._num_in_flight += 1
         for address, message in policy.drafts.take():
             self.worker.send(address, message)
@@ -189,13 +191,36 @@ class TargetLoop:
         spans, runs = [], []
         for request, position in zip(requests, batch.positions, strict=True):
             row = self.rows[request]
-            runs.append(self._verify(request, row, position))
+            runs.append(self._verify(request, row, position, request.proposals))
             spans.append((row.text, position - 1, row.length - 1))
         self.worker.compute(self.worker.spec, batch.load, spans, self._commit, batch, runs, (None, 0))
         return True
 
-    def _verify(self, request, row, position):
-        text, proposals = row.text, request.proposals
+    def _follow(self, now):
+        """The next round of the batch in flight, with chains picked by verdicts that are not yet committed."""
+        if (tables := self.policy.tables_after()) is None:
+            return False
+        last = self.policy._in_flight[0]
+        if not all(self._reserve(self.rows[each]) for each in last.requests):
+            return False
+        batch, spans, runs, picked = self.policy.launch_successor(now), [], [], []
+        for request, table, last_position in zip(last.requests, tables, last.positions, strict=True):
+            row, position = self.rows[request], self.rows[request].length
+            outcome = position - last_position - 1, row.text.tokens[position - 1]
+            picked.append(next((each.tokens for each in table if (each.accepted, each.guess) == outcome), []))
+            runs.append(self._verify(request, row, position, picked[-1]))
+            spans.append((row.text, position - 1, row.length - 1))
+        self.world.seen["picks on the device"] += 1
+        self.worker.compute(self.worker.spec, batch.load, spans, self._commit_picked, batch, runs, picked)
+        return True
+
+    def _commit_picked(self, batch, runs, picked, seconds):
+        for request, proposals in zip(batch.requests, picked, strict=True):
+            assert request.state is CLOSED or request.proposals == proposals, "one verification: another pick"
+        self._commit(batch, runs, (None, 0), seconds)
+
+    def _verify(self, request, row, position, proposals):
+        text = row.text
         assert position == row.length, "one verification: a request is launched before its verdict is in"
         assert row.kv[: position - 1] == text.kv[: position - 1], "KV: a target reads the wrong slots"
         assert position + len(proposals) < request.max_length, "output: a round goes past the longest reply"
