@@ -2,10 +2,12 @@
 
     python benchmark/serving.py speed [--clients 1] [--llama-cpp 'llama-server -m TARGET.gguf -md DRAFT.gguf ...']
     python benchmark/serving.py compression --dataset question.jsonl
+    python benchmark/serving.py overlap
 
 `speed` is SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct, under SGLang's serving benchmark: greedy, 48 new
 tokens, after the model-written chat prompts of prompts.jsonl. `compression`
 asks the 360M model to summarise the longest prompts of a Spec-Bench or ShareGPT file, joined and cut to 2,000 tokens.
+`overlap` counts the drafts that were ready in time for that model, with a core for each stage.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import shlex
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +31,7 @@ from sglang_nebula.tools.sweep.servers import LAUNCH_SERVER, launched
 
 TRAFFIC = Traffic(exchanges=read_exchanges(Path(__file__).with_name("prompts.jsonl")), new_tokens=48)
 LEVELS = [Level(6, clients=1), Level(16, clients=8), Level(32, clients=32)]
+ROUND_COUNTS = ("rounds", "proposed", "accepted")
 
 
 def smol(size):
@@ -90,8 +94,7 @@ def print_compression(logs, dataset):
     for kept in (None, 1024, 256):
         flags = [
             *nebula("360M"),
-            "--nebula-depth",
-            "fixed",
+            *("--nebula-draft-workers", "1", "--nebula-depth", "fixed"),
             *(["--nebula-draft-prompt-tokens", str(kept)] * bool(kept)),
         ]
         with launched(flags, logs / f"{kept}.log") as url, ThreadPoolExecutor(1) as thread:
@@ -122,9 +125,27 @@ def print_compression(logs, dataset):
         )
 
 
+def print_overlap(logs):
+    print_header("Clients", "Tokens/s", "Drafts that were ready", "Proposals a step", "Tokens a step")
+    with launched([*nebula("360M"), "--nebula-overlap", "on"], logs / "overlap.log") as url:
+
+        def counts():
+            status = requests.get(f"{url}/nebula/status", timeout=60).json()
+            return Counter(status["overlap"]) + Counter({name: status["scheduler"][name] for name in ROUND_COUNTS})
+
+        for level in (Level(8, clients=1), Level(8, clients=2)):
+            before = counts()
+            point = TRAFFIC.measure("overlap", url, level, logs / f"overlap {level}.log")
+            rise = counts() - before
+            ready = rise["reused"] / max(rise["reused"] + rise["rolled_back"], 1)
+            per_step = rise["proposed"] / rise["rounds"], 1 + rise["accepted"] / rise["rounds"]
+            cells = f"{point.tokens_per_s:.1f}", f"{ready:.0%} of {rise['reused'] + rise['rolled_back']}"
+            print_row(level.clients, *cells, *(f"{each:.2f}" for each in per_step))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["speed", "compression"])
+    parser.add_argument("table", choices=["speed", "compression", "overlap"])
     parser.add_argument("--dataset", type=Path, help="for compression")
     # Plain runs twice, which shows how far the machine drifts.
     order = ["plain", "nebula", "useless", "plain", "stock"]
@@ -136,6 +157,8 @@ def main():
     print(f"Measured. The logs are in {logs}.")
     if args.table == "speed":
         print_speed(logs, args.servers, args.llama_cpp, args.clients)
+    elif args.table == "overlap":
+        print_overlap(logs)
     else:
         print_compression(logs, args.dataset or parser.error("compression needs --dataset"))
 

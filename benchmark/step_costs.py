@@ -1,9 +1,9 @@
-"""Measure the host time of a decoding step in plain SGLang, which the simulator charges. It needs an idle machine.
+"""Measure the host time of a batch, which the simulator charges. It needs an idle machine.
 
     python benchmark/step_costs.py
 
-This is the CPU time of the Scheduler's process outside `ModelRunner.forward`, with a one-layer model and one thread.
-A line through the medians of two batch sizes gives the costs for a batch and for a request.
+This is a worker's CPU time outside `ModelRunner.forward`, with a one-layer model and one thread. A line through the
+medians of two batch sizes gives the costs for a batch and for a request.
 """
 
 import json
@@ -17,38 +17,66 @@ from black_box import serve
 from checkpoints import ONE_LAYER, build_model
 from tables import print_header, print_row
 
-SIZES, NEW_TOKENS, REPEATS = (4, 128), 512, 3
+SIZES, NEW_TOKENS, REPEATS = (4, 64), 1024, 3
 
 
-def step_us(server, passes, size, seed):
-    def host_s():
-        [(pid, in_passes)] = pass_timer.read_seconds(passes).items()
-        return server.cpu_seconds()[pid] - in_passes
+def batch_costs(server, passes, size, seed):
+    """For each worker, by name: its host's microseconds for a batch, and the mean size of those."""
 
-    before = host_s()
+    def totals():
+        names, cpu_s = server.process_names(), server.cpu_seconds()
+        host_s = {names[pid]: cpu_s[pid] - seconds for pid, seconds in pass_timer.read_seconds(passes).items()}
+        workers = server.status()["workers"] if server.has_status else []
+        return host_s, {each["id"]: (each["batches"], each["batched_requests"]) for each in workers}
+
+    first_s, first_counts = totals()
     loads.generate(server, loads.random_prompts(size, 16, seed), NEW_TOKENS)
-    return 1e6 * (host_s() - before) / NEW_TOKENS
+    last_s, last_counts = totals()
+    costs = {}
+    for name in last_s:
+        batches, members = NEW_TOKENS, NEW_TOKENS * size
+        if server.has_status:
+            batches, members = (last - first for first, last in zip(first_counts[name], last_counts[name], strict=True))
+        costs[name] = 1e6 * (last_s[name] - first_s[name]) / max(batches, 1), members / max(batches, 1)
+    return costs
+
+
+def print_server(folder, labels, *flags):
+    passes = Path(tempfile.mkdtemp(dir=folder))
+    hook = {"target_modules": ["model"], "hook_factory": "pass_timer:install", "config": {"folder": str(passes)}}
+    # An idle Scheduler would otherwise spin, and be charged for that.
+    flags += "--max-total-tokens", 131072, "--sleep-on-idle", "--forward-hooks", json.dumps([hook])
+    with serve(flags, passes.with_suffix(".log"), PYTHONPATH=folder, OMP_NUM_THREADS=1, CUDA_VISIBLE_DEVICES="") as it:
+        loads.warm_up(it, max(SIZES))
+        runs = [[batch_costs(it, passes, size, seed) for seed in range(REPEATS)] for size in SIZES]
+    for name, label in labels.items():
+        (small_us, small), (large_us, large) = (
+            map(statistics.median, zip(*(run[name] for run in each), strict=True)) for each in runs
+        )
+        request_us = (large_us - small_us) / (large - small)
+        print_row(
+            label,
+            *(f"{each:,.0f}" for each in (small_us, large_us, small_us - small * request_us)),
+            f"{request_us:.1f}",
+        )
 
 
 def main():
     with tempfile.TemporaryDirectory(prefix="nebula-benchmark-") as name:
         folder = Path(name)
-        (passes := folder / "passes").mkdir()
         (folder / "pass_timer.py").write_text(Path(pass_timer.__file__).read_text())
-        hook = {"target_modules": ["model"], "hook_factory": "pass_timer:install", "config": {"folder": str(passes)}}
-        flags = "--model-path", build_model(folder / "target", ONE_LAYER), "--max-total-tokens", 131072
-        # An idle Scheduler would otherwise spin, and be charged for that.
-        flags += "--sleep-on-idle", "--forward-hooks", json.dumps([hook])
-        with serve(
-            flags, folder / "server.log", PYTHONPATH=folder, OMP_NUM_THREADS=1, CUDA_VISIBLE_DEVICES=""
-        ) as server:
-            loads.warm_up(server, max(SIZES))
-            small, large = (
-                statistics.median(step_us(server, passes, size, seed) for seed in range(REPEATS)) for size in SIZES
-            )
-    request_us = (large - small) / (SIZES[1] - SIZES[0])
-    print_header(*(f"A step of {size}, µs" for size in SIZES), "For a batch, µs", "For a request, µs")
-    print_row(f"{small:,.0f}", f"{large:,.0f}", f"{small - SIZES[0] * request_us:,.0f}", f"{request_us:.1f}")
+        plain = "--model-path", build_model(folder / "target", ONE_LAYER)
+        pools = "--nebula-target-kv-tokens", 131072, "--nebula-draft-kv-tokens", 131072
+        ours = *plain, "--spec-mode", "nebula", *pools, "--speculative-draft-model-path"
+        fixed = *ours, build_model(folder / "draft", ONE_LAYER, 0.7), "--nebula-depth", "fixed"
+        fixed += "--nebula-target-batch", max(SIZES), "--nebula-draft-batch", max(SIZES)
+        print_header("Batch", *(f"Of {size}, µs" for size in SIZES), "For a batch, µs", "For a request, µs")
+        print_server(folder, {"scheduler": "A step of SGLang's own Scheduler"}, *plain)
+        print_server(folder, {"target-0": "Our plain step"}, *ours, build_model(folder / "useless", ONE_LAYER, 0.0))
+        print_server(
+            folder, {"target-0": "Our verification", "draft-0": "A draft round"}, *fixed, "--nebula-draft-workers", 1
+        )
+        print_server(folder, {"target-0": "Both, in one process"}, *fixed)
 
 
 if __name__ == "__main__":

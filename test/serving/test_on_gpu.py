@@ -86,6 +86,8 @@ with torch.no_grad():
     runner.eager_runner = None  # every pass has to replay a graph
     torch.cuda.set_sync_debug_mode("error")
     proposer.rehearse_round(rows, 2, 4, sampling)
+    runner.decode_cuda_graph_runner = None  # without penalties, the whole round is one graph
+    proposer.rehearse_round(rows, 2, 4, Sampling(temperature=1.0, top_p=0.9))
 """
 
 

@@ -12,6 +12,8 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_nebula.compat.algorithm import NebulaAlgorithm, algorithm_flags
 
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+
 
 def verify_input(width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None) -> Any:
     """Describes a causal chain of `width` tokens a request, which every supported backend runs without a mask."""
@@ -58,7 +60,9 @@ class GraphSet:
         # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
         config = get_exec().graph.cuda_graph_config
         given = config.decode.bs or ()
-        sizes = sorted({*given, *(more for size in given if (more := size * largest // width) > max(given))})
+        most = max(given, default=0) * largest // width
+        # Each size takes 8 MiB with FlashInfer, so only plain steps get all those that SGLang would capture.
+        sizes = sorted({*(given if width == 1 else ()), *(each for each in _SIZES if each < most), most} - {0})
         settings = algorithm_flags(width - 1)
         with (
             self,
@@ -67,7 +71,10 @@ class GraphSet:
         ):
             runner.attn_backend = runner._get_attention_backend()
             runner.kv_index_translator.bind_and_verify_backends([runner.attn_backend])
-            runner.init_decode_cuda_graph()
+            earlier = dict(runner.graph_memory_usage)
+            runner.init_decode_cuda_graph()  # which reports its memory in place of that of the earlier graphs
+            for phase in ("decode", "target_verify"):
+                runner.graph_memory_usage[phase] = runner.graph_memory_usage.get(phase, 0.0) + earlier.get(phase, 0.0)
 
     def _swap(self, *exception: object) -> None:
         for name, part in self._parts.items():

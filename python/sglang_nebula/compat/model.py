@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import BreakableCudaGraphBackend, DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_observability
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
@@ -101,6 +101,8 @@ class SrtModel:
         """Not with a user's hooks, which must not be captured."""
         graphs = self._runner.decode_cuda_graph_runner
         if not isinstance(graphs, DecodeCudaGraphRunner) or graphs.enable_torch_compile or self._verifies:
+            return None
+        if isinstance(graphs.backend, BreakableCudaGraphBackend):
             return None
         if get_observability().forward_hooks or not has_plain_attention(self._runner):
             return None

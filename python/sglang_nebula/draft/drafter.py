@@ -58,7 +58,7 @@ class Drafter:
         self.policy = DrafterPolicy(name, policy, spec, usage)
         self._proposer, self._copier, self._mailbox, self._ranks = proposer, copier, mailbox, ranks
         self._running: deque[tuple[DraftBatch, Pending]] = deque()
-        self._has_more = False  # to launch, after a batch that has ended within the last step
+        self._has_more = False  # requests are ready that the last step's batch had no place for
 
     def run(self) -> None:
         while True:
@@ -75,11 +75,11 @@ class Drafter:
             self.receive(sender, message, now)
         self._copier.collect(now)
         self.move_kv(now)
-        self._has_more = False
-        if self.launch(now) and self._ranks.share(self._running[0][1].has_ended()):
+        has_launched = self.launch(now)
+        if has_launched and self._ranks.share(self._running[0][1].has_ended()):
             self.commit()
             self.move_kv(now)
-            self._has_more = bool(self.policy.queue.ready)
+        self._has_more = has_launched and bool(self.policy.queue.ready)
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
         if isinstance(message, Asks | Grant | Revoke | AddBlocks | Configure | Flush):

@@ -80,11 +80,9 @@ class Target:
     def step(self) -> bool:
         """Returns whether a batch has been planned. The one before it may still be running."""
         self._commit_if_needed()
-        now, mail = self._mailbox.receive(*self._wait())
-        self._commit_if_needed()
-        self._now, self._has_progressed = now, False
-        for sender, message in mail:
-            self.receive(sender, message, now)
+        now = self._read_mail()
+        while self._awaits_tables():  # or SGLang's loop would wait for the batch, and the rest would come too late
+            now = self._read_mail()
         self._transfers.collect(now)
         if self._arrivals.waiting:
             self._arrivals.advance(now)
@@ -191,6 +189,22 @@ class Target:
     def wake_at(self) -> float:
         polls = self._scheduler.is_compiling and self.policy.may_compute
         return min(self.policy.wake_at, time.monotonic() + _GRAMMAR_POLL_S if polls else math.inf)
+
+    def _read_mail(self) -> float:
+        """It may wait for some. Returns the time."""
+        now, mail = self._mailbox.receive(*self._wait())
+        self._commit_if_needed()
+        self._now, self._has_progressed = now, False
+        for sender, message in mail:
+            self.receive(sender, message, now)
+        return now
+
+    def _awaits_tables(self) -> bool:
+        """Whether the batch in flight lacks only drafts for a successor, and nothing else is to be done."""
+        policy = self.policy
+        if not policy.awaits_tables or self._scheduler.has_prefill or self._arrivals.waiting or self._has_progressed:
+            return False
+        return policy.tables_after() is None and self._now < policy.wake_at
 
     def _wait(self) -> tuple[float, Callable[[], bool] | None]:
         """Until when to wait for mail, and what else ends the wait."""
