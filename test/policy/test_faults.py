@@ -105,7 +105,7 @@ BUGS = {
         Residency.release,
         "request.copy, request.num_kv_tokens = None, 0",
         "request.copy = None",
-        "KV",
+        "KV|progress",
     ),
     "a wrong guess is reused": (
         Drafts.pick,
