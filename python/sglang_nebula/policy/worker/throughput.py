@@ -10,6 +10,7 @@ from sglang_nebula.protocol.workers import Ready
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4
+_HAND_OVER_S = 0.0014  # that both hosts take for a batch, which a round that waits for its draft cannot hide
 # What the hosts add to a lookahead, from its ask to the launch that uses it, and for each of its chains.
 _TURNAROUND_S, _CHAIN_S = 1e-3, 1e-5
 
@@ -48,7 +49,7 @@ class Throughput:
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
         draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
         return 1 / max(
-            (target_s + draft_s) / requests,
+            (target_s + draft_s + (_HAND_OVER_S if drafted else 0.0)) / requests,
             target_share_s / self._at_once[TARGET],
             draft_share_s / self._at_once[DRAFT],
             (target_share_s + draft_share_s) / self._all_at_once,
