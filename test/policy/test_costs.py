@@ -12,10 +12,10 @@ def test_a_curve_interpolates_and_extends():
     assert [curve(size) for size in (0, 1, 2, 3, 4, 8)] == [0, 1, 1, 2, 3, 6]
 
 
-@pytest.mark.parametrize(("context_tokens", "seconds"), [(0, 4), (2, 8), (100, 110)])
+@pytest.mark.parametrize(("context_tokens", "seconds"), [(0, 4), (1, 6), (100, 106)])
 def test_a_short_chain_on_a_gpu_costs_its_rereading_or_its_padding(context_tokens, seconds):
     profile = Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), 1.0, 1, 1.0, 1.0, verify_width=5)
-    assert profile.compute_s(Load(2, context_tokens, proposals=2)) == seconds
+    assert profile.compute_s(Load(2, context_tokens, proposals=2, longest=2)) == seconds
 
 
 def test_predictions_follow_lasting_changes_but_not_one_stall():
