@@ -3,6 +3,7 @@
 import json
 import re
 import unittest
+from itertools import cycle
 
 import openai
 import pytest
@@ -36,10 +37,14 @@ def acceptance(*replies):
 
 def test_a_self_draft_is_accepted_across_migrations(server):
     prompts = [chat(f"Tell a story about {count} foxes.") for count in range(2, 11)]
+    replies, migrations = [], server.status()["kv"]["migrations"]
     with migrating(server):
-        replies = serve_load(server, prompts, 40, stagger_s=0.3)
+        for stagger_s in (0.05, 0.0, 0.02, 0.1, 0.01, 0.2):  # whether a load is uneven depends on the machine's speed
+            replies += serve_load(server, prompts, 40, stagger_s=stagger_s)
+            if server.status()["kv"]["migrations"] > migrations + 2:
+                break
     assert acceptance(*replies) > 0.98
-    for prompt, reply in zip(prompts, replies, strict=True):
+    for prompt, reply in zip(cycle(prompts), replies):
         assert_target_chose(smol("135M"), prompt, reply["output_ids"])
 
 
@@ -59,6 +64,7 @@ def test_acceptance_returns_after_a_spell_without_speculation(server):
         if speculate:
             assert reply["meta_info"]["spec_accept_rate"] == 1
         tokens += reply["output_ids"]
+        server.wait_until_idle()  # a reply can reach its client before its last KV has reached the host
 
 
 def test_mixed_scripts_and_emoji_stream_as_they_read_whole(server):

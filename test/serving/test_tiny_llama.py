@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import unittest
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 from sglang_nebula.router.status import by_role
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import Level, Traffic
+from sglang_nebula.worker.heartbeat import HEARTBEAT_S
 from support import colocated, late_results
 from support.cases import CONTEXT, DEPTH, EOS, LOGPROBS, PROMPT, approximately, cases, essence, filler, replay
 from support.loads import migrating, serve_load
@@ -343,7 +345,12 @@ def test_streams_outlive_a_killed_worker_which_comes_back_with_both_models(serve
     name = victims[0]["id"]
     assert min(victims[0]["kv_tokens_in_use"], victims[0]["drafter"]["kv_tokens_in_use"]) > 0
     wait_for(lambda: (workers(server)[name]["restarts"], workers(server)[name]["state"]) == (1, "ready"))
-    verified, drafted = work_done(server, lambda: server.generate([filler(9, seed) for seed in range(24)], 12))
+
+    def serve():
+        server.generate([filler(9, seed) for seed in range(24)], 12)
+        time.sleep(2 * HEARTBEAT_S)  # a status does not wait for a worker that has missed a probe while it connected
+
+    verified, drafted = work_done(server, serve)
     assert name in verified.keys() & drafted.keys()
 
 
