@@ -76,7 +76,6 @@ def main():
         print_server(
             folder, {"target-0": "Our verification", "draft-0": "A draft round"}, *fixed, "--nebula-draft-workers", 1
         )
-        print_server(folder, {"target-0": "Both, in one process"}, *fixed)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from sglang_nebula.protocol.workers import Ready
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4
-_HAND_OVER_S = 0.0014  # that both hosts take for a batch, which a round that waits for its draft cannot hide
+_HAND_OVER_S = 0.0012  # that both hosts take for a batch, which a round that waits for its draft cannot hide
 # What the hosts add to a lookahead, from its ask to the launch that uses it, and for each of its chains.
 _TURNAROUND_S, _CHAIN_S = 1e-3, 1e-5
 

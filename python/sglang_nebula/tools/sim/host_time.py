@@ -26,13 +26,12 @@ class HostCosts(NamedTuple):
         return (self.verification if load.proposals else self.plain_step).seconds(load)
 
 
-# CPU time outside `ModelRunner.forward`, on the machine of docs/results.md.
+# By benchmark/step_costs.py, on the machine of docs/results.md.
 MEASURED = HostCosts(
-    stock_step=HostCost(506e-6, 12.2e-6),  # benchmark/step_costs.py
-    plain_step=HostCost(506e-6, 18.2e-6),  # 6 us a token more, by `benchmark/host.py throughput`
-    # 30 and 20 us a round in batches of 64, by `benchmark/host.py round`
-    verification=HostCost(800e-6, 17.5e-6),
-    draft=HostCost(600e-6, 10.6e-6),
+    stock_step=HostCost(495e-6, 7.4e-6),
+    plain_step=HostCost(316e-6, 5.2e-6),
+    verification=HostCost(576e-6, 17.6e-6),
+    draft=HostCost(627e-6, 14.3e-6),
 )
 
 
