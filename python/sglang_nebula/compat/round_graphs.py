@@ -57,7 +57,8 @@ class _SharedContextBackend(AttentionBackend):
         if save_kv_cache:
             pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, None), k, v)
         queries = q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
-        return attend(queries, *pool.get_kv_buffer(layer.layer_id), self._contexts, layer.scaling).flatten(1)
+        keys, values = pool.get_kv_buffer(layer.layer_id)
+        return attend(queries, keys, values, self._contexts, layer.scaling).flatten(1)
 
 
 class _Inputs:
