@@ -71,8 +71,10 @@ class FlashInferWrapper:
 
 
 class ReplayByCalling:
-    def __init__(self, *args):
-        self.graphs, self.replays = {}, 0
+    """A graph goes on reading the attention metadata that it was captured with."""
+
+    def __init__(self, owner):
+        self.graphs, self.replays, self._attention = {}, 0, owner.model_runner.attn_backend
 
     def capture_session(self, stream=None):
         return contextlib.nullcontext()
@@ -80,11 +82,12 @@ class ReplayByCalling:
     replay_session = capture_session
 
     def capture_one(self, key, forward, **options):
-        self.graphs[key] = forward
+        self.graphs[key] = forward, self._attention.forward_metadata
 
     def replay(self, key, forward_batch):
         self.replays += 1
-        return self.graphs[key]()
+        forward, self._attention.forward_metadata = self.graphs[key]
+        return forward()
 
 
 def install(monkeypatch):
