@@ -18,7 +18,7 @@ from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.tools.cli.options import counts
 from sglang_nebula.tools.sim.emulate import emulate
-from sglang_nebula.tools.sim.planner import DEPTHS, default_layout
+from sglang_nebula.tools.sim.planner import DEPTHS, default_layout, launched_layout
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate
 
@@ -70,7 +70,7 @@ def best_stock(name, policy, replicas, workload, rate=lambda summary: summary.to
 def compare(name, devices, workload):
     workers = devices // PROFILES[name].target.devices
     (plain, _), (stock, depth) = (best_stock(name, policy, workers, workload) for policy in ("plain", "colocated"))
-    summary, records = simulate(Scenario(PROFILES[name], default_layout(workers), workload))
+    summary, records = simulate(Scenario(PROFILES[name], launched_layout(PROFILES[name], devices), workload))
     ours = summary.tokens_per_s
     cells = f"{plain:,.0f}", f"{stock:,.0f} ({depth})", f"{ours:,.0f}", f"{ours / max(plain, stock):.2f}x"
     return *cells, count_drafters(records) * PROFILES[name].target.devices

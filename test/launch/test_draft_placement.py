@@ -1,5 +1,7 @@
 """Whether a launch puts drafters in a pool of their own, or inside the targets."""
 
+import math
+
 import msgspec
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from sglang_nebula.cluster.budget import SHARED_GPU_BYTES
 from sglang_nebula.compat.flags import resolved
 from sglang_nebula.errors import LaunchError
-from sglang_nebula.launch import planning
+from sglang_nebula.launch import draft_placement, planning
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.profiles.scaling import stage_costs
 from sglang_nebula.protocol.stage import DRAFT, TARGET
@@ -104,14 +106,30 @@ def test_targets_take_all_gpus_unless_flags_leave_some_to_drafters(plan_on_gpus,
     assert layout(plan_on_gpus(count, **flags)) == expected
 
 
-def test_auto_falls_back_to_a_pool_only_where_that_gives_targets_useful_room(plan_on_gpus):
+@pytest.fixture
+def room(plan_on_gpus):
+    """A GPU's bytes for both models and so many tokens of each."""
     weights = sum(each.weight_bytes for each in plan_on_gpus(1).stages.values())
+    return lambda tokens: SHARED_GPU_BYTES + weights + 2 * tokens * TOKEN_BYTES
 
-    def room(tokens):
-        return SHARED_GPU_BYTES + weights + 2 * tokens * TOKEN_BYTES
 
-    roomy = plan_on_gpus(2, room(9000))
-    assert (layout(roomy), {each.pool_tokens for each in roomy.stages.values()}) == (("auto", "T0 T1"), {9000})
+def test_a_drafter_inside_a_target_gets_a_quarter_of_the_kv_unless_a_size_is_stated(plan_on_gpus, room):
+    def sizes(**flags):
+        return [plan_on_gpus(1, room(9000), **flags).stages[each].pool_tokens for each in (DRAFT, TARGET)]
+
+    assert sizes() == [4500, 13_500]
+    assert sizes(nebula_draft_kv_tokens=8000) == [8000, 10_000]
+    assert sizes(nebula_target_kv_tokens=8000) == [10_000, 8000]
+
+
+def test_auto_makes_a_pool_where_the_other_targets_would_then_hold_far_more(plan_on_gpus, room):
+    assert layout(plan_on_gpus(4, room(4_000_000))) == ("auto", "T0 T1 T2 T3")
+    assert layout(plan_on_gpus(4, room(400_000))) == ("pool", "D0 T1 T2 T3")
+
+
+def test_auto_makes_a_pool_where_only_that_gives_a_request_useful_room(plan_on_gpus, room, monkeypatch):
+    monkeypatch.setattr(draft_placement, "POOL_KV_GAIN", math.inf)
+    assert layout(plan_on_gpus(2, room(9000))) == ("auto", "T0 T1")
     assert layout(plan_on_gpus(2, room(1000))) == layout(plan_on_gpus(2, room(0))) == ("pool", "D0 T1")
     assert layout(plan_on_gpus(2, room(1000), context_length=512)) == ("auto", "T0 T1")
     assert layout(plan_on_gpus(2, room(1000), nebula_draft_placement="target")) == ("target", "T0 T1")

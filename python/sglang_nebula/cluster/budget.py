@@ -1,7 +1,7 @@
 """One memory budget for weights, device pools and host arenas, settled before anything is loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sglang_nebula.protocol.stage import Stage
 
@@ -12,6 +12,10 @@ PROCESS_BYTES = GIB * 5 // 4
 _FRONT_END_PROCESSES = 3
 # SGLang's reserve for activations covers one model. A further one on the device brings graphs and buffers.
 SHARED_GPU_BYTES = GIB * 3 // 2
+# The most of a GPU's KV memory for a drafter inside a target. A load that fills the target seldom gains from drafts.
+INNER_DRAFT_SHARE = 0.25
+# By default drafters get GPUs of their own if the targets that are left then hold this many times as much KV in all.
+POOL_KV_GAIN = 1.5
 
 
 class BudgetError(ValueError):
@@ -55,26 +59,34 @@ def split_memory(
 ) -> Budget:
     """Size whatever the user has not. `gpu_bytes` is each device's room for weights and KV.
 
-    Models that share a device get equal numbers of tokens. A CPU pool is held to `cpu_pool_tokens`, as it is
-    carved from the same memory as the arena, and so a larger one saves only a copy.
+    Models that share a device get equal numbers of tokens, up to `INNER_DRAFT_SHARE`. A CPU pool is held to
+    `cpu_pool_tokens`, as it is carved from the same memory as the arena, and so a larger one saves only a copy.
     """
     on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
     host_room = host_bytes - (sum(each.has_process for each in placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
     arena = Footprint(0, sum(each.ranks * each.token_bytes for each in footprints.values()), arena_tokens)
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 
-    shares = {None: min(host_share, cpu_pool_tokens)} | {
-        gpu: _gpu_share(
-            gpu_names[gpu] if gpu_names else f"GPU {gpu}",
-            room,
-            [footprints[each.stage] for each in placements if each.gpu == gpu],
-        )
-        for gpu, room in gpu_bytes.items()
-    }
-    pool_tokens = {
-        stage: footprint.requested_tokens or min(shares[each.gpu] for each in placements if each.stage is stage)
-        for stage, footprint in footprints.items()
-    }
+    def size_pools(footprints: Mapping[Stage, Footprint]) -> dict[Stage, int]:
+        shares = {None: min(host_share, cpu_pool_tokens)} | {
+            gpu: _gpu_share(
+                gpu_names[gpu] if gpu_names else f"GPU {gpu}",
+                room,
+                [footprints[each.stage] for each in placements if each.gpu == gpu],
+            )
+            for gpu, room in gpu_bytes.items()
+        }
+        return {
+            stage: footprint.requested_tokens or min(shares[each.gpu] for each in placements if each.stage is stage)
+            for stage, footprint in footprints.items()
+        }
+
+    pool_tokens = size_pools(footprints)
+    is_inside = any(each.gpu is not None and not each.has_process for each in placements)
+    if is_inside and not any(each.requested_tokens for each in footprints.values()):
+        draft, target = footprints[Stage.DRAFT], footprints[Stage.TARGET]
+        tokens = inner_draft_tokens(pool_tokens[Stage.DRAFT], draft.token_bytes, target.token_bytes)
+        pool_tokens = size_pools({**footprints, Stage.DRAFT: replace(draft, requested_tokens=max(tokens, MIN_TOKENS))})
     if arena_tokens is None:
         host_room -= sum(
             footprints[each.stage].weight_bytes + pool_tokens[each.stage] * footprints[each.stage].token_bytes
@@ -86,6 +98,11 @@ def split_memory(
         useful //= footprints[Stage.TARGET].ranks
         arena_tokens = max(min(useful, host_room // (2 if gpu_bytes else 1) // arena.token_bytes), MIN_TOKENS)
     return Budget(pool_tokens, arena_tokens)
+
+
+def inner_draft_tokens(equal_tokens: int, draft_token_bytes: int, target_token_bytes: int) -> int:
+    """For a drafter inside a target, on a GPU that has room for `equal_tokens` of each."""
+    return int(equal_tokens * min(INNER_DRAFT_SHARE * (1 + target_token_bytes / draft_token_bytes), 1))
 
 
 def _gpu_share(name: str, room: int, tenants: Sequence[Footprint]) -> int:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from sglang_nebula.cluster.budget import POOL_KV_GAIN
 from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import Deployment
@@ -41,14 +42,18 @@ def plan_with_best_placement(
         raise
     target = together.stages[TARGET]
     useful = given.get("context_length") or min(target.server_args["context_length"], _USEFUL_TOKENS)
-    if (
-        target.max_length < useful
-        and (apart := _try_pool(plan))
-        and apart.stages[TARGET].max_length > target.max_length
-    ):
-        logger.info("nebula: drafters get GPUs of their own, or a target would hold only %d tokens", target.pool_tokens)
-        return apart
+    if apart := _try_pool(plan):
+        is_longer = target.max_length < min(useful, apart.stages[TARGET].max_length)
+        if is_longer or _target_tokens(apart) >= POOL_KV_GAIN * _target_tokens(together):
+            logger.info(
+                "nebula: drafters get GPUs of their own, or a target would hold only %d tokens", target.pool_tokens
+            )
+            return apart
     return together
+
+
+def _target_tokens(deployment: Deployment) -> int:
+    return deployment.stages[TARGET].pool_tokens * sum(each.stage is TARGET for each in deployment.workers)
 
 
 def _asked_for(args: Any, given: dict[str, Any], num_gpus: int, tp_size: int) -> DraftPlacement:

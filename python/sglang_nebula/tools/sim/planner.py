@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal, NamedTuple, get_args
 
+from sglang_nebula.cluster.budget import POOL_KV_GAIN
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, round_load
 from sglang_nebula.policy.worker.plans import tokens_per_round, tokens_per_step
 from sglang_nebula.profiles.format import PairProfile
@@ -40,7 +41,7 @@ class Option(NamedTuple):
 
 
 def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
-    """What a server does with no flags."""
+    """What a server does with no flags, on devices that have room for both models."""
     return Layout(
         draft_placement="auto",
         draft_workers=0,
@@ -50,6 +51,18 @@ def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
         selective=True,
         overlap="auto",
     )
+
+
+def launched_layout(profile: PairProfile, devices: int) -> Layout:
+    """What a server does with no flags. Where KV is scarce, that is a pool with a quarter of the devices."""
+    together = default_layout(devices // profile.target.devices)
+    targets = (devices - max(devices // 4, profile.draft.devices)) // profile.target.devices
+    drafters = (devices - targets * profile.target.devices) // profile.draft.devices
+    apart = replace(together, draft_placement="pool", draft_workers=drafters, target_workers=targets)
+    kept, gained = (
+        each.target_workers * Scenario(profile, each, Workload()).kv_tokens(Stage.TARGET) for each in (together, apart)
+    )
+    return apart if targets > 0 and gained >= POOL_KV_GAIN * kept else together
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from sglang_nebula.cluster.budget import SHARED_GPU_BYTES, inner_draft_tokens
 from sglang_nebula.policy.costs import Curve, Load, Profile
 from sglang_nebula.policy.settings import (
     DRAFT_PRIORITY,
@@ -200,14 +201,22 @@ class Scenario:
         return self.policy().batch_limits(stage, self.costs(stage).step, given, UNLIMITED)
 
     def kv_tokens(self, stage: Stage) -> int:
-        """Two models on one device have room for equally many."""
+        """In SGLang, two models on one device have room for equally many. Ours get what the server's budget gives."""
         draft, target = self.profile.draft, self.profile.target
         if self.ideal:
             return UNLIMITED
         if not self.layout.targets_hold_drafters:
             return model_of(self.profile, stage).kv_tokens
         room = target.kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
-        return max(room, 0) // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
+        is_budgeted = self.layout.policy == "pooled" and self.profile.device == "cuda"
+        room = max(room - SHARED_GPU_BYTES * target.devices * is_budgeted, 0)
+        tokens = room // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
+        if not is_budgeted:
+            return tokens
+        tokens = inner_draft_tokens(tokens, draft.kv_bytes_per_token, target.kv_bytes_per_token)
+        return (
+            tokens if stage is Stage.DRAFT else (room - tokens * draft.kv_bytes_per_token) // target.kv_bytes_per_token
+        )
 
     def requests_that_fit(self, kv_tokens: int) -> int:
         """At their full length."""
