@@ -26,10 +26,10 @@ from sglang_nebula.heads.storage import mark_tokens, save_head
 from sglang_nebula.launch.supported import MAX_DEPTH
 from sglang_nebula.policy.costs import Curve, Profile
 from sglang_nebula.policy.worker.slots import Row
-from sglang_nebula.protocol.rounds import Chain
+from sglang_nebula.protocol.rounds import PROMISED, Chain
 from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 from sglang_nebula.target.verifier import UNREAD, Rounds, Verifier
-from sglang_nebula.worker.model import Segments
+from sglang_nebula.worker.model import Segments, Verdicts
 from support import gpu_stand_ins
 from support.gpu_stand_ins import BACKENDS
 from support.host_work import HostWork
@@ -201,6 +201,29 @@ def test_one_graph_drafts_a_whole_round_as_single_passes_do(runner, gpu_model):
     assert (whole_rounds.__self__._graphs.replays, single_passes.replays) == (3, 0)
 
 
+def test_a_graph_starts_a_queued_draft_from_verdicts_that_the_host_has_not_read(runner, gpu_model):
+    model, texts = gpu_model("fa3", 2, graphs=True, is_target=False)
+    proposer, noisy = ModelProposer(model, 2, VOCAB, confidences=True), Sampling(temperature=1.5, top_k=5, seed=3)
+    graphs, drafts = proposer._replay, []
+    for proposer._replay in (None, graphs):
+        jobs, lines = [], []
+        for text, length, accepted in zip(texts, (6, 19, 2), (2, 1, 0), strict=True):
+            assumed = text.tokens[length : length + 2] if accepted else []
+            request = draft_request(text.tokens[:length], noisy if accepted else None)
+            jobs.append(job_for(request, start=length + len(assumed) - 1, assumed=assumed, depth=2))
+            jobs[-1].row, jobs[-1].verdict = text.row, 2 - len(lines)
+            lines.insert(0, [*assumed[:accepted], 77, *[0] * (2 - accepted), accepted])
+        on_device = torch.tensor(lines)
+        with HostWork(runner) as work, pytest.MonkeyPatch.context() as patch:
+            replay = graphs.__self__._graphs.replay
+            patch.setattr(graphs.__self__._graphs, "replay", work.as_one_launch("graph", replay))
+            pending, _ = proposer.launch_queued(jobs, Verdicts(on_device, on_device.tolist))
+        assert (work.waits, work.operations["graph"]) == (([], 1) if proposer._replay else (["tolist"], 0))
+        drafts.append(pending.read()[0])
+    for (tokens, confidences), (expected, expected_confidences) in zip(*reversed(drafts), strict=True):
+        assert (tokens, confidences) == (expected, pytest.approx(expected_confidences, abs=1e-4))
+
+
 def test_the_graph_hooks_answer_only_for_us_and_are_still_needed(runner):
     ours, ngram = (spec_info.SpeculativeAlgorithm.from_string(name) for name in (NAME, "NGRAM"))
     create = spec_info.create_dummy_verify_input
@@ -241,6 +264,7 @@ def target_steps(model, work, size, sampling):
     verifier = Verifier(model, model.decode_rows, LengthHints(LengthPredictor(64, PredictorShape()), 1024))
     masks = {index: [b"\xff" * 9] for index in range(size)} if sampling.logprobs else {}
     prefill, uneven = Segments(rows, [0] * size, [3] * size, torch.ones(3 * size).long()), [[5], [6, 7]] * (size // 2)
+    drafts = torch.ones(1, 2).long()
 
     def step(rows, position, last_tokens, proposals):
         verifier.verify(Rounds(rows, [position] * size, last_tokens, proposals, masks))
@@ -257,6 +281,7 @@ def target_steps(model, work, size, sampling):
         step(rows, 8, [1] * size, [[5] * 4] * size)
         verifier.pad_when_cheaper(Profile(Curve((1,), (1.0,)), Curve((1,), (1.0,)), 1.0, 1, 1.0, 1.0), size)
         step(rows, 9, [1] * size, uneven)
+        verifier.verify(Rounds(rows, [9] * size, [1] * size, [[PROMISED]] * size, masks, (drafts, [0] * size)))
         verifier.verify_successor([9] * size, [[Chain(0, 1, [5], [])]] * size)
         for row in rows:
             verifier.release(row)

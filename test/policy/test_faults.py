@@ -39,6 +39,8 @@ EVENTS = {
     "migrations",
     "reused_lookaheads",
     "picks on the device",
+    "queued drafts",
+    "verifications of promises",
     "dropped_proposals",
     "own_tokens",
     "late_drafts",

@@ -91,6 +91,12 @@ def test_replies_equal_plain_sglangs(server, plain, pipelined, moved, name):
         assert replies == [approximately(expected) for _, expected in plain[name]]
 
 
+def test_verifications_are_launched_behind_drafts_that_the_host_has_not_read(server):
+    (mark := server.directory / late_results.PROMISED).unlink(missing_ok=True)
+    server.generate(PROMPT, 64)
+    assert mark.exists()
+
+
 def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, tmp_path, pytestconfig):
     servers = ["--server", f"ours={server.url}", "--server", "broken=PYTHONHOME=/nowhere --model-path none"]
     options = ["--rates", "20", "--requests", "5", "--new-tokens", "6", "--output", str(tmp_path)]

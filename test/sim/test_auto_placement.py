@@ -57,6 +57,12 @@ def test_a_round_that_waits_pays_for_both_hosts_where_stock_speculation_hides_th
     assert 5 * ms_per_token(profile, policy="colocated") == pytest.approx(10, rel=0.01)
 
 
+def test_queued_drafts_hide_the_hosts_as_stock_speculation_does():
+    assert 5 * ms_per_token(with_rounds(4.0, 6.0), draft_placement="target", overlap="auto") == pytest.approx(
+        10, rel=0.01
+    )
+
+
 def roles_over_time(workload, placement="auto", profile=PROFILE):
     """The server after its run, and how many workers were set aside at each tenth of a second."""
     server, counts = (

@@ -42,14 +42,14 @@ class HostWork(contextlib.ExitStack):
             self.modes.append(batch.forward_mode)
             return forward(batch)
 
-        patch.setattr(self._runner, "forward", self._as_one_launch("pass", run_pass))
+        patch.setattr(self._runner, "forward", self.as_one_launch("pass", run_pass))
         for name in _KERNELS:
-            patch.setattr(name, self._as_one_launch(name, pkgutil.resolve_name(name)))
+            patch.setattr(name, self.as_one_launch(name, pkgutil.resolve_name(name)))
         self.enter_context(_Calls(self))
         self.enter_context(_Operators(self))
         return self
 
-    def _as_one_launch(self, name, function):
+    def as_one_launch(self, name, function):
         def launch(*args, **kwargs):
             self.operations[name] += 1
             with torch._C.DisableTorchFunction(), _disable_current_modes():

@@ -12,6 +12,7 @@ from sglang_nebula.kv.streams import Stopwatch
 HOOKS = json.dumps([{"target_modules": ["model"], "hook_factory": f"{__name__}:install"}])
 OVERLAPPED = "overlapped"  # a file in the server's directory
 PICKED = "picked"  # another, once a verification has picked its proposals on the device
+PROMISED = "promised"  # and once one has been launched behind a draft that was still running
 PATIENT = "patient"  # while this one exists, verifications end late enough for any draft
 _DELAY_S, _PATIENT_S = 0.003, 0.1
 
@@ -24,6 +25,8 @@ def install(config):
             Path(OVERLAPPED).touch()
         if target._launches[-1].tables is not None:
             Path(PICKED).touch()
+        if target._launches[-1].work.promised:
+            Path(PROMISED).touch()
         original(target)
         if Path(PATIENT).exists():
             stopwatch, ends_at = target._launches[-1].result.stopwatch, time.perf_counter() + _PATIENT_S

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 
+import torch
+
 from sglang_nebula.compat.loading import Scope
 from sglang_nebula.compat.scheduler import TargetScheduler
-from sglang_nebula.draft.drafter import Drafter, Pending, Proposer
-from sglang_nebula.draft.model_proposer import PoolCopier
+from sglang_nebula.draft.drafter import Drafter, Pending
+from sglang_nebula.draft.model_proposer import ModelProposer, PoolCopier
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.drafter import Job
 from sglang_nebula.protocol.leases import Grant
+from sglang_nebula.protocol.rounds import QueuedAsk
 from sglang_nebula.protocol.routes import ToWorker
 from sglang_nebula.protocol.workers import Configure, Flush
+from sglang_nebula.worker.model import Verdicts
 from sglang_nebula.worker.services import Services
 
 
@@ -19,15 +23,17 @@ class InnerDrafter(Drafter):
         self,
         name: str,
         policy: Policy,
-        proposer: Proposer,
+        proposer: ModelProposer,
         services: Services,
         scheduler: TargetScheduler,
         scope: Scope,
     ) -> None:
         """`scope` is the draft model's. Its work goes on the stream of the `scheduler`, between the target's."""
         spec, _, mailbox, self._transfers, ranks, self.usage = services
-        copier, proposer = _Copier(services, scheduler), _Proposer(proposer, scheduler, scope)
-        super().__init__(name, policy, spec, proposer, copier, mailbox, ranks, self.usage)
+        copier, self._scoped = _Copier(services, scheduler), _Proposer(proposer, scheduler, scope)
+        super().__init__(name, policy, spec, self._scoped, copier, mailbox, ranks, self.usage)
+        # Of the queued batch in flight: its proposals on the device, and each one's index there, by the ask's number.
+        self.promised: tuple[torch.Tensor, dict[int, int]] | None = None
 
     def take(self, sender: str, message: ToWorker, now: float) -> None:
         """Mail that its target has read."""
@@ -38,15 +44,31 @@ class InnerDrafter(Drafter):
         self._transfers.collect(now)
         self.move_kv(now)
         if has_batch := self.launch(now):
-            self.commit()
+            self.finish()
         return has_batch
+
+    def launch_queued(self, asks: list[QueuedAsk], verdicts: Verdicts, now: float) -> None:
+        """Put the drafts for these asks behind the verification in flight, and promise them."""
+        self.move_kv(now)
+        if batch := self.policy.queued_batch(asks, now):
+            pending, proposals = self._scoped.launch_queued(batch.jobs, verdicts)
+            self._running.append((batch, pending))
+            numbers = [job.ask.number for job in batch.jobs if job.ask]
+            self.promised = None if proposals is None else (proposals, {each: at for at, each in enumerate(numbers)})
+            self._mailbox.send_all(self.policy.take())
+
+    def finish(self) -> bool:
+        """Wait for its batches, and send their drafts. Returns whether there were any."""
+        had_batches, self.promised = bool(self._running), None
+        while self._running:
+            self.commit()
+        return had_batches
 
     def serve_others(self) -> None:
         """Run as a separate drafter would, until it has no lease or there is mail for its target, which is idle."""
         while self.policy.holdings.by_lease and not self._mailbox.local:
             self.step()
-        while self._running:
-            self.commit()
+        self.finish()
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
         """Mail that it has read itself. From the first that is for the target too, all goes back to the mailbox."""
@@ -58,12 +80,16 @@ class InnerDrafter(Drafter):
 
 
 class _Proposer:
-    def __init__(self, proposer: Proposer, scheduler: TargetScheduler, scope: Scope) -> None:
+    def __init__(self, proposer: ModelProposer, scheduler: TargetScheduler, scope: Scope) -> None:
         self._proposer, self._computing, self._scope = proposer, scheduler.computing, scope
 
     def launch(self, jobs: list[Job]) -> Pending:
         with self._computing(), self._scope():
             return self._proposer.launch(jobs)
+
+    def launch_queued(self, jobs: list[Job], verdicts: Verdicts) -> tuple[Pending, torch.Tensor | None]:
+        with self._computing(), self._scope():
+            return self._proposer.launch_queued(jobs, verdicts)
 
 
 class _Copier(PoolCopier):

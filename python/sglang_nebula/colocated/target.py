@@ -1,14 +1,16 @@
-"""A target that holds a drafter. One step is a whole round: commit the verdicts, draft, and plan the verification."""
+"""A target that holds a drafter. One step is a whole round: draft, commit the verdicts, and plan the verification."""
 
 from collections.abc import Sequence
 
 from sglang_nebula.colocated.drafter import InnerDrafter
+from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.routes import ToWorker
 from sglang_nebula.target.target import Target
 from sglang_nebula.target.verifier import Verifier
+from sglang_nebula.worker.model import Verdicts
 from sglang_nebula.worker.services import Services
 
 
@@ -38,6 +40,8 @@ class DraftingTarget(Target):
         if is_idle and self._was_idle:
             self._drafter.serve_others()
         self._was_idle = is_idle
+        self._read_drafts()
+        self._queue_drafts()
         return super().step()
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
@@ -61,6 +65,31 @@ class DraftingTarget(Target):
             self._deliver(now)
         self._now = now
         return super().plan(now, may_compute=may_compute)
+
+    def _read_drafts(self) -> None:
+        """A queued batch of drafts ends just as the verification behind it begins."""
+        if self._drafter.finish():
+            self._has_progressed = True
+            self._deliver(self._drafter.usage.free_at)
+
+    def _queue_drafts(self) -> None:
+        now = max(self._now, self._usage.free_at, self._drafter.usage.free_at)
+        if asks := self.policy.ask_queued(self._name, now):
+            self._mailbox.send_all(self.policy.drafts.take())
+            self._deliver(now)
+            result = self._launches[0].result
+            assert result
+            self._drafter.launch_queued(asks, Verdicts(result.verdicts, result.read), now)
+            self._deliver(now)
+
+    def _plan_rounds(self, requests: list[TargetRequest], replies: list[Reply], now: float) -> None:
+        if self._drafter.promised and any(each.grammar is not None for each in replies):
+            self._read_drafts()  # its masks follow the proposals
+        super()._plan_rounds(requests, replies, now)
+        if self._drafter.promised:
+            (drafts, indices), launch = self._drafter.promised, self._launches[-1]
+            sources = [indices.get(each.queued_number or 0, 0) for each in requests]
+            launch.work = launch.work._replace(promised=(drafts, sources))
 
     def _drafts_here(self, requests: list[TargetRequest]) -> bool:
         name = self._name

@@ -19,7 +19,7 @@ from sgl_kernel_nebula.shared_attention import BLOCK_QUERIES, Contexts, attend
 from sglang_nebula.compat.batches import Batches
 from sglang_nebula.policy.settings import USUAL_LAG
 from sglang_nebula.sampling.transfer import Column, upload_array
-from sglang_nebula.worker.model import Decodes, RoundInputs, RoundProgram
+from sglang_nebula.worker.model import Decodes, RoundInputs, RoundProgram, RoundShifts
 
 SIZES = (4, 16, 32, 64, 128, 256)  # in chains. A pass of a small model takes hardly longer for 16 rows than for one.
 
@@ -88,6 +88,17 @@ class _Inputs:
             column[tuple(map(slice, values.shape))] = values
         self._columns.copy_(upload_array(self._columns.device, host))
 
+    def shift(self, shifts: RoundShifts) -> None:
+        count, first, inputs = len(shifts.accepted), self.pass_sizes[0], self.on_device
+        twice = shifts.accepted[:, None].expand(-1, USUAL_LAG).flatten()
+        self.positions[: len(twice)] += twice
+        self.positions[first:].view(-1, self.size)[:, :count] += shifts.accepted
+        torch.add(self.positions, 1, out=self.lengths)
+        inputs.first_groups[-1, : len(twice)] += twice
+        inputs.chain_groups[-1, :count] += shifts.accepted
+        inputs.tokens[: len(twice)] = shifts.tokens
+        inputs.keys[: len(shifts.keys), :count] = shifts.keys
+
 
 class RoundGraphs:
     """For each size, number of passes, and whether the first tokens are chosen by rank."""
@@ -109,13 +120,17 @@ class RoundGraphs:
                 run = partial(program, passes, inputs.on_device, is_ranked)
                 self._graphs.capture_one((inputs.size, len(passes), is_ranked), run)
 
-    def replay(self, decodes: Decodes, columns: RoundInputs[Column]) -> list[torch.Tensor] | None:
+    def replay(
+        self, decodes: Decodes, columns: RoundInputs[Column], shifts: RoundShifts | None
+    ) -> list[torch.Tensor] | None:
         """None if the round is too large. The results last until the next graph is replayed."""
         count = len(columns.sources)
         fitting = (each for each in self._inputs if each.size >= max(count, decodes.sizes[0] / USUAL_LAG))
         if (inputs := next(fitting, None)) is None:
             return None
         inputs.load(decodes, columns)
+        if shifts:
+            inputs.shift(shifts)
         with self._graphs.replay_session():
             results = self._graphs.replay((inputs.size, len(decodes.sizes), len(columns.ranks) > 0), None)
         return [each[:count] for each in results]

@@ -8,6 +8,7 @@ from weakref import ref
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
 from sglang_nebula.draft.chains import ChainDrafter
@@ -23,7 +24,7 @@ from sglang_nebula.protocol.tokens import Tokens, pack
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Sampler
 from sglang_nebula.sampling.transfer import Column, upload_array
-from sglang_nebula.worker.model import Decodes, Model, Pass, RoundInputs, Segments
+from sglang_nebula.worker.model import Decodes, Model, Pass, RoundInputs, RoundShifts, Segments, Verdicts
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.transfers import Transfers
 
@@ -53,16 +54,33 @@ class ModelProposer:
     def launch(self, jobs: list[Job]) -> Pending:
         """It catches up with each job's tokens, and then proposes."""
         stopwatch = Stopwatch(self._model.device)
-        self._model.map_slots([job.row for job in jobs])
         drafting = [job for job in jobs if job.ask]
         lags = self._lags(drafting)
-        prefills = [(job, 0) for job in jobs if not job.ask] if len(drafting) < len(jobs) else []
-        prefills += [(job, lag) for job, lag in zip(drafting, lags, strict=True) if lag < len(job.tokens)]
-        if prefills:
-            self._prefill(prefills)
+        self._catch_up(jobs, drafting, lags)
         tables = list(map(download, self._propose(drafting, lags))) if drafting else []
         stopwatch.stop()
         return Pending(stopwatch.has_ended, partial(self._read, jobs, tables, stopwatch))
+
+    @marked("nebula.draft")
+    def launch_queued(self, jobs: list[Job], verdicts: Verdicts) -> tuple[Pending, torch.Tensor | None]:
+        """Behind a verification on the same stream. It also returns the proposals, `[drafting jobs, passes]`."""
+        stopwatch = Stopwatch(self._model.device)
+        drafting = [job for job in jobs if job.ask]
+        self._catch_up(jobs, drafting, [1] * len(drafting))
+        tables = self._replay_queued(drafting, verdicts.on_device) if drafting else []
+        if tables is None:  # the host prepares each pass, so it has to wait for the verdicts
+            known = list(map(_after_verdict, drafting, _runs(drafting, verdicts)))
+            tables = self._propose(known, self._lags(known))
+        proposals, on_host = tables[0].clone() if tables else None, list(map(download, tables))
+        stopwatch.stop()
+
+        def read() -> tuple[list[Draft], float]:
+            drafts, seconds = self._read(jobs, on_host, stopwatch)
+            runs = iter(_runs(drafting, verdicts))
+            pairs = zip(jobs, drafts, strict=True)
+            return [(next(runs) + tokens if job.ask else [], chances) for job, (tokens, chances) in pairs], seconds
+
+        return Pending(stopwatch.has_ended, read), proposals
 
     def rehearse_round(self, rows: list[Row], context: int, depth: int, sampling: Sampling) -> None:
         ask, jobs = Ask("", 0, 0, pack(), depth, 0.0), []
@@ -92,8 +110,13 @@ class ModelProposer:
                 break
         return lags
 
-    def _prefill(self, parts: list[tuple[Job, int]]) -> None:
-        """Each job's tokens, but for so many at their end."""
+    def _catch_up(self, jobs: list[Job], drafting: list[Job], lags: list[int]) -> None:
+        """Prefill each job's tokens, but for so many at the end of those that draft."""
+        self._model.map_slots([job.row for job in jobs])
+        parts = [(job, 0) for job in jobs if not job.ask] if len(drafting) < len(jobs) else []
+        parts += [(job, lag) for job, lag in zip(drafting, lags, strict=True) if lag < len(job.tokens)]
+        if not parts:
+            return
         runs = [job.tokens[: len(job.tokens) - lag] for job, lag in parts]
         rows, starts = [job.row.index for job, _ in parts], [job.start for job, _ in parts]
         tokens = upload_array(self._model.device, self._column(runs))
@@ -106,34 +129,51 @@ class ModelProposer:
 
     def _propose(self, jobs: list[Job], lags: list[int]) -> list[torch.Tensor]:
         model, rows, ends = self._model, [job.row.index for job in jobs], [job.start + len(job.tokens) for job in jobs]
-        own_rows, own_ends, counts = np.array((rows, ends, lags))
-        stops = counts.cumsum()
-        first_rows, first_positions = own_rows.repeat(counts), (own_ends - stops).repeat(counts) + np.arange(stops[-1])
-        chains = _Chains(jobs, rows, ends, stops - 1, None)
+        counts = np.array(lags)
+        trunks = chains = _Chains(jobs, rows, ends, counts.cumsum() - 1, None)
         steps = max([job.ask.depth + 1 if job.branches else job.ask.depth for job in jobs if job.ask])
         if any(job.branches for job in jobs):
             chains = self._branch(chains)
-            own_rows, own_ends = np.array((chains.rows, chains.ends))
-        later = np.arange(steps - 1)[:, None]
-        decodes = Decodes(
-            np.concatenate((first_rows, *repeat(own_rows, steps - 1))),
-            np.concatenate((first_positions, own_ends + later), None),
-            [len(first_rows), *repeat(len(own_rows), steps - 1)],
-        )
+        decodes = _decodes(trunks, counts, chains, steps)
         tokens = self._column([job.tokens[-lag:] for job, lag in zip(jobs, lags, strict=True)])
         ranks = [] if chains.ranks is None else [np.array(chains.ranks)]
         shared = self._shared_pages(jobs) if ranks else None
         self._update_sampling(jobs)
         if self._replay and not shared and (noise := self._sampling.noise_columns(*_noise_places(chains), steps)):
             widths = np.array([len(job.branches) or 1 for job in jobs])
-            groups = _groups(counts, first_positions), _groups(widths, own_ends)
+            groups = _groups(counts, decodes.positions[: decodes.sizes[0]]), _groups(widths, np.array(chains.ends))
             inputs = RoundInputs(tokens, chains.sources, ranks[0] if ranks else tokens[:0], *noise, *groups)
-            if results := self._replay(decodes, inputs):
+            if results := self._replay(decodes, inputs, None):
                 return results
         passes, on_device = model.prepare(decodes, tokens, chains.sources, *ranks)
         if shared:
             passes[0] = partial(self._then_copy, passes[0], *shared)
         return self._draft(passes, self._sampler(chains), *on_device)
+
+    def _replay_queued(self, jobs: list[Job], verdicts: torch.Tensor) -> list[torch.Tensor] | None:
+        """The round is laid out as if no proposal had passed, and the device moves it on. None if no graph fits.
+
+        The first pass has a row for the token before the target's own, which lacks KV if all proposals have passed.
+        """
+        if self._replay is None:
+            return None
+        counts, ends = np.full(len(jobs), USUAL_LAG), [len(job.request.tokens) + 1 for job in jobs]
+        chains = _Chains(jobs, [job.row.index for job in jobs], ends, counts.cumsum() - 1, None)
+        steps, width = max([job.ask.depth for job in jobs if job.ask]), verdicts.shape[1] - 1
+        self._update_sampling(jobs)
+        if not (noise := self._sampling.noise_columns(*_noise_places(chains), steps + width - 1)):
+            return None
+        columns = np.array([(job.verdict, job.request.tokens[-1]) for job in jobs], np.int64)
+        on_device = upload_array(self._model.device, np.concatenate((columns, noise[1].T), 1))
+        own = verdicts.index_select(0, on_device[:, 0])
+        places = own[:, -1:] + torch.arange(max(steps, USUAL_LAG), device=own.device)
+        tokens = torch.cat((on_device[:, 1:2], own[:, :-1]), 1).gather(1, places[:, :USUAL_LAG]).flatten()
+        keys = on_device[:, 2:].gather(1, places[:, :steps]).T
+        shifts = RoundShifts(own[:, -1], tokens * (tokens < self._model.vocab_size), keys)
+        decodes, nothing = _decodes(chains, counts, chains, steps), counts[:0]
+        groups = _groups(counts, decodes.positions[: decodes.sizes[0]]), _groups(counts // USUAL_LAG, np.array(ends))
+        inputs = RoundInputs(nothing, chains.sources, nothing, noise[0], noise[1][:0], *groups)
+        return self._replay(decodes, inputs, shifts)
 
     def _captured_round(
         self, passes: Sequence[Pass], inputs: RoundInputs[torch.Tensor], is_ranked: bool
@@ -223,6 +263,33 @@ class ModelProposer:
             own: Iterable[Draft] = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
             drafts += [(tokens[:depth], chances[:depth]) for tokens, chances in own]
         return drafts, seconds
+
+
+def _decodes(trunks: _Chains, counts: Column, chains: _Chains, steps: int) -> Decodes:
+    """The first pass has so many of each trunk's last tokens, and each later one a row for each chain."""
+    (rows, ends), (own_rows, own_ends) = (np.array((each.rows, each.ends)) for each in (trunks, chains))
+    stops = counts.cumsum()
+    first_positions = (ends - stops).repeat(counts) + np.arange(stops[-1])
+    return Decodes(
+        np.concatenate((rows.repeat(counts), *repeat(own_rows, steps - 1))),
+        np.concatenate((first_positions, own_ends + np.arange(steps - 1)[:, None]), None),
+        [len(first_positions), *repeat(len(own_rows), steps - 1)],
+    )
+
+
+def _runs(jobs: list[Job], verdicts: Verdicts) -> list[list[int]]:
+    """The new tokens of each queued job's request. It waits for them."""
+    table = verdicts.read()
+    return [table[job.verdict][: table[job.verdict][-1] + 1] for job in jobs if job.verdict is not None]
+
+
+def _after_verdict(job: Job, run: list[int]) -> Job:
+    """A queued job as an ordinary one. Its row has the KV of all but the last of the tokens that it had assumed."""
+    assert job.ask
+    length, assumed = len(job.request.tokens), pack(run)
+    start = min(length + len(run), job.start + len(job.tokens)) - 1
+    tokens = (job.request.tokens[-1:] + assumed)[start - length + 1 :]
+    return Job(job.request, job.row, start, tokens, replace(job.ask, assumed=assumed))
 
 
 def _groups(sizes: Column, positions: Column) -> Column:

@@ -5,6 +5,9 @@ from msgspec import Struct, field
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.protocol.tokens import Tokens, pack
 
+# In place of a proposal that is still being drafted, on the asker's own device. A second reply has the token.
+PROMISED = -2
+
 
 class Lookahead(Struct, array_like=True, gc=False):
     """Asks for a draft after each of the likeliest outcomes of the verification that is running."""
@@ -20,6 +23,14 @@ class Chain(Struct, array_like=True, gc=False):
     guess: int
     tokens: list[int]
     confidences: list[float]
+
+
+class QueuedAsk(Struct, gc=False):
+    """Names an ask whose draft is to start from a verdict that is still on the device. It never leaves its process."""
+
+    draft_lease: int
+    number: int
+    verdict: int  # the request's index in the verification
 
 
 class Asks(Struct, array_like=True, tag=True):

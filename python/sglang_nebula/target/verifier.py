@@ -13,7 +13,7 @@ from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.kv.streams import Stopwatch, download, upload
 from sglang_nebula.policy.costs import Load, Profile, padded_width
 from sglang_nebula.policy.worker.slots import Row
-from sglang_nebula.protocol.rounds import Chain
+from sglang_nebula.protocol.rounds import PROMISED, Chain
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.logprobs import LogprobTables
 from sglang_nebula.sampling.noise import Shifts
@@ -35,6 +35,8 @@ class Rounds(NamedTuple):
     last_tokens: list[int]  # the one before it, which has no KV yet
     proposals: list[list[int]]
     masks: dict[int, list[bytes]]  # of grammars, by index
+    # If any proposal is `PROMISED`: the drafts on the device, and which of them is each request's.
+    promised: tuple[torch.Tensor, list[int]] | None = None
 
 
 @dataclass(slots=True)
@@ -46,6 +48,11 @@ class Result:
     logprobs: LogprobTables | None
     hints: torch.Tensor | None  # a length predictor's, by request
     stopwatch: Stopwatch
+
+    def read(self) -> list[list[int]]:
+        """It waits for the verdicts."""
+        self.stopwatch.seconds()
+        return self.host_verdicts.tolist()
 
 
 class Verifier:
@@ -74,7 +81,7 @@ class Verifier:
     @marked("nebula.verify")
     def verify(self, rounds: Rounds) -> Result:
         stopwatch = Stopwatch(self._model.device)
-        rows, positions, _, proposals, masks = rounds
+        rows, positions, _, proposals, masks, _ = rounds
         sampler, starts = self._sampler(rows, positions, masks), [position - 1 for position in positions]
         if not any(proposals):
             slots = self._slots_for_hints(rows, starts, 1)
@@ -177,6 +184,11 @@ class Verifier:
         if UNREAD in rounds.last_tokens:
             table[:, 0] = self._last_tokens(rounds)
         padded = table[:, 1:]
+        if rounds.promised:
+            drafts, sources = rounds.promised
+            drafts = model.agree(drafts).index_select(0, upload(sources, model.device))[:, : width - 1]
+            own = padded[:, : drafts.shape[1]]
+            own.copy_(torch.where(own == PROMISED, drafts, own))
         if is_whole:
             tokens = (table.clamp(min=0) if is_padded else table).view(-1)
             return model.verify(Segments(rows, starts, [width] * len(rows), tokens)), padded

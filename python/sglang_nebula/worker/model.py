@@ -32,6 +32,13 @@ class Decodes(NamedTuple):
     sizes: list[int]  # the number of tokens in each pass
 
 
+class Verdicts(NamedTuple):
+    """Of a verification that may still be running. Each line has every column's token, then the number accepted."""
+
+    on_device: torch.Tensor
+    read: Callable[[], list[list[int]]]  # it waits for them
+
+
 class RoundInputs(NamedTuple, Generic[T]):
     """What a round of drafting reads, besides its passes' rows and positions."""
 
@@ -46,10 +53,18 @@ class RoundInputs(NamedTuple, Generic[T]):
     chain_groups: T
 
 
+class RoundShifts(NamedTuple):
+    """What only the device knows of a round with one chain for each request, and two rows in its first pass."""
+
+    accepted: torch.Tensor  # by which each request's positions are further on
+    tokens: torch.Tensor  # of the first pass
+    keys: torch.Tensor
+
+
 # It runs a round's passes and samples after each. It is told whether to look at the ranks.
 RoundProgram = Callable[[Sequence[Pass], RoundInputs[torch.Tensor], bool], list[torch.Tensor]]
 # It returns the program's results for each chain, or None if no graph is large enough.
-RoundReplay = Callable[[Decodes, RoundInputs[Column]], list[torch.Tensor] | None]
+RoundReplay = Callable[[Decodes, RoundInputs[Column], RoundShifts | None], list[torch.Tensor] | None]
 
 
 class Model(Protocol):

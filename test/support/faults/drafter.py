@@ -7,6 +7,7 @@ from sglang_nebula.protocol.leases import Reroute
 from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import ROUTER
 from sglang_nebula.protocol.stage import DRAFT
+from sglang_nebula.protocol.tokens import pack
 from sglang_nebula.protocol.workers import Flush
 from support.faults.texts import kv_after, kv_of
 
@@ -18,6 +19,7 @@ class DrafterLoop:
         self.policy = DrafterPolicy(worker.name, self.scenario.policy, self._spec, worker.usage)
         self._slots = {}
         self._touched = set()  # the slots that a batch or a restore may be writing
+        self.promised = {}  # the proposals of queued drafts that are still running, by the ask's number
 
     @property
     def is_idle(self):
@@ -38,11 +40,23 @@ class DrafterLoop:
         self._restore(now)
         if batch := self.policy.next_batch(now):
             self._launch(batch)
-        for address, message in self.policy.take():
-            self.worker.send(address, message)
+        self._reply()
         if progress := self.policy.holdings.take_progress():
             self.worker.send(ROUTER, progress)
         return self.policy.wake_at
+
+    def queue(self, asks, runs, now):
+        """`runs` are the new tokens of the verification that is running."""
+        self._write_back(now)
+        self._restore(now)
+        if batch := self.policy.queued_batch(asks, now):
+            self.world.seen["queued drafts"] += 1
+            self._launch(batch, runs)
+        self._reply()
+
+    def _reply(self):
+        for address, message in self.policy.take():
+            self.worker.send(address, message)
 
     def _touch(self, slots):
         assert self._touched.isdisjoint(slots), "reuse: a slot is given out under a batch or a restore"
@@ -61,7 +75,7 @@ class DrafterLoop:
         self._touched.difference_update(slots)
         self.policy.restored(spans, self.worker.clock.now)
 
-    def _launch(self, batch):
+    def _launch(self, batch, runs=None):
         drafts, spans, touched = [], [], []
         for job in batch.jobs:
             text, end = self.world.texts[job.request.lease], job.start + len(job.tokens)
@@ -73,10 +87,17 @@ class DrafterLoop:
             slots = job.row.slots
             assert list(map(self._slots.get, slots[: job.start])) == kv[: job.start], "draft KV: the wrong slots"
             self._slots.update(zip(slots[job.start :], kv[job.start :], strict=False))
+            run = [] if job.verdict is None else runs[job.verdict]
+            if run:
+                assert run[:-1] == list(job.ask.assumed[: len(run) - 1]), "draft KV: another request's verdict"
+                context = job.request.tokens + pack(run)
+                kv, end = kv_of(DRAFT, text.client.request.namespace, context), len(context)
+                self._slots[slots[end - 1]] = kv[-1]
             touched += slots[:end]
             for branch in job.branches or [None]:
-                draft, written = self._chain(job, branch, text, context, kv, batch.load.steps)
-                drafts.append(draft)
+                (proposals, confidences), written = self._chain(job, branch, text, context, kv, batch.load.steps)
+                drafts.append((run + proposals, confidences))
+                self.promised |= {job.ask.number: proposals} if run else {}
                 touched += written
             spans.append((text, job.start, end))
         assert len(set(touched)) == len(touched), "reuse: two jobs share a slot"
@@ -87,13 +108,15 @@ class DrafterLoop:
         """One draft, and the slots that it writes after the job's tokens."""
         depth, rng = job.ask.depth + bool(branch) if job.ask else 0, self.worker.rng
         end = len(job.request.tokens) + branch.accepted if branch else len(context)
-        assert end > job.start or not job.ask, "draft KV: the first pass lacks a chain's logits"
-        proposals, kv = [], kv[:end]
+        assert end > job.start or not job.ask or job.verdict is not None, (
+            "draft KV: the first pass lacks a chain's logits"
+        )
+        proposals, kv, is_lookup = [], kv[:end], self.scenario.looks_up and job.verdict is None
         if branch and branch.rank:
             guess = text.second_choice(kv[-1], end, branch.rank)
             proposals = [guess, *text.propose(kv_after(kv[-1], guess), end + 1, depth - 1)]
         elif depth:
-            proposals = text.propose(kv[-1], end, rng.randint(0, depth) if self.scenario.looks_up else depth)
+            proposals = text.propose(kv[-1], end, rng.randint(0, depth) if is_lookup else depth)
         for token in proposals[:-1]:
             kv.append(kv_after(kv[-1], token))
         # Each round writes KV for as many steps as the deepest.
@@ -108,6 +131,10 @@ class DrafterLoop:
     def _commit(self, batch, drafts, touched, seconds):
         self._touched.difference_update(touched)
         self.policy.commit(batch, drafts, seconds, self.worker.clock.now)
+        for job in batch.jobs:
+            if job.verdict is not None:
+                del self.promised[job.ask.number]
+        self._reply()
 
     def _write_back(self, now):
         pages, kv = [], []

@@ -43,6 +43,7 @@ class TargetLoop:
         self._prefix_cache = deque(maxlen=self.scenario.cached_prefixes)
         self._batch_cap = None
         self._num_in_flight = 0
+        self._latest_runs = []
 
     @property
     def is_idle(self):
@@ -77,8 +78,11 @@ class TargetLoop:
             self._prefill(now) or self._follow(now) or self._decode(now)
         ):
             self._num_in_flight += 1
-        for address, message in policy.drafts.take():
-            self.worker.send(address, message)
+        self._ask()
+        drafter = self.worker.drafter
+        if self.worker.spec.drafter and not drafter.promised and (asks := policy.ask_queued(self.worker.name, now)):
+            self._ask()
+            drafter.queue(asks, self._latest_runs, now)
         if progress := policy.holdings.take_progress():
             self.worker.send(RELAY, progress)
         is_busy = self._num_in_flight == self.scenario.batches_in_flight
@@ -91,6 +95,10 @@ class TargetLoop:
         self._write_back(self.worker.clock.now)
         assert request not in self.rows, "memory: a retracted request keeps its slots"
         self.worker.wake(self.worker.clock.now)
+
+    def _ask(self):
+        for address, message in self.policy.drafts.take():
+            self.worker.send(address, message)
 
     def _add(self, lease, now):
         text = self.world.texts[lease.id]
@@ -188,12 +196,17 @@ class TargetLoop:
         if not (requests := self.policy.next_batch(now)):
             return False
         batch = self.policy.launch(requests, now)
-        spans, runs = [], []
+        spans, runs, picked = [], [], []
         for request, position in zip(requests, batch.positions, strict=True):
-            row = self.rows[request]
-            runs.append(self._verify(request, row, position, request.proposals))
+            row, proposals = self.rows[request], request.proposals
+            if request.has_promised_proposals:
+                self.world.seen["verifications of promises"] += 1
+                proposals = self.worker.drafter.promised[request.queued_number][: len(proposals)]
+            picked.append(proposals)
+            runs.append(self._verify(request, row, position, proposals))
             spans.append((row.text, position - 1, row.length - 1))
-        self.worker.compute(self.worker.spec, batch.load, spans, self._commit, batch, runs, (None, 0))
+        self._latest_runs = runs
+        self.worker.compute(self.worker.spec, batch.load, spans, self._commit_picked, batch, runs, picked)
         return True
 
     def _follow(self, now):

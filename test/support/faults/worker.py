@@ -66,6 +66,10 @@ class Worker(Process):
         world = self.world
         if address in (ROUTER, RELAY):
             receiver = world.router if address == ROUTER else world.relay
+        elif self.spec.drafter and address in (self.name, self.address):  # within one process
+            self.receive(self, message)
+            self.wake(self.clock.now)
+            return
         elif self.clock.now < self.loses_rounds_until:
             receiver = None
         else:
@@ -77,7 +81,7 @@ class Worker(Process):
         if isinstance(message, Configure):
             endpoints = {name: (spec.drafter or spec).endpoint for name, spec in message.workers.items()}
             self.drafters = {name: endpoint.address for name, endpoint in endpoints.items() if endpoint}
-        if isinstance(message, Proposals) and sender.address not in (ROUTER, *self.drafters.values()):
+        if isinstance(message, Proposals) and sender.address not in (ROUTER, self.address, *self.drafters.values()):
             return  # that connection has been closed
         for loop in self.loops:
             loop.receive(sender.address, message, self.clock.now)

@@ -65,3 +65,13 @@ class DraftRequest(Holding):
         del known[valid:]
         self.num_kv_tokens = valid
         return valid
+
+    def keep_assumed_kv(self, assumed: Tokens) -> int:
+        """The same, but it keeps the KV of assumed tokens that it has proposed itself."""
+        assert self.copy
+        known, first, end = self.copy.tokens, self.num_kv_tokens, len(self.tokens) + len(assumed) - 1
+        if not assumed or known[first:end] != self.tokens[first:] + assumed[:-1]:
+            return self.keep_valid_kv()
+        del known[end:]
+        self.num_kv_tokens = len(self.tokens)
+        return end

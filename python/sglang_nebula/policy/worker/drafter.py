@@ -25,7 +25,7 @@ from sglang_nebula.policy.worker.residency import Residency
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import AddBlocks, End, Grant, Revoke
-from sglang_nebula.protocol.rounds import Asks, Chain, Lookahead, Proposals
+from sglang_nebula.protocol.rounds import PROMISED, Asks, Chain, Lookahead, Proposals, QueuedAsk
 from sglang_nebula.protocol.routes import Outbox
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.tokens import Tokens, pack
@@ -56,6 +56,8 @@ class Job(Struct, gc=False):
     tokens: Tokens
     ask: Ask | None  # None for a chunk of a prefill
     branches: Sequence[Branch] = ()  # of a lookahead. Each has one token more than the depth.
+    # Of a queued draft: which of the latest verdicts it starts from. Its `Draft` begins with that verdict's tokens.
+    verdict: int | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -144,19 +146,24 @@ class DrafterPolicy:
             if until > now or (until := self.queue.wait_until(now, self._usage.free_at) or 0.0):
                 self._waits_until = until
                 return None
-        jobs: list[Job] = []
-        # A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more.
-        prefill_budget, longest_lag, size = self._policy.prefill_chunk, self._policy.depth + 2, min(len(ready), limit)
+        size = min(len(ready), limit)
         self._spare_rows, self._spare_places = self._spec.num_rows - USUAL_LAG * size, limit // size - 1
-        for request in list(ready):
-            if job := self._take_job(request, prefill_budget, now):
-                jobs.append(job)
-                if job.ask is None or len(job.tokens) - len(job.ask.assumed) > longest_lag:
-                    prefill_budget -= len(job.tokens)
-                if len(jobs) == limit:
-                    break
-        self._usage.num_draft_slots = self._residency.num_leased_slots
-        return self._launch(jobs, self._policy.prefill_chunk - prefill_budget, now) if jobs else None
+        return self._batch_of(dict.fromkeys(ready), now)
+
+    def queued_batch(self, asks: list[QueuedAsk], now: float) -> DraftBatch | None:
+        """For asks that it has just received. It promises the proposals of those that it can draft for at once."""
+        verdicts: dict[DraftRequest, int | None] = {}
+        for each in asks:
+            request = self.holdings.by_lease.get(each.draft_lease)
+            if request and request.ask and request.ask.number == each.number:
+                verdicts[request] = each.verdict
+        batch = self._batch_of({each: at for each, at in verdicts.items() if each in self.queue.ready}, now)
+        for request in verdicts:
+            if request.ask:  # its verdict will be gone by the next batch, so only its KV is still of use
+                request.ask.assumed, request.ask.depth = _NOTHING, 0
+        for ask in filter(None, (job.ask for job in batch.jobs)) if batch else ():
+            self._replies[ask.sender].add(ask.lease, ask.number, [PROMISED] * ask.depth, [])
+        return batch
 
     def commit(self, batch: DraftBatch, drafts: list[Draft], seconds: float, now: float) -> None:
         """`drafts` has one for each branch of each job, and one for a job that has no branches."""
@@ -177,6 +184,10 @@ class DrafterPolicy:
                 self._add_table(job, ask, [next(results) for _ in job.branches])
             else:
                 tokens, confidences = next(results)
+                if job.verdict is not None:
+                    del copy.tokens[request.num_kv_tokens :]
+                    copy.tokens.fromlist(tokens[: -ask.depth])
+                    del tokens[: -ask.depth]
                 copy.tokens.fromlist(tokens[:-1])  # the last proposal has no KV
                 self._replies[ask.sender].add(ask.lease, ask.number, tokens, confidences)
             if ask:
@@ -258,7 +269,22 @@ class DrafterPolicy:
         elif request.ask:
             self._cold[request] = None
 
-    def _take_job(self, request: DraftRequest, prefill_budget: int, now: float) -> Job | None:
+    def _batch_of(self, verdicts: dict[DraftRequest, int | None], now: float) -> DraftBatch | None:
+        """Of as many of these requests as there is room for. Each comes with its `Job.verdict`."""
+        jobs: list[Job] = []
+        # A drafter is up to a whole verdict behind in every round, and a restore leaves out one token more.
+        prefill_budget, longest_lag = self._policy.prefill_chunk, self._policy.depth + 2
+        for request, verdict in verdicts.items():
+            if job := self._take_job(request, verdict, prefill_budget, now):
+                jobs.append(job)
+                if job.ask is None or len(job.tokens) - len(job.ask.assumed) > longest_lag:
+                    prefill_budget -= len(job.tokens)
+                if len(jobs) == self._batch_limit:
+                    break
+        self._usage.num_draft_slots = self._residency.num_leased_slots
+        return self._launch(jobs, self._policy.prefill_chunk - prefill_budget, now) if jobs else None
+
+    def _take_job(self, request: DraftRequest, verdict: int | None, prefill_budget: int, now: float) -> Job | None:
         ask = request.ask
         assert ask
         if request.copy is None:  # it has been evicted since it was asked
@@ -269,10 +295,12 @@ class DrafterPolicy:
         num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth
         if not self._residency.reserve(request, num_slots, self._precedes):
             return None
-        start = request.keep_valid_kv()
-        tokens = request.tokens[start:] + ask.assumed if ask.assumed else request.tokens[start:]
+        start = request.keep_valid_kv() if verdict is None else request.keep_assumed_kv(ask.assumed)
+        tokens = request.tokens[start:]
+        if ask.assumed:
+            tokens += ask.assumed[max(start - len(request.tokens), 0) :]
         if ask.depth and (len(tokens) <= prefill_budget or len(request.tokens) - start <= self._policy.depth + 2):
-            job, request.ask = Job(request, request.copy.row, start, tokens, ask), None
+            job, request.ask = Job(request, request.copy.row, start, tokens, ask, (), verdict), None
             if ask.lookahead:
                 job.branches = self._branches(request, ask, ask.lookahead)
         elif prefill_budget > 0:

@@ -1,6 +1,10 @@
 """A target's side of drafting: its asks, the replies, and what happens when one is late.
 
 A *lookahead* is asked for beside a verification. Its reply is a table with a draft for each of several outcomes.
+
+A *queued* draft is asked for beside a verification too, of the drafter inside the target. It runs behind that
+verification on the device, and reads the outcome there. The drafter promises its proposals at once, so the next
+verification can be launched behind it in turn.
 """
 
 import math
@@ -99,21 +103,25 @@ class Drafts:
             lookahead = Lookahead(self._speculation.plan.fan_out, self._speculation.chances(request))
             self._asks[route.worker].lookaheads[ask.number] = lookahead
 
+    def ask_queued(self, request: TargetRequest, route: DraftRoute, now: float) -> int | None:
+        """Returns the ask's number. If the drafter promises nothing, the request's next step is a plain one."""
+        length = len(request.tokens) + 1
+        if not (depth := request.depth_at(length)) or length + len(request.proposals) >= request.max_draft_length:
+            return None
+        self._number += 1
+        request.ask = SentAsk(self._number, now, now, math.inf, reply=[Chain(0, 0, [], [])])
+        request.queued_number = self._number
+        self._send(request, route, request.proposals, depth)
+        return self._number
+
     def expect(self, request: TargetRequest, seconds: float, now: float) -> None:
         """The router has asked for it."""
         allowed_s = max((each.allowed_s(seconds) for each in self._patience.values()), default=0.0)
         request.ask = SentAsk(_ASKED_BY_ROUTER, now, now + seconds, now + allowed_s)
 
-    def continue_after_prefill(self, requests: list[TargetRequest], now: float) -> None:
-        """Where the others' drafts are made already, and on this device, a draft for these alone would hold all up."""
-        is_late = bool(self._on_this_device) and any(each.proposals for each in self._queue.ready)
-        if is_late and not any(each.ask for each in requests):
-            for request in requests:
-                self._make_ready(request, now)
-        else:
-            self.continue_after(requests, [0] * len(requests), now)
-
-    def continue_after(self, requests: list[TargetRequest], counts: list[int], now: float) -> None:
+    def continue_after(
+        self, requests: list[TargetRequest], counts: list[int], now: float, *, after_prefill: bool = False
+    ) -> None:
         """Their verdicts have been committed, with `counts` accepted, or they have joined with their KV in place."""
         unasked, drafted = [], []
         for request, accepted in zip(requests, counts, strict=True):
@@ -125,7 +133,13 @@ class Drafts:
                 self._await(request, ask)
             elif self._settle(request, ask, ask.reply, now):
                 drafted.append(request)
-        self.begin_rounds(unasked, now)
+        # Where the others' drafts are made already, and on this device, a draft for these alone would hold all up.
+        others = self._queue.ready if unasked and self._on_this_device else ()
+        if any(each.has_promised_proposals or (after_prefill and each.proposals) for each in others):
+            for request in unasked:
+                self._make_ready(request, now)
+        else:
+            self.begin_rounds(unasked, now)
         self._speculation.drafted(drafted)
 
     def pick(self, request: TargetRequest, ask: SentAsk, table: list[Chain]) -> bool:
@@ -145,7 +159,12 @@ class Drafts:
         drafted, asked_at, queue = [], None, self._queue
         rows = zip(proposals.leases, proposals.numbers, proposals.tokens, proposals.confidences, strict=True)
         for lease, number, tokens, confidences in rows:
-            if not ((request := requests.get(lease)) and (ask := request.ask) and ask.number == number):
+            if (request := requests.get(lease)) is None:
+                continue
+            if number == request.queued_number and request.has_promised_proposals:
+                count = len(request.proposals)
+                request.proposals, request.confidences = tokens[:count], confidences[:count]
+            if not ((ask := request.ask) and ask.number == number):
                 continue
             asked_at, fits = ask.asked_at, len(request.tokens) + len(tokens) < request.max_length
             if request.state is DRAFTING and ask.num_assumed is None and fits:

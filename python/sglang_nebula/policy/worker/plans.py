@@ -20,6 +20,7 @@ _SPECULATION_MARGIN, _MODE_MARGIN = 1.05, 1.02
 class Mode(StrEnum):
     PLAIN = "plain"
     WAIT = "wait"  # for each draft
+    QUEUED = "queued"  # on one device, each draft and each verification is launched while the one before it runs
     TURNS = "turns"  # half of the requests are verified while the others are drafted
     AHEAD = "ahead"  # drafts are made during the verification before them
 
@@ -56,11 +57,13 @@ class Plans:
         self, policy: Policy, throughput: Throughput, requests: int, context: float, hit_scale: float = 1.0
     ) -> None:
         self.plain_per_s = throughput.rounds_per_s(requests, context, 0, 0)
-        self._policy, self._hit_scale = policy, hit_scale
+        self._policy, self._hit_scale, self._stages_share = policy, hit_scale, throughput.stages_share
         self._best: dict[tuple[int, Mode | None, int], Plan] = {}
         depths = range(1, policy.depth + 1) if policy.adaptive else [policy.depth] * bool(policy.depth)
         self._rates = {Mode.WAIT: {each: throughput.waiting_per_s(requests, context, each) for each in depths}}
         self._aheads: list[_Ahead] = []
+        if throughput.drafts_inside and policy.overlap != "off":
+            self._rates[Mode.QUEUED] = {each: throughput.queued_per_s(requests, context, each) for each in depths}
         if throughput.stages_share or policy.regroups_every_round:
             return
         self._rates[Mode.TURNS] = {each: throughput.turns_per_s(requests, context, each) for each in depths}
@@ -70,6 +73,9 @@ class Plans:
 
     def best(self, acceptance: float, within: Plan | None = None) -> Plan:
         """For requests like this one. `within` is their batch-mates' plan, whose mode they must share."""
+        if within and self._stages_share and within.mode in (Mode.PLAIN, Mode.QUEUED):
+            # The device runs a whole draft however few requests are in it, and a queued one is verified whole too.
+            return within if self.best(acceptance).depth or not within.depth else self.best(acceptance)
         level, mode, most = round(acceptance * LEVELS), None, self._policy.depth
         if within:
             mode = Mode.WAIT if within.mode is Mode.PLAIN else within.mode
@@ -80,7 +86,7 @@ class Plans:
 
     def _search(self, acceptance: float, only: Mode | None, most: int) -> Plan:
         plain = best = Plan(Mode.PLAIN, 0, self.plain_per_s)
-        for mode in [only] if only else (Mode.WAIT, Mode.TURNS, Mode.AHEAD):
+        for mode in [only] if only else (Mode.WAIT, Mode.QUEUED, Mode.TURNS, Mode.AHEAD):
             plans = [each for each in self._plans(mode, acceptance) if each.depth <= most]
             plan = max(plans, key=lambda each: each.tokens_per_s, default=plain)
             is_forced = best is plain or (plan.mode is Mode.AHEAD and self._policy.overlap == "on")

@@ -24,7 +24,7 @@ from sglang_nebula.policy.worker.speculation import Speculation
 from sglang_nebula.policy.worker.target_request import CLOSED, READY, VERIFYING, WAITING, TargetRequest
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import AddBlocks, End, Lease, Reroute, Resume
-from sglang_nebula.protocol.rounds import Chain, Proposals
+from sglang_nebula.protocol.rounds import Chain, Proposals, QueuedAsk
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.protocol.workers import Configure, Ready
 
@@ -160,6 +160,17 @@ class TargetPolicy:
         load = Load(len(requests), sum(positions), 0, sum(depths), longest=max(depths))
         return self._launched(Batch(requests, positions, load, len(requests), looks_ahead))
 
+    def ask_queued(self, drafter: str, now: float) -> list[QueuedAsk]:
+        """Ask the drafter inside this target for drafts queued behind the one batch in flight, if that pays."""
+        if self._speculation.plan.mode is not Mode.QUEUED or len(self._in_flight) != 1:
+            return []
+        asks, batch = [], self._in_flight[0]
+        for index, request in enumerate(batch.requests if batch.load.rounds else ()):
+            route, is_due = request.route, request.state is VERIFYING and request.ask is None and request.rounds_left
+            if is_due and route and route.worker == drafter and (number := self.drafts.ask_queued(request, route, now)):
+                asks.append(QueuedAsk(route.lease, number, index))
+        return asks
+
     @property
     def awaits_tables(self) -> bool:
         """Whether the one batch in flight can have a successor, once its lookaheads have been answered."""
@@ -276,10 +287,8 @@ class TargetPolicy:
                 expired.append(request)
         if batch.successor:
             self._follow_device(batch.successor, going, going_counts, now)
-        elif batch.load.rounds:
-            self.drafts.continue_after(going, going_counts, now)
         else:
-            self.drafts.continue_after_prefill(going, now)
+            self.drafts.continue_after(going, going_counts, now, after_prefill=not batch.load.rounds)
         return expired, drafted
 
     def _follow_device(self, batch: Batch, requests: list[TargetRequest], counts: list[int], now: float) -> None:

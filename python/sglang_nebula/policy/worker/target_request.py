@@ -9,7 +9,7 @@ from msgspec import Struct
 from sglang_nebula.policy.evidence import Evidence
 from sglang_nebula.policy.worker.holdings import Holding
 from sglang_nebula.protocol.leases import DraftRoute, Lease
-from sglang_nebula.protocol.rounds import Chain
+from sglang_nebula.protocol.rounds import PROMISED, Chain
 from sglang_nebula.protocol.sampling import Sampling
 
 
@@ -51,6 +51,7 @@ class TargetRequest(Holding):
     review_at_length: int = 0  # of plain steps
     acceptance: Evidence = field(default_factory=Evidence)
     ask: SentAsk | None = None
+    queued_number: int | None = None  # of its latest ask for a queued draft
     proposals: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)  # of the whole draft, which `proposals` may stop short of
 
@@ -68,6 +69,10 @@ class TargetRequest(Holding):
             route=lease.route,
             leased_at=now,
         )
+
+    @property
+    def has_promised_proposals(self) -> bool:
+        return bool(self.proposals) and self.proposals[0] == PROMISED
 
     def depth_at(self, length: int) -> int:
         """How many tokens to propose after `length` committed ones. At 0 it takes a plain step."""

@@ -10,7 +10,8 @@ from sglang_nebula.protocol.workers import Ready
 
 # Enough of a large pool to stand for it, so that a choice does not cost more as workers are added.
 _SAMPLE = 4
-_HAND_OVER_S = 0.0012  # that both hosts take for a batch, which a round that waits for its draft cannot hide
+# What both hosts take for a batch, and for each of its requests. A round that waits for its draft cannot hide it.
+_HAND_OVER_S, _REQUEST_S = 0.0012, 3e-5
 # What the hosts add to a lookahead, from its ask to the launch that uses it, and for each of its chains.
 _TURNAROUND_S, _CHAIN_S = 1e-3, 1e-5
 
@@ -35,12 +36,13 @@ class Throughput:
         self.pools = pools
         drafting, verifying = ({name for each in pools[stage] for name in each.spec.devices} for stage in Stage)
         self.stages_share = bool(drafting & verifying)
+        self.drafts_inside = self.stages_share and all(each.spec.drafter for each in pools[TARGET])
         self._samples = {stage: pool[:_SAMPLE] for stage, pool in pools.items()}
         self._at_once = {stage: _at_once(pool) for stage, pool in pools.items()}
         self._all_at_once = _at_once([*pools[DRAFT], *pools[TARGET]])
         self._draft_slots = sum(each.spec.num_slots for each in pools[DRAFT])
 
-    def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float) -> float:
+    def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float, waits: bool = True) -> float:
         """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
 
         The rate is that of the tightest bound: a request's trip through both stages, the devices of either stage,
@@ -48,8 +50,9 @@ class Throughput:
         """
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, verified)
         draft_s, draft_share_s = self._stage_s(DRAFT, requests, context, drafted, 0) if drafted else (0.0, 0.0)
+        host_s = _HAND_OVER_S + _REQUEST_S * requests / len(self.pools[TARGET]) if drafted and waits else 0.0
         return 1 / max(
-            (target_s + draft_s + (_HAND_OVER_S if drafted else 0.0)) / requests,
+            (target_s + draft_s + host_s) / requests,
             target_share_s / self._at_once[TARGET],
             draft_share_s / self._at_once[DRAFT],
             (target_share_s + draft_share_s) / self._all_at_once,
@@ -62,6 +65,10 @@ class Throughput:
         if self.stages_share or not rate or self._feeds(requests) == 1:
             return rate
         return min(rate, self._in_two_batches_per_s(requests, context, depth))
+
+    def queued_per_s(self, requests: int, context: float, depth: int) -> float:
+        """Rounds, if the device never waits for the host."""
+        return self.rounds_per_s(requests, context, depth, depth, waits=False)
 
     def turns_per_s(self, requests: int, context: float, depth: int) -> float:
         """Rounds, if each target has two batches that take turns."""

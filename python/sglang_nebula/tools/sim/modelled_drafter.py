@@ -15,7 +15,7 @@ from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import ROUTER, Outbox, ToWorker
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.device import Hardware
-from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG
+from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG, count_accepted
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Workload, draw_chance
 
 _UP_TO_RANK = list(accumulate(RANK_SHARES))
@@ -41,9 +41,9 @@ class ModelledDrafter:
         if spans := policy.plan_restores(now):
             self._hardware.restore(sum(end - start for _, start, end in spans), partial(policy.restored, spans), now)
 
-    def launch(self, now: float) -> bool:
+    def launch(self, batch: DraftBatch | None, now: float) -> bool:
         """Returns whether there was a batch."""
-        if batch := self.policy.next_batch(now):
+        if batch:
             self._hardware.compute(batch.load, partial(self._commit, batch), now)
         return batch is not None
 
@@ -63,13 +63,17 @@ class ModelledDrafter:
             acceptance = self.acceptance(job.request.request, now)
             if job.ask and job.branches:
                 drafts += self._look_ahead(job, job.ask, acceptance)
+            elif job.ask:
+                tokens, chances = self._draft(job.ask.depth, acceptance)
+                verdict = [] if job.verdict is None else [RIGHT] * (count_accepted(job.ask.assumed) + 1)
+                drafts.append((verdict + tokens, chances))
             else:
-                drafts.append(self._draft(job.ask.depth, acceptance) if job.ask else ([], []))
+                drafts.append(([], []))
         self.policy.commit(batch, drafts, seconds, now)
 
     def _look_ahead(self, job: Job, ask: Ask, acceptance: float) -> list[Draft]:
         """Where the draft is wrong, the target's token has each rank as often as was measured on real models."""
-        accepted = ask.assumed.index(WRONG) if WRONG in ask.assumed else len(ask.assumed)
+        accepted = count_accepted(ask.assumed)
         is_right = accepted == len(ask.assumed) and self._rng.random() < acceptance
         rank = 0 if is_right else 1 + bisect(_UP_TO_RANK, self._rng.random())
         tokens, chances = self._draft(ask.depth, acceptance)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 
 from sglang_nebula.policy.costs import Load
@@ -20,6 +21,10 @@ from sglang_nebula.tools.sim.memory import Memory
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario
 
 RIGHT, WRONG = 0, 1  # the only tokens of a reply, and of a draft
+
+
+def count_accepted(proposals: Sequence[int]) -> int:
+    return proposals.index(WRONG) if WRONG in proposals else len(proposals)
 
 
 class ModelledTarget:
@@ -134,8 +139,7 @@ class ModelledTarget:
             self._hardware.compute(successor.load, partial(self._commit, successor, None), now)
         runs, finished, ids, counts = [], [], [], pack()
         for request in batch.requests:
-            proposals = request.proposals
-            count = 1 + (proposals.index(WRONG) if WRONG in proposals else len(proposals))
+            count = 1 + count_accepted(request.proposals)
             runs.append([RIGHT] * count)
             if request.state is not CLOSED:
                 ids.append(request.request)

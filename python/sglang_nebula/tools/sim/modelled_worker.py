@@ -43,6 +43,7 @@ class ModelledWorker:
             self.target = ModelledTarget(scenario, policy, spec, self._hardware[-1], self.usage)
         self._roles = [role for role in (self.drafter, self.target) if role]
         self._own_held_until = math.inf  # for a draft that may not come
+        self._has_queued_draft = False  # the latest draft was one
         self._ready_times: list[float] = []  # of the requests of the next batch
 
     @property
@@ -63,8 +64,12 @@ class ModelledWorker:
             role.start_copies(now)
         if not self._is_computing:
             self._launch(now)
+        elif self.target and self._has_queued_draft and not self._hardware[-1].is_computing:
+            self._launch_answers(self.target, now)
         elif self.target and not (self._ready_times or self.target.policy.tables_after() is None):
             self._ready_times = [now]  # of a successor, which the target launches as this batch ends
+        if self.draft_usage and not self._hardware[0].is_computing:
+            messages += self._queue_draft(now)
         return messages + [message for role in self._roles for message in role.take()]
 
     def heartbeat(self, now: float) -> Heartbeat:
@@ -119,8 +124,18 @@ class ModelledWorker:
             self.priority.ran_drafts()
 
     def _launch_drafts(self, drafter: ModelledDrafter, now: float) -> bool:
-        self._ready_times = list(drafter.policy.queue.ready.values())
-        return drafter.launch(now)
+        self._ready_times, self._has_queued_draft = list(drafter.policy.queue.ready.values()), False
+        return drafter.launch(drafter.policy.next_batch(now), now)
+
+    def _queue_draft(self, now: float) -> Outbox:
+        drafter, target = self.drafter, self.target
+        if not (drafter and target and (asks := target.policy.ask_queued(self._name, now))):
+            return []
+        messages = self._take(now)
+        drafter.start_copies(now)
+        self._ready_times, self._has_queued_draft = [], True
+        drafter.launch(drafter.policy.queued_batch(asks, now), now)
+        return messages + self._take(now)
 
     def _launch_answers(self, target: ModelledTarget, now: float) -> bool:
         self._ready_times = target.policy.ready_times
