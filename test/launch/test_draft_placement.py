@@ -164,5 +164,12 @@ def test_a_profile_gives_the_costs_of_each_model_that_it_has_split_alike(resolve
     assert costs(2) == [None, True]  # the draft measures itself
 
 
+@pytest.mark.parametrize(
+    "flags", [{}, {"nebula_overlap": "off"}, {"nebula_selective": "on"}, {"disable_overlap_schedule": True}]
+)
+def test_drafts_are_queued_unless_a_flag_rules_that_out(resolve, flags):
+    assert resolve(**flags)._deployment.policy.may_queue == (not flags)
+
+
 def test_the_draft_ports_share_reaches_the_policy(resolve):
     assert resolve(nebula_draft_port=free_port(), nebula_draft_share=0.0)._deployment.policy.draft_share == 0

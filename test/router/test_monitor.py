@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from sglang_nebula.router.monitor import summarize
+from sglang_nebula.spexis import summary
 
 
 def status(scheduler=(), pipeline=()):
@@ -21,7 +22,7 @@ def test_acceptance_tells_wrong_speculation_from_none(accepted, rejected, shown)
     pools = status(scheduler={"rounds": 9, "accepted": accepted, "proposed": accepted + rejected})
     pipeline = status(pipeline={"steps": 9, "accepted": accepted, "rejected": rejected})
     assert f"acceptance {shown};" in summarize(status(), pools, 10)
-    assert f"acceptance {shown}," in summarize(status(), pipeline, 10)
+    assert f"acceptance {shown}," in summary.summarize(status(), pipeline, 10)
 
 
 def test_a_drafter_inside_a_target_counts_as_one_of_the_drafters():

@@ -1,5 +1,6 @@
 """Two targets of two ranks each, and a drafter of four, which has fewer KV heads than ranks."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -103,7 +104,7 @@ def test_the_ranks_of_a_target_hold_the_draft_model_too(models, is_split):
         server.wait_until_idle()
         return [reply["meta_info"]["spec_num_correct_drafts"] for reply in replies]
 
-    flags = *nebula_flags(models.small, draft, None, 2), "--tp-size", 2
+    flags = *nebula_flags(models.small, draft, None, 2), "--tp-size", 2, "--forward-hooks", json.dumps([colocated.HOOK])
     with launch(*flags, command=colocated.LAUNCH) as server:
         accepted = serve()
         assert sum(accepted) > 0

@@ -63,6 +63,12 @@ def test_queued_drafts_hide_the_hosts_as_stock_speculation_does():
     )
 
 
+def test_requests_that_one_queued_batch_cannot_hold_still_speculate():
+    layout = Layout(draft_placement="target", overlap="auto", draft_batch=8)
+    totals = simulate(Scenario(PROFILE, layout, Workload(requests=32, new_tokens=200, acceptance=1.0)))[1].totals
+    assert totals.plain_steps < 0.1 * totals.rounds
+
+
 def roles_over_time(workload, placement="auto", profile=PROFILE):
     """The server after its run, and how many workers were set aside at each tenth of a second."""
     server, counts = (

@@ -4,15 +4,15 @@ from random import Random
 
 import pytest
 
-from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.steady import effective_batch
 from sglang_nebula.spexis.chain import Chain
 from sglang_nebula.spexis.selector import Selector
+from sglang_nebula.spexis.settings import PipelinePolicy
 from support.pipeline import POISON, SLOTS, Pipeline, continued
 
 
 def policy(stages=2, drop_share=0.0, prefill_chunk=64):
-    return Policy(depth=stages - 1, stages=stages, drop_share=drop_share, prefill_chunk=prefill_chunk)
+    return PipelinePolicy(depth=stages - 1, stages=stages, drop_share=drop_share, prefill_chunk=prefill_chunk)
 
 
 def run_with_faults(seed):

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from sglang_nebula.policy.router.roles import Roles
+from sglang_nebula.policy.worker.throughput import Throughput
 
 LAUNCH = (sys.executable, "-m", "support.colocated")
 HOOK = {"target_modules": ["model.embed_tokens"], "hook_factory": "support.colocated:make_hook"}
@@ -29,6 +30,8 @@ def one_set_aside(server):
 
 
 def make_hook(config):
+    """It also lets drafts be queued, which a CPU would not choose."""
+    Throughput.has_round_graphs = True
     mark = Path(f"hooked-{os.getpid()}-{next(_models)}")
     return lambda module, inputs, output: mark.touch()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from sglang_nebula.draft_port.settings import PortPolicy
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.protocol.stage import Stage
@@ -53,7 +54,8 @@ class Server(PooledServer):
         self._acceptance = acceptance if callable(acceptance) else lambda request, now: acceptance
         lengths = {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
         self._workload = Workload(requests=requests, draft_load=draft_load, **lengths)
-        super().__init__(_Given(_PROFILE, Layout(), self._workload, specs=specs, settings=Policy(**policy)))
+        settings = (PortPolicy if "draft_priority" in policy else Policy)(**policy)
+        super().__init__(_Given(_PROFILE, Layout(), self._workload, specs=specs, settings=settings))
 
     def add_worker(self, name, spec):
         super().add_worker(name, spec)

@@ -35,7 +35,10 @@ class DraftingTarget(Target):
         return min(super().wake_at, self._drafter.policy.wake_at)
 
     def step(self) -> bool:
-        """With no request of its own, it keeps SGLang's loop out of the way of other targets' asks."""
+        """Read the last queued drafts and queue the next. Then, in `plan`, commit, draft for the rest, and verify.
+
+        With no request of its own, it keeps SGLang's loop out of the way of other targets' asks.
+        """
         is_idle = not (self._replies or self._launches) and self.policy.holdings.is_idle
         if is_idle and self._was_idle:
             self._drafter.serve_others()

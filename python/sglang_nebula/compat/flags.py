@@ -8,9 +8,10 @@ from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.server_args import ServerArgs
 
+from sglang_nebula.draft_port.settings import DRAFT_PRIORITY, DRAFT_SHARE
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.policy.router.supervisor import Limits
-from sglang_nebula.policy.settings import DRAFT_PRIORITY, DRAFT_SHARE, MAX_RUNNING_REQUESTS
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
 
 
 class NebulaServerArgs(ServerArgs):

@@ -7,6 +7,7 @@ from sglang_nebula.compat.flags import resolved
 from sglang_nebula.compat.hooks import install_hooks
 from sglang_nebula.compat.machine import is_free_port
 from sglang_nebula.draft_port import compat
+from sglang_nebula.draft_port.settings import with_port
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import Deployment, Service
 from sglang_nebula.launch.planning import longest_request, plan_deployment
@@ -66,10 +67,10 @@ def plan_with_draft_port(server_args: Any, depth: int, ranks: dict[Stage, int]) 
     }
     front = shared | {name: value for name, value in flags.items() if name in _MODEL_FLAGS}
     front |= {"port": port, "context_length": max_length}
-    sharing = {"draft_priority": args.nebula_draft_priority, "draft_share": args.nebula_draft_share}
+    policy = with_port(deployment.policy, args.nebula_draft_priority, args.nebula_draft_share)
     return replace(
         deployment,
-        policy=replace(deployment.policy, draft_context=max_length, **sharing),
+        policy=replace(policy, draft_context=max_length),
         stages=deployment.stages | {DRAFT: plan},
         max_running_requests=deployment.max_running_requests + running,
         services={DRAFT: Service(compat.PROCESS_NAME, f"{compat.__name__}:run_front", front, running)},

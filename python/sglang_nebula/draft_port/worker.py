@@ -15,6 +15,7 @@ from sglang_nebula.draft.drafter import Drafter
 from sglang_nebula.draft.main import proposer_for
 from sglang_nebula.draft.model_proposer import PoolCopier
 from sglang_nebula.draft_port.priority import Priority
+from sglang_nebula.draft_port.settings import PortPolicy
 from sglang_nebula.launch.deployment import Assignment
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import Policy
@@ -33,7 +34,8 @@ class SharedDrafter(Target):
         own = replace(policy, adaptive=False, selective=False, overlap="off", lease_rounds=None, length_aware=False)
         super().__init__(scheduler, verifier, services, replace(own, plain_batch_limit=services.spec.batch_limit))
         self._drafter = drafter
-        self._priority = Priority(policy.draft_priority or 0, policy.draft_share)
+        assert isinstance(policy, PortPolicy)
+        self._priority = Priority(policy.draft_priority, policy.draft_share)
         self._own_since: float | None = None  # since when its own requests have had work ready
         self._held_until = math.inf  # for a draft that may not come
 

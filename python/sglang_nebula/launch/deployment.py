@@ -69,13 +69,12 @@ class Deployment:
     limits: Limits
     stages: dict[Stage, StagePlan]
     workers: list[WorkerPlan]
-    arena_tokens: int  # a pipeline has no arena, and this is its pool
+    arena_tokens: int  # with no arena, those of the one KV pool
     max_running_requests: int
     target_vocab_size: int
     gpus: dict[str, int]  # the bytes for weights and KV on each visible one, by its name in CUDA_VISIBLE_DEVICES
     services: dict[Stage, Service]
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
-    adapter: Path | None = None
     predictor: Predictor | None = None
 
     def models_of(self, stage: Stage) -> tuple[Stage, ...]:

@@ -42,7 +42,7 @@ def plan_with_best_placement(
         raise
     target = together.stages[TARGET]
     useful = given.get("context_length") or min(target.server_args["context_length"], _USEFUL_TOKENS)
-    if apart := _try_pool(plan):
+    if num_gpus > tp_size and (apart := _try_pool(plan)):
         is_longer = target.max_length < min(useful, apart.stages[TARGET].max_length)
         if is_longer or _target_tokens(apart) >= POOL_KV_GAIN * _target_tokens(together):
             logger.info(

@@ -124,12 +124,15 @@ def _plan_placed(
     if args.nebula_overlap == "on" and (shared := drafting & verifying):
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
     adaptive, restore_full = args.nebula_depth == "adaptive", args.nebula_kv_restore == "full"
+    is_serial = "disable_overlap_schedule" in given
     return Deployment(
         policy=Policy(
             depth=depth,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=args.nebula_overlap,
+            # A queued draft needs SGLang's overlap loop, and leaves no time for selection.
+            may_queue=not (args.nebula_overlap == "off" or args.nebula_selective == "on" or is_serial),
             draft_placement=placement,
             draft_context=stages[Stage.DRAFT].max_length,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,

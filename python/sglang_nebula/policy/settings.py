@@ -8,8 +8,6 @@ from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
 DraftPlacement = Literal["auto", "pool", "target"]
-DRAFT_PRIORITY = 10
-DRAFT_SHARE = 0.3
 USUAL_LAG = 2  # after a fully accepted round, a drafter lacks its last proposal and the target's own token
 MAX_RUNNING_REQUESTS = 1024  # by default, for each model that has clients
 
@@ -20,9 +18,8 @@ class Policy:
     adaptive: bool = False  # choose each round's depth, from 0 up
     selective: bool = False  # drop the proposals that are not worth verifying
     overlap: Overlap = "off"  # draft during verification
-    # Where drafters serve requests of their own: the most speculative batches in a row, or 0 to go by age alone.
-    draft_priority: int | None = None
-    draft_share: float = DRAFT_SHARE  # of a drafter's time, that those requests get if they want it
+    may_queue: bool = False  # a drafter inside a target may launch its drafts behind verifications that are running
+    answering_stages: tuple[Stage, ...] = (TARGET,)  # those whose models have clients
     # `pool`: drafters are workers of their own. Otherwise each target holds one, which with `target` drafts only for
     # that target. With `auto`, the router may set some of them aside to draft for the others.
     draft_placement: DraftPlacement = "pool"
@@ -39,13 +36,6 @@ class Policy:
     # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.
     lead: float = 0.25
     length_aware: bool = False  # delay an admission that is predicted to cost more in evictions
-    stages: int = 1  # of a target that speculates inside its pipeline. `depth` is one less.
-    drop_share: float | None = None  # of a step's guesses, or None to go by their acceptance
-
-    @property
-    def answering_stages(self) -> tuple[Stage, ...]:
-        """The stages whose models have clients."""
-        return (TARGET,) if self.draft_priority is None else (TARGET, DRAFT)
 
     @property
     def regroups_every_round(self) -> bool:

@@ -31,7 +31,7 @@ from sglang_nebula.router.admin import Admin
 from sglang_nebula.router.clients import Clients
 from sglang_nebula.router.fleet import Fleet, local_site
 from sglang_nebula.router.metrics import Metrics
-from sglang_nebula.router.monitor import Monitor
+from sglang_nebula.router.monitor import Monitor, summarize
 from sglang_nebula.router.relay import RelayHandle, RelayPlan, start_relay
 from sglang_nebula.router.status import Gauges, Status, describe
 
@@ -109,7 +109,7 @@ class Server:
         sizes = deployment.arena_tokens, deployment.max_running_requests
         self._state = ServerState(server_args, port_args[TARGET], details[TARGET], *sizes)
         labels = self._state.metric_labels
-        self._monitor = Monitor(self._status, Metrics(labels) if labels else None, time.monotonic())
+        self._monitor = Monitor(self._status, summarize, Metrics(labels) if labels else None, time.monotonic())
         self._publish(time.monotonic())
         return self._state.greeting(self._clients[TARGET].intake.max_input_length)
 

@@ -12,8 +12,14 @@ _METRICS_S, _LOG_S = 1.0, 10.0
 
 
 class Monitor:
-    def __init__(self, describe: Callable[[], Status], metrics: Metrics | None, now: float) -> None:
-        self._describe = describe
+    def __init__(
+        self,
+        describe: Callable[[], Status],
+        summarize: Callable[[Status, Status, float], str],
+        metrics: Metrics | None,
+        now: float,
+    ) -> None:
+        self._describe, self._summarize = describe, summarize
         self._metrics = metrics
         self._updated_at = self._logged_at = now
         self._logged = describe()
@@ -25,7 +31,7 @@ class Monitor:
         if now - self._logged_at >= _LOG_S:
             status = self._describe()
             if status != self._logged:
-                logger.info("%s", summarize(self._logged, status, now - self._logged_at))
+                logger.info("%s", self._summarize(self._logged, status, now - self._logged_at))
             self._logged, self._logged_at = status, now
 
 
@@ -33,14 +39,6 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
     def rise(section: str, field: str) -> float:
         return float(after[section][field] - before[section][field])
 
-    if after["pipeline"]["steps"]:
-        steps = rise("pipeline", "steps")
-        accepted, started = rise("pipeline", "accepted"), rise("pipeline", "accepted") + rise("pipeline", "rejected")
-        return (
-            f"Spexis: {steps / seconds:.1f} steps/s, {rise('pipeline', 'rows') / max(steps, 1):.1f} rows and "
-            f"{rise('scheduler', 'rounds') / max(steps, 1):.1f} tokens a step, "
-            f"acceptance {_percent(accepted, started)}, drop share {after['pipeline']['drop_share']:.2f}"
-        )
     earlier = {(each["id"], each["role"]): each for each in by_role(before)}
     parts = []
     for role, depth in after["scheduler"]["pool_depths"].items():
@@ -58,14 +56,14 @@ def summarize(before: Status, after: Status, seconds: float) -> str:
     hits, misses = rise("kv", "residency_hits"), rise("kv", "residency_misses")
     parts.append(
         f"{rounds / seconds:.1f} rounds/s, depth {proposed / max(rounds, 1):.1f}, "
-        f"acceptance {_percent(rise('scheduler', 'accepted'), proposed)}"
+        f"acceptance {percent(rise('scheduler', 'accepted'), proposed)}"
     )
     parts.append(
-        f"KV resident {_percent(hits, hits + misses)}, restored {rise('kv', 'restored_bytes') / seconds / 1e6:.1f} "
+        f"KV resident {percent(hits, hits + misses)}, restored {rise('kv', 'restored_bytes') / seconds / 1e6:.1f} "
         f"MB/s, parked {after['scheduler']['parked_requests']}"
     )
     return "Nebula: " + "; ".join(parts)
 
 
-def _percent(part: float, whole: float) -> str:
+def percent(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else "n/a"

@@ -11,12 +11,13 @@ from sglang_nebula.router.fleet import Fleet, local_site
 from sglang_nebula.router.status import Gauges, Status, describe
 from sglang_nebula.spexis.messages import Guessed, Report, Step
 from sglang_nebula.spexis.scheduler import PipelineScheduler, Verdict
+from sglang_nebula.spexis.settings import of_pipeline
 
 
 class PipelineFleet(Fleet[Report]):
     def __init__(self, deployment: Deployment, environment: Mapping[str, str], directory: str) -> None:
         site = local_site(deployment, environment)
-        self.pipeline = PipelineScheduler(deployment.policy, deployment.arena_tokens)
+        self.pipeline = PipelineScheduler(of_pipeline(deployment.policy), deployment.arena_tokens)
         super().__init__(deployment, site, self.pipeline, Report | Ready | Heartbeat, environment, directory)
 
     def add(self, stage: Stage, gpu: int | None) -> str:

@@ -1,21 +1,23 @@
 """The Deployment of `--spec-mode spexis`: one target, with a rank for each share of each stage, and no arena."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sglang_nebula.cluster.budget import MIN_TOKENS
 from sglang_nebula.compat.configs import footprint, load_config
 from sglang_nebula.compat.launcher import refuse_variables
 from sglang_nebula.errors import LaunchError, as_launch_error
-from sglang_nebula.heads.format import WEIGHTS, AdapterShape
+from sglang_nebula.heads.format import WEIGHTS, AdapterConfig, AdapterShape, read_config
 from sglang_nebula.launch.deployment import Deployment, StagePlan
 from sglang_nebula.launch.devices import checked_gpus, gpu_room, place_workers, plan_workers
-from sglang_nebula.launch.heads import plan_adapter, plan_predictor
+from sglang_nebula.launch.heads import blaming, check_head, plan_predictor
 from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
 from sglang_nebula.launch.supported import given_flags
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.spexis.compat.arguments import layers_of_stage, resolved_flags
+from sglang_nebula.spexis.settings import PipelinePolicy
 
 _MAX_ROWS = {"cuda": 256, "cpu": 64}  # of a step, unless the user sets a limit
 _FIXED_FLAGS = {"page_size": 1, "disable_overlap_schedule": True}  # SGLang has no overlap loop in a pipeline
@@ -31,7 +33,7 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
         raise LaunchError(f"--pp-size {stages} is more than the {config.num_hidden_layers} layers of {args.model_path}")
     with as_launch_error("cannot split the layers"):
         bounds = [layers_of_stage(config.num_hidden_layers, stage, stages) for stage in range(stages)]
-    adapter, predictor = plan_adapter(args, config, bounds[0][1]), plan_predictor(args, config, bounds[0][1])
+    adapter, predictor = _plan_adapter(args, config, bounds[0][1]), plan_predictor(args, config, bounds[0][1])
 
     # Every rank is given the room that the fullest needs.
     share = max(end - start for start, end in bounds) / config.num_hidden_layers
@@ -75,10 +77,11 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
     )
     return Deployment(
         function="sglang_nebula.spexis.compat.main:run_coordinator",
-        policy=Policy(
+        policy=PipelinePolicy(
             depth=stages - 1,
             stages=stages,
             drop_share=args.spexis_drop_share,
+            adapter=adapter,
             prefill_chunk=prefill_chunk(args),
             length_aware=args.nebula_length_aware == "on",
         ),
@@ -91,6 +94,14 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
         target_vocab_size=config.vocab_size,
         services={},
         ray=None,
-        adapter=adapter,
         predictor=predictor,
     )
+
+
+def _plan_adapter(args: Any, config: Any, exit_layer: int) -> Path | None:
+    if args.spexis_adapter is None:
+        return None
+    with blaming("--spexis-adapter"):
+        folder = Path(args.spexis_adapter).absolute()
+        check_head(folder, read_config(folder, AdapterConfig).base, config, exit_layer)
+    return folder

@@ -13,13 +13,13 @@ from msgspec import Struct
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.evidence import Evidence
 from sglang_nebula.policy.router.throttle import Throttle
-from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.spexis.chain import Chain, StepRow
 from sglang_nebula.spexis.messages import Guessed, Judged, Outcome, Report, Step
 from sglang_nebula.spexis.request import Request
 from sglang_nebula.spexis.selector import Selector
+from sglang_nebula.spexis.settings import PipelinePolicy
 from sglang_nebula.spexis.slots import FilledSlots
 
 _MEMORY = 2048  # tokens, of `accuracy`
@@ -57,7 +57,7 @@ class StagesView:
 
 
 class PipelineScheduler:
-    def __init__(self, policy: Policy, num_slots: int) -> None:
+    def __init__(self, policy: PipelinePolicy, num_slots: int) -> None:
         self.policy = policy
         self.filled = FilledSlots(num_slots)  # the caller discards the slots that it frees
         self.worker: StagesView | None = None

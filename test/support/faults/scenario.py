@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from msgspec import structs
+
 from sglang_nebula.policy.router.admission import QueueLimits
 from sglang_nebula.policy.router.records import Request
 from sglang_nebula.policy.settings import Policy, headroom
@@ -25,7 +27,7 @@ class Scenario:
             adaptive=rng.random() < 0.4,
             selective=rng.random() < 0.4,
             overlap=choice(["off", "auto", "on", "on"]),
-            draft_priority=choice([None, None, None, 10]),
+            answering_stages=choice([(TARGET,)] * 3 + [(TARGET, DRAFT)]),
             draft_context=choice([60, 176, 176]),
             draft_prompt=choice([4, 40, 1000, 1000]),
             prefill_chunk=choice([16, 64, 2048]),
@@ -66,7 +68,12 @@ class Scenario:
         self._draft_slots = choice([self.policy.draft_context, self.policy.draft_context + 40, 4096])
         if rng.random() < 0.3:
             placement = choice(["target", "auto", "auto"])
-            self.policy = replace(self.policy, draft_placement=placement, draft_priority=None)
+            self.policy = replace(
+                self.policy,
+                draft_placement=placement,
+                answering_stages=(TARGET,),
+                may_queue=self.policy.overlap != "off",
+            )
             self.num_workers = {TARGET: rng.randint(1, 5)}
         self.is_calm = rng.random() < 0.15  # nothing goes wrong, and nothing is slow or full
         if self.is_calm:
@@ -82,6 +89,9 @@ class Scenario:
         drafter = ready(DRAFT, num_slots=self._draft_slots, endpoint=endpoint, **shared)
         if stage == DRAFT:
             return drafter
+        drafter = structs.replace(
+            drafter, profile=structs.replace(drafter.profile, shares_contexts=True)
+        )  # and so it may queue
         return ready(TARGET, num_slots=self.target_slots, drafter=drafter if holds_drafter else None, **shared)
 
     def client(self, number):

@@ -145,7 +145,7 @@ class Answering:
         lane = request.lane
         match = self.pool.cache.match(lane.hashes, request.tokens)
         request.num_uncached_tokens = len(request.tokens) - (match.num_tokens if request.reuses_prompt else 0)
-        lane.home = lane.home if lane.has_run else match.worker
+        lane.home = lane.ran_on or match.worker
         return match.num_tokens
 
     def _begin(self, request: Request, now: float) -> None:

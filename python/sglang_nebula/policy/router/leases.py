@@ -31,8 +31,8 @@ class LeaseTable:
         member.num_unstarted += 1
         member.prefill_backlog += uncached
         member.has_next_group = True
-        self._counters.migrations += lane.has_run and lane.home != member.name
-        lane.home, lane.has_run = member.name, False
+        self._counters.migrations += lane.ran_on not in (None, member.name)
+        lane.home, lane.ran_on = member.name, None
         return lease
 
     def count_group(self, group: list[Candidate]) -> None:
@@ -42,7 +42,7 @@ class LeaseTable:
             lane.last_group = number
 
     def start(self, lease: LeaseRecord) -> None:
-        lease.has_started = lease.lane.has_run = True
+        lease.has_started, lease.lane.ran_on = True, lease.member.name
         self._uncount(lease)
         lease.member.has_next_group = False
 

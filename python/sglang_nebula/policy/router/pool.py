@@ -51,6 +51,8 @@ class Pool:
 
     def add(self, request: Request, lane: Lane, ready_at: float, now: float) -> None:
         """A request that is already waiting keeps its age."""
+        if self._policy.restore_full:
+            lane.home = None
         if ready_at > now:
             self._pending[request] = lane, ready_at
         elif request not in self._ready:
@@ -81,7 +83,7 @@ class Pool:
         while 0 < len(self) < size:
             size = len(self)
             # First workers leave requests to the peers that hold their KV, and then they take the rest.
-            for leaves_to_peers in (False,) if self._policy.restore_full else (True, False):
+            for leaves_to_peers in (True, False):
                 places = self._places_in_batch(now, num_requests) if self.lease_rounds == 1 else self._places_in_share()
                 peers = {member.name: self._free_at(member) for member in places} if leaves_to_peers else {}
                 for member, limit in places.items():

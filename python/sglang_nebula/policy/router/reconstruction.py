@@ -40,14 +40,13 @@ def select(
     token_s = profile.token_bytes / profile.restore_bytes_per_s
     free_at, link_at = max(member.free_at, now), now + profile.round_trip_s
     inputs_at, restored_at, deadline = max(group.inputs_at, free_at), max(group.restored_at, link_at), group.deadline
-    keeps_kv = not policy.restore_full
     chosen: list[Candidate] = []
-    for candidate in islice(_ranked(member, candidates, peers, now) if keeps_kv else candidates, limit):
+    for candidate in islice(_ranked(member, candidates, peers, now), limit):
         if group.prefill_budget <= 0:
             break
         request, (lane, ready_at) = candidate
         num_uncached_tokens, copy_s = request.num_uncached_tokens, 0.0
-        if not (keeps_kv and lane.home == member.name):
+        if lane.home != member.name:
             copy_s = max(len(lane.tokens) - num_uncached_tokens, 0) * token_s
         if copy_s and num_uncached_tokens and lane is request.lane:
             # A group is not worth splitting over a restore that is small beside the prefill that follows it.

@@ -35,7 +35,7 @@ class Lane:
     hashes: PrefixHashes
     lease: LeaseRecord | None = None
     home: str | None = None  # the worker whose device is likeliest to have its KV
-    has_run: bool = False  # on `home`
+    ran_on: str | None = None  # the worker of its latest lease, once that has started
     last_group: int = 0
     strikes: int = 0  # workers that have died while they held it
 

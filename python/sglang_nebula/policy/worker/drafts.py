@@ -25,6 +25,7 @@ from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.tokens import Tokens
 
 _ASKED_BY_ROUTER = 0  # the number of such an ask
+_NO_DRAFT = [Chain(0, 0, [], [])]  # a reply after which the request takes a plain step
 
 
 class Drafts:
@@ -98,7 +99,7 @@ class Drafts:
 
     def look_ahead(self, request: TargetRequest, now: float) -> None:
         route, depth = request.route, request.depth_at(len(request.tokens) + len(request.proposals) + 1)
-        if depth and route and route.worker in self._patience:
+        if depth and route and route.worker in self._patience and not request.has_promised_proposals:
             ask = self._ask(request, route, request.proposals, depth, now)
             lookahead = Lookahead(self._speculation.plan.fan_out, self._speculation.chances(request))
             self._asks[route.worker].lookaheads[ask.number] = lookahead
@@ -109,7 +110,7 @@ class Drafts:
         if not (depth := request.depth_at(length)) or length + len(request.proposals) >= request.max_draft_length:
             return None
         self._number += 1
-        request.ask = SentAsk(self._number, now, now, math.inf, reply=[Chain(0, 0, [], [])])
+        request.ask = SentAsk(self._number, now, now, math.inf, reply=_NO_DRAFT)
         request.queued_number = self._number
         self._send(request, route, request.proposals, depth)
         return self._number

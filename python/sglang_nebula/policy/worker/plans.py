@@ -62,7 +62,7 @@ class Plans:
         depths = range(1, policy.depth + 1) if policy.adaptive else [policy.depth] * bool(policy.depth)
         self._rates = {Mode.WAIT: {each: throughput.waiting_per_s(requests, context, each) for each in depths}}
         self._aheads: list[_Ahead] = []
-        if throughput.drafts_inside and policy.overlap != "off":
+        if policy.may_queue and throughput.can_queue:
             self._rates[Mode.QUEUED] = {each: throughput.queued_per_s(requests, context, each) for each in depths}
         if throughput.stages_share or policy.regroups_every_round:
             return

@@ -36,11 +36,19 @@ class Throughput:
         self.pools = pools
         drafting, verifying = ({name for each in pools[stage] for name in each.spec.devices} for stage in Stage)
         self.stages_share = bool(drafting & verifying)
-        self.drafts_inside = self.stages_share and all(each.spec.drafter for each in pools[TARGET])
         self._samples = {stage: pool[:_SAMPLE] for stage, pool in pools.items()}
         self._at_once = {stage: _at_once(pool) for stage, pool in pools.items()}
         self._all_at_once = _at_once([*pools[DRAFT], *pools[TARGET]])
         self._draft_slots = sum(each.spec.num_slots for each in pools[DRAFT])
+
+    @property
+    def has_round_graphs(self) -> bool:
+        return all(each.spec.profile.shares_contexts for each in self.pools[DRAFT])
+
+    @property
+    def can_queue(self) -> bool:
+        """Only a draft that is one graph can start from verdicts that the host has not read."""
+        return self.stages_share and self.has_round_graphs and all(each.spec.drafter for each in self.pools[TARGET])
 
     def rounds_per_s(self, requests: int, context: float, drafted: int, verified: float, waits: bool = True) -> float:
         """For `requests` of `context` tokens, with `drafted` proposals a round and `verified` of them judged.
@@ -67,7 +75,10 @@ class Throughput:
         return min(rate, self._in_two_batches_per_s(requests, context, depth))
 
     def queued_per_s(self, requests: int, context: float, depth: int) -> float:
-        """Rounds, if the device never waits for the host."""
+        """Rounds, if the device never waits for the host. 0 unless one batch and the pool hold all of the drafts."""
+        most = sum(each.spec.batch_limit for each in self.pools[DRAFT])
+        if requests > most or self._overflow_s(requests * context):
+            return 0.0
         return self.rounds_per_s(requests, context, depth, depth, waits=False)
 
     def turns_per_s(self, requests: int, context: float, depth: int) -> float:

@@ -35,6 +35,7 @@ from sglang_nebula.spexis.compat.queues import BoundedScheduler
 from sglang_nebula.spexis.compat.translation import to_request
 from sglang_nebula.spexis.fleet import PipelineFleet
 from sglang_nebula.spexis.scheduler import Verdict
+from sglang_nebula.spexis.summary import summarize
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class Coordinator(BoundedScheduler):
         self._routes = RouteCalls(port_args)
         self._admin = Admin(fleet, self._describe)
         metrics = Metrics({"model_name": self.server_args.served_model_name}) if server_args.enable_metrics else None
-        self._monitor = Monitor(self._describe, metrics, time.monotonic())
+        self._monitor = Monitor(self._describe, summarize, metrics, time.monotonic())
         self._supervise_at = 0.0
         while not fleet.is_loaded():
             self._await_workers()

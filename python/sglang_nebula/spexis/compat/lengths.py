@@ -16,7 +16,7 @@ class LengthAware:
     def __init__(self, fleet: PipelineFleet) -> None:
         deployment, self._pipeline = fleet.deployment, fleet.pipeline
         precisions = deployment.predictor.precisions if deployment.predictor else ()
-        self._rule = LengthAwareAdmission(deployment.arena_tokens, Forecast(deployment.policy.stages, precisions))
+        self._rule = LengthAwareAdmission(deployment.arena_tokens, Forecast(fleet.pipeline.policy.stages, precisions))
         self._delayed: WeakSet[Any] = WeakSet()
 
     def ended(self, req: Any) -> None:

@@ -27,6 +27,7 @@ from sglang_nebula.spexis.guesser import Guesser, MiddleStage
 from sglang_nebula.spexis.last_stage import LastStage
 from sglang_nebula.spexis.messages import Guessed, Judged, Report
 from sglang_nebula.spexis.sequences import Job
+from sglang_nebula.spexis.settings import of_pipeline
 from sglang_nebula.spexis.stage import StageWorker
 from sglang_nebula.worker.calibration import AT_START_UP, PassTimer
 
@@ -40,7 +41,7 @@ def run_stage(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None
     """One rank. Those of a stage are numbered together."""
     assignment, info = argument
     deployment = assignment.deployment
-    plan, stages = deployment.stages[TARGET], deployment.policy.stages
+    plan, stages = deployment.stages[TARGET], of_pipeline(deployment.policy).stages
     stage, peer = divmod(info.rank, plan.ranks // stages)
     use_threads(assignment.worker)
     if stage == 0:
@@ -92,7 +93,8 @@ def _guesser(deployment: Deployment, runner: Any, shard: SrtShard, sampling: Sam
             f"{type(runner.model).__name__} is not supported with --spec-mode spexis: its first stage cannot load "
             "the final norm and head"
         )
-    adapter = heads.adapter_for(runner, deployment.adapter) if deployment.adapter else None
+    folder = of_pipeline(deployment.policy).adapter
+    adapter = heads.adapter_for(runner, folder) if folder else None
     hints = heads.hints_for(runner, deployment.predictor.folder)[0] if deployment.predictor else None
     return Guesser(shard, sampling, runner.max_total_num_tokens, adapter, hints)
 

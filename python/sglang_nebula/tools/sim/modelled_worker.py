@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 from sglang_nebula.draft_port.priority import Priority
+from sglang_nebula.draft_port.settings import PortPolicy
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.routes import Outbox, ToWorker
@@ -26,7 +27,8 @@ class ModelledWorker:
         policy, costs = scenario.policy(), scenario.host_costs
         self.usage = Usage(name, spec.stage)
         self.draft_usage = Usage(name, DRAFT) if spec.drafter else None
-        self.priority = Priority(policy.draft_priority or 0, policy.draft_share)
+        port = policy if isinstance(policy, PortPolicy) else PortPolicy()
+        self.priority = Priority(port.draft_priority, port.draft_share)
         self.drafter: ModelledDrafter | None = None
         self.target: ModelledTarget | None = None
         self._name = name

@@ -7,13 +7,14 @@ from itertools import count, islice
 
 from sglang_nebula.policy.forecast import Forecast, Outlook
 from sglang_nebula.policy.length_aware import LengthAwareAdmission
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.protocol.workers import Pass, Ready
 from sglang_nebula.spexis.messages import Judged, Report
 from sglang_nebula.spexis.request import Request
 from sglang_nebula.spexis.scheduler import PipelineScheduler
+from sglang_nebula.spexis.settings import PipelinePolicy
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.records import Clients, Life, Records
 from sglang_nebula.tools.sim.reserve import Reserve
@@ -41,7 +42,7 @@ class PipelineHost:
             room = max(self._capacity, 0)
             raise ScenarioError(f"a request needs KV for {longest} tokens, but the stages have room for {room}")
         speculates = layout.policy == "spexis"
-        policy = Policy(
+        policy = PipelinePolicy(
             depth=layout.pp_size - 1 if speculates else 0,
             stages=layout.pp_size,
             drop_share=layout.drop_share if speculates else 1.0,

@@ -8,10 +8,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sglang_nebula.cluster.budget import SHARED_GPU_BYTES, inner_draft_tokens
+from sglang_nebula.draft_port.settings import DRAFT_PRIORITY, DRAFT_SHARE, with_port
 from sglang_nebula.policy.costs import Curve, Load, Profile
 from sglang_nebula.policy.settings import (
-    DRAFT_PRIORITY,
-    DRAFT_SHARE,
     MAX_RUNNING_REQUESTS,
     DraftPlacement,
     Overlap,
@@ -226,13 +225,12 @@ class Scenario:
         return kv_tokens // length
 
     def policy(self) -> Policy:
-        return Policy(
+        policy = Policy(
             depth=self.depth,
             adaptive=self.layout.adaptive_depth,
             selective=self.layout.selective,
             overlap=self.layout.overlap,
-            draft_priority=self.layout.draft_priority if self.workload.draft_load else None,
-            draft_share=self.layout.draft_share,
+            may_queue=self.layout.overlap != "off",
             draft_placement=self.layout.draft_placement,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
             prefill_chunk=UNLIMITED if self.ideal else self.layout.prefill_chunk,
@@ -241,6 +239,9 @@ class Scenario:
             # When moving is free, there is no reason to keep a request where its KV is.
             restore_full=self.layout.restore_full or self.ideal,
         )
+        if self.workload.draft_load:
+            return with_port(policy, self.layout.draft_priority, self.layout.draft_share)
+        return policy
 
     def pooled_workers(self) -> dict[str, Ready]:
         self.requests_that_fit(self.kv_tokens(Stage.TARGET))
