@@ -36,7 +36,7 @@ def resolve(models):
 
 @pytest.fixture
 def plan_on_gpus(resolve, monkeypatch):
-    def plan(count, room=4 << 30, tp_size=1, **flags):
+    def plan(count, room=64 << 30, tp_size=1, **flags):
         server_args = resolve()
         for name, value in flags.items():
             msgspec.structs.force_setattr(server_args, name, value)

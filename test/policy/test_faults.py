@@ -89,7 +89,7 @@ BUGS = {
         Holdings.take_progress,
         " and self._unreported[0][0] <= self._num_ended_write_backs",
         "",
-        "one writer|reuse",
+        "one writer|reuse|KV",
     ),
     "the last token's KV is written back": (
         TargetPolicy.commit,

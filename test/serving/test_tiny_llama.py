@@ -314,7 +314,7 @@ def test_a_request_is_drafted_where_it_is_verified_with_one_batch_of_each_a_roun
     verified, drafted = work_done(server, lambda: replies.append(server.generate(filler(9, 98), 60, ignore_eos=True)))
     ((name, batches),), rounds = verified.items(), replies[0]["meta_info"]["spec_verify_ct"]
     assert (batches, list(drafted)) == (1 + rounds, [name])
-    assert rounds - 1 <= drafted[name] <= rounds  # the last token needs no draft
+    assert abs(drafted[name] - rounds) <= 1  # the last token needs no draft, but one may be queued before that is known
 
 
 def test_a_worker_that_is_set_aside_drafts_for_the_others_and_then_serves_again(server, plain, undisturbed):

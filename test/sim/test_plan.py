@@ -29,7 +29,10 @@ def test_on_the_papers_gpus_a_better_pool_exists_but_plain_decoding_wins(capsys)
         policy: shlex.split(result[policy]["command"])[3:] for policy in ("pooled", "colocated", "plain", "auto")
     }
     pooled, colocated, plain, auto = map(prepare_server_args, commands.values())
-    assert (auto.nebula_draft_placement, auto.nebula_target_workers) == ("auto", 4)
+    assert (auto.nebula_draft_placement, auto.nebula_target_workers) == (
+        "pool",
+        3,
+    )  # a drafter inside would take most of their KV
     assert (pooled.spec_mode, pooled.nebula_draft_workers + pooled.nebula_target_workers) == ("nebula", 4)
     assert (colocated.speculative_algorithm, plain.speculative_algorithm, plain.dp_size) == ("STANDALONE", None, 4)
 

@@ -103,8 +103,10 @@ _HEADER = ["", "workers", "batch", "depth", "running", "tokens/s", "ms/token", "
 def _row(option: Option) -> list[str]:
     layout, summary = option.scenario.layout, option.summary
     workers, batch, depth = str(layout.target_workers), "auto", f"0 to {layout.depth}"
+    if layout.policy == "pooled" and layout.draft_workers:
+        workers = f"{layout.draft_workers}D+{workers}T"
     if option.kind == "pooled":
-        workers, depth = f"{layout.draft_workers}D+{workers}T", str(layout.depth)
+        depth = str(layout.depth)
         batch = f"{option.scenario.batch_limit(Stage.DRAFT)}/{layout.target_batch}"
     elif option.kind != "auto":
         workers, batch = str(num_replicas(option.scenario)), str(replica_capacity(option.scenario))
@@ -141,7 +143,7 @@ def launch_command(scenario: Scenario) -> str:
         flags["tp-size"] = profile.target.devices
     if layout.policy != "plain":
         flags |= {"speculative-draft-model-path": profile.draft.model, "speculative-num-steps": layout.depth}
-    if layout.draft_placement != "pool":
+    if layout.adaptive_depth:
         flags |= {
             "spec-mode": "nebula",
             "nebula-draft-placement": layout.draft_placement,

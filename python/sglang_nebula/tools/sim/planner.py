@@ -37,7 +37,7 @@ class Option(NamedTuple):
     @property
     def kind(self) -> str:
         layout = self.scenario.layout
-        return layout.policy if layout.draft_placement == "pool" else layout.draft_placement
+        return "auto" if layout.adaptive_depth else layout.policy
 
 
 def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
@@ -53,9 +53,9 @@ def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
     )
 
 
-def launched_layout(profile: PairProfile, devices: int) -> Layout:
+def launched_layout(profile: PairProfile, devices: int, depth: int = DEPTHS[-1]) -> Layout:
     """What a server does with no flags. Where KV is scarce, that is a pool with a quarter of the devices."""
-    together = default_layout(devices // profile.target.devices)
+    together = default_layout(devices // profile.target.devices, depth)
     targets = (devices - max(devices // 4, profile.draft.devices)) // profile.target.devices
     drafters = (devices - targets * profile.target.devices) // profile.draft.devices
     apart = replace(together, draft_placement="pool", draft_workers=drafters, target_workers=targets)
@@ -136,7 +136,9 @@ class Search:
         most_targets = self.devices // target_devices
         replicas = (self.devices - math.ceil(self.workload.draft_load) * draft_devices) // target_devices
         if kind == "auto":
-            yield from () if self.workload.draft_load else [default_layout(most_targets, max(self.depths))]
+            yield from (
+                () if self.workload.draft_load else [launched_layout(self.profile, self.devices, max(self.depths))]
+            )
             return
         for depth in [1] if kind == "plain" else self.depths:
             if kind != "pooled":
