@@ -1,21 +1,28 @@
 """Measure the host time of a batch, which the simulator charges. It needs an idle machine.
 
-    python benchmark/step_costs.py
+    python benchmark/step_costs.py [batches] [message]
 
 This is a worker's CPU time outside `ModelRunner.forward`, with a one-layer model and one thread. A line through the
-medians of two batch sizes gives the costs for a batch and for a request.
+medians of two batch sizes gives the costs for a batch and for a request. A message's time is half of a round trip
+between two processes that have been idle for about a draft's time.
 """
 
 import json
+import multiprocessing
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import host_loads as loads
 import pass_timer
 from black_box import serve
 from checkpoints import ONE_LAYER, build_model
-from tables import print_header, print_row
+from tables import print_chosen, print_header, print_row
+
+from sglang_nebula.cluster.sockets import Connection, Listener
+from sglang_nebula.protocol.rounds import Asks, Proposals
+from sglang_nebula.protocol.workers import Endpoint
 
 SIZES, NEW_TOKENS, REPEATS = (4, 64), 1024, 3
 
@@ -61,7 +68,30 @@ def print_server(folder, labels, *flags):
         )
 
 
-def main():
+def answer(path):
+    listener = Listener(Asks)
+    listener.listen_at(path)
+    while listener.wait(2):
+        for peer, _ in listener.receive_from():
+            listener.send_to(peer, Proposals())
+
+
+def print_message():
+    with tempfile.TemporaryDirectory(prefix="nebula-benchmark-") as folder:
+        (drafter := multiprocessing.Process(target=answer, args=[f"{folder}/drafter"])).start()
+        connection, seconds = Connection(Endpoint(f"ipc://{folder}/drafter"), "target", Proposals), []
+        for _ in range(1000):
+            time.sleep(0.005)
+            began = time.perf_counter()
+            connection.send(Asks())
+            while not list(connection.receive()):
+                connection.wait(1)
+            seconds.append(time.perf_counter() - began)
+        drafter.join()
+    print(f"\nA message between a target and a drafter takes {1e6 * statistics.median(seconds) / 2:.0f} µs.")
+
+
+def print_batches():
     with tempfile.TemporaryDirectory(prefix="nebula-benchmark-") as name:
         folder = Path(name)
         (folder / "pass_timer.py").write_text(Path(pass_timer.__file__).read_text())
@@ -79,4 +109,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print_chosen({"batches": print_batches, "message": print_message}, __doc__)

@@ -52,7 +52,8 @@ def test_a_plain_step_takes_the_longer_of_the_host_and_the_device(layout, cost, 
 
 @pytest.mark.parametrize("placement", ["pool", "target"])
 def test_a_round_that_waits_pays_for_both_hosts_where_stock_speculation_hides_them(placement):
-    profile, hosts_ms = with_rounds(4.0, 6.0), 1e3 * sum(each.seconds(Load(1)) for each in MEASURED[2:])
+    profile, hosts_ms = with_rounds(4.0, 6.0), 1e3 * sum(each.seconds(Load(1)) for each in MEASURED[2:4])
+    hosts_ms += 2e3 * MEASURED.message_s * (placement == "pool")
     assert 5 * ms_per_token(profile, draft_placement=placement) == pytest.approx(10 + hosts_ms, rel=0.01)
     assert 5 * ms_per_token(profile, policy="colocated") == pytest.approx(10, rel=0.01)
 

@@ -51,3 +51,4 @@ def run(argument: tuple[Address, Scenario, Ready], device: int) -> None:
         sleep_if_soon(wake_at)
         now, mail = mailbox.receive(wake_at - POLL_S)
         mailbox.send_all(worker.step(network.exchange(mail, now), now))
+        worker.host.worked(now, time.monotonic())

@@ -18,6 +18,7 @@ class HostCosts(NamedTuple):
     plain_step: HostCost = HostCost()  # in our target
     verification: HostCost = HostCost()
     draft: HostCost = HostCost()  # all steps of a round
+    message_s: float = 0.0  # from one worker's process to another's on the same machine
 
     def of_drafter(self, load: Load) -> float:
         return self.draft.seconds(load)
@@ -26,12 +27,13 @@ class HostCosts(NamedTuple):
         return (self.verification if load.proposals else self.plain_step).seconds(load)
 
 
-# By benchmark/step_costs.py, on the machine of docs/results.md.
+# By benchmark/step_costs.py, on the machines that docs/planning.md names.
 MEASURED = HostCosts(
     stock_step=HostCost(495e-6, 7.4e-6),
     plain_step=HostCost(316e-6, 5.2e-6),
     verification=HostCost(576e-6, 17.6e-6),
     draft=HostCost(627e-6, 14.3e-6),
+    message_s=310e-6,
 )
 
 
@@ -39,9 +41,14 @@ class HostThread:
     """An overlap loop. It works on a batch once the inputs are there, while the device runs the one before."""
 
     def __init__(self) -> None:
-        self._free_at = 0.0
+        self._free_at = self._done_s = 0.0
 
     def prepare(self, seconds: float, inputs_at: float, now: float) -> float:
         """Returns when the batch can start, on a device that is free `now`."""
+        seconds, self._done_s = max(seconds - self._done_s, 0.0), 0.0
         self._free_at = max(max(self._free_at, inputs_at) + seconds, now)
         return self._free_at
+
+    def worked(self, start: float, end: float) -> None:
+        """An emulated worker really runs the policy and the sockets, which a batch's cost includes already."""
+        self._done_s += max(end - max(start, self._free_at), 0.0)

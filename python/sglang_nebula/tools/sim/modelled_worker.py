@@ -32,7 +32,7 @@ class ModelledWorker:
         self.drafter: ModelledDrafter | None = None
         self.target: ModelledTarget | None = None
         self._name = name
-        self._thread = HostThread()
+        self.host = HostThread()
         self._hardware: list[Hardware] = []  # one for each role
         if (draft_spec := spec.drafter or spec).stage is DRAFT:
             usage = self.draft_usage or self.usage
@@ -146,4 +146,4 @@ class ModelledWorker:
     def _prepare(self, host_s: Callable[[Load], float], load: Load, now: float) -> float:
         """The host starts on a batch when its last member is ready, and on a prefill when a round could have run."""
         members, self._ready_times = self._ready_times[: load.rounds or 1], []
-        return self._thread.prepare(host_s(load), members[-1] if members else now, now)
+        return self.host.prepare(host_s(load), members[-1] if members else now, now)

@@ -1,11 +1,11 @@
-"""The real router and the workers' real policies, under a virtual clock. Messages cost only the network's delay."""
+"""The real router and the workers' real policies, under a virtual clock."""
 
 import math
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from sglang_nebula.protocol.routes import RELAY, ROUTER, Outbox
+from sglang_nebula.protocol.routes import RELAY, ROUTER, Message, Outbox
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.device import Device
@@ -68,14 +68,16 @@ class PooledServer:
             self._set_alarm(ROUTER, self.host.wake_at)
 
     def _send(self, sender: str, messages: Outbox) -> None:
-        if messages and self._delay_s:
-            self.clock.at(self.clock.now + self._delay_s, partial(self._deliver, sender, messages))
-        else:
-            self._deliver(sender, messages)
-
-    def _deliver(self, sender: str, messages: Outbox) -> None:
+        """Any message pays the network's delay, and one from a worker to another the sockets' too."""
         for address, message in messages:
-            self._mail[ROUTER if address == RELAY else address].append((sender, message))
+            is_in_round = sender in self.workers and address in self.workers
+            if delay_s := self._delay_s + self._scenario.host_costs.message_s * is_in_round:
+                self.clock.at(self.clock.now + delay_s, partial(self._deliver, sender, address, message))
+            else:
+                self._deliver(sender, address, message)
+
+    def _deliver(self, sender: str, address: str, message: Message) -> None:
+        self._mail[ROUTER if address == RELAY else address].append((sender, message))
 
     def _set_alarm(self, name: str, time: float) -> None:
         if time != self._alarms.get(name, math.inf):
