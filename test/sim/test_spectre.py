@@ -9,6 +9,7 @@ from msgspec import structs
 from sglang_nebula.policy.worker.plans import tokens_per_round
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.sim.emulate import emulate
+from sglang_nebula.tools.sim.host_time import HostCosts
 from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
 from sglang_nebula.tools.sim.simulate import simulate
 
@@ -24,12 +25,13 @@ def rate(overlap, *args, **options):
 
 
 @pytest.mark.parametrize("acceptance", [0.4, 0.9])
-def test_a_lone_request_gets_the_derived_rate(acceptance):
+def test_a_lone_request_gets_the_derived_rate(acceptance, monkeypatch):
     profile = structs.replace(PROFILE, target=structs.replace(PROFILE.target, context_us_per_token=0.0))
     length, rollback = tokens_per_round(acceptance, 4), 1 - acceptance**5
     plain_share = rollback / (rollback + acceptance)
     if_plain = (plain_share + (1 - plain_share) * length) / VERIFY_S
     if_waiting = length / (VERIFY_S * (1 + rollback * 0.8))
+    monkeypatch.setattr(Scenario, "host_costs", HostCosts())  # the rule counts only the devices' time
     measured = rate("on", profile=profile, workload=Workload(requests=1, new_tokens=6000, acceptance=acceptance))
     assert measured == pytest.approx(max(if_plain, if_waiting), rel=0.04)
 
