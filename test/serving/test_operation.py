@@ -220,12 +220,15 @@ def test_pools_grow_and_shrink_under_load(server, undisturbed):
 
 def test_a_drafter_that_follows_the_last_one_finds_the_cached_draft_kv_intact(server):
     def acceptance():
-        meta = server.generate(small_prompt(300, 5), 60, ignore_eos=True)["meta_info"]
-        return meta["spec_num_correct_drafts"], meta["spec_verify_ct"]
+        """Each of these requests has one proposal. In a longer one, the number of rounds would depend on timing."""
+        replies = (server.generate(prompt + text[:end], 3, ignore_eos=True) for end in range(0, 60, 2))
+        return [reply["meta_info"]["spec_num_correct_drafts"] for reply in replies]
 
     server.wait_until_idle()
     assert server.post("/flush_cache", headers=ADMIN).status_code == 200
+    text = server.generate(prompt := small_prompt(300, 5), 60, ignore_eos=True)["output_ids"]
     before = acceptance()
+    assert sum(before) > len(before) / 2
     for name in ("draft-0", "draft-2"):
         admin(server, "DELETE", f"/nebula/workers/{name}")
     wait_for(lambda: all(each["role"] == "target" for each in workers(server).values()))

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from sglang_nebula.policy.router.roles import Roles
-from sglang_nebula.policy.worker.throughput import Throughput
+from sglang_nebula.policy.worker import throughput
 
 LAUNCH = (sys.executable, "-m", "support.colocated")
 HOOK = {"target_modules": ["model.embed_tokens"], "hook_factory": "support.colocated:make_hook"}
@@ -30,8 +30,8 @@ def one_set_aside(server):
 
 
 def make_hook(config):
-    """It also lets drafts be queued, which a CPU would not choose."""
-    Throughput.has_round_graphs = True
+    """It also has drafts queued. A CPU would not choose that: it has no graphs, and no device that a wait idles."""
+    throughput.Throughput.has_round_graphs, throughput._HAND_OVER_S = True, 1.0
     mark = Path(f"hooked-{os.getpid()}-{next(_models)}")
     return lambda module, inputs, output: mark.touch()
 
