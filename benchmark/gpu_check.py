@@ -25,6 +25,7 @@ sys.path[:0] = [str(Path(__file__).resolve().parents[1] / name) for name in ("py
 from sgl_kernel_nebula import kv_copy, sampling
 from sglang_nebula.kv.arena import HostArena, create_arena
 from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.records import PoolRecords, Records, Rows
 from sglang_nebula.kv.streams import current_stream
 
 PLANES, HEADS, HEAD_DIM = 2 * 36, 8, 128
@@ -75,8 +76,8 @@ class Device:
     def __init__(self, device: torch.device, descriptor: int, tokens: int, seed: int) -> None:
         shape = (tokens, HEADS, HEAD_DIM * 2)
         self.planes = kv_copy.KVPlanes([random_bytes(shape, device, seed + plane) for plane in range(PLANES)])
-        self.arena = HostArena(descriptor, 2 * tokens, self.planes.token_shape, device)
-        self.dma = DmaWorker(self.planes, self.arena)
+        self.arena = HostArena(descriptor, 2 * tokens, TOKEN_BYTES, device)
+        self.dma = DmaWorker(PoolRecords(Records([Rows(self.planes)])), self.arena)
         self.stream = current_stream(device)
         self.stream.record().synchronize()
         self.slots = torch.tensor(random.Random(seed).sample(range(tokens), tokens), device=device)

@@ -33,6 +33,23 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    from support.families import Families
+
+    return Families(tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture(scope="session")
+def forked():
+    """A `command` for `launch` that starts a server in seconds."""
+    from support.forking import forking_launcher
+    from support.server import user_environment
+
+    with forking_launcher(user_environment()) as command:
+        yield command
+
+
 @pytest.fixture(autouse=True)
 def same_tensors_in_every_run():
     torch.manual_seed(1)

@@ -2,6 +2,7 @@
 
 KV is copied as bytes, so one kernel serves every dtype. A *plane* is one layer's K or V buffer, and a
 *slot* is a row of it. A staging buffer is `[tokens, planes, row_bytes]`: all of a token's KV lies together.
+Its tokens may be further apart than that, so that planes of several shapes can share one buffer.
 """
 
 from collections.abc import Sequence
@@ -46,15 +47,16 @@ def copy_kv_kernel(
     BLOCK: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     GATHER: tl.constexpr,
+    GAP: tl.constexpr = 0,  # the bytes between one token's KV and the next's in `staging`
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     plane = tl.program_id(1)
     # The compiler cannot see the alignment of an address loaded from memory, and would copy byte by byte.
     base = tl.multiple_of(tl.load(addresses + plane).to(tl.pointer_type(tl.uint8)), ALIGNMENT)
     paged = base + tl.load(slots + token).to(tl.int64) * ROW_BYTES
-    dense = staging + (token * tl.num_programs(1) + plane) * ROW_BYTES
-    for start in tl.static_range(0, ROW_BYTES, BLOCK):
-        offsets = start + tl.arange(0, BLOCK)
+    dense = staging + (token * tl.num_programs(1) + plane) * ROW_BYTES + token * GAP
+    for block in range(tl.program_id(2), tl.cdiv(ROW_BYTES, BLOCK), tl.num_programs(2)):
+        offsets = block * BLOCK + tl.arange(0, BLOCK)
         inside = offsets < ROW_BYTES
         if GATHER:
             tl.store(dense + offsets, tl.load(paged + offsets, mask=inside), mask=inside)
@@ -73,8 +75,10 @@ def copy_kv_triton(planes: KVPlanes, slots: torch.Tensor, staging: torch.Tensor,
     if len(slots) == 0:
         return
     block, warps = launch_shape(planes.row_bytes)
-    copy_kv_kernel[(len(slots), len(planes.rows))](
-        planes.addresses, slots, staging, planes.row_bytes, block, planes.alignment, gather, num_warps=warps
+    gap = staging.stride(0) - planes.token_bytes
+    # A row of recurrent state has megabytes, which one program would copy too slowly.
+    copy_kv_kernel[(len(slots), len(planes.rows), triton.cdiv(planes.row_bytes, block))](
+        planes.addresses, slots, staging, planes.row_bytes, block, planes.alignment, gather, gap, num_warps=warps
     )
 
 
@@ -98,7 +102,7 @@ def scatter_kv(planes: KVPlanes, slots: torch.Tensor, staging: torch.Tensor) -> 
 
 def _copy_kv(planes: KVPlanes, slots: torch.Tensor, staging: torch.Tensor, *, gather: bool) -> None:
     shape = (len(slots), *planes.token_shape)
-    if staging.shape != shape or staging.dtype != torch.uint8 or not staging.is_contiguous():
-        raise ValueError(f"the staging buffer must be contiguous uint8 of shape {shape}")
+    if staging.shape != shape or staging.dtype != torch.uint8 or not staging[:1].is_contiguous():
+        raise ValueError(f"the staging buffer must be uint8 of shape {shape}, and contiguous in each token")
     copy = copy_kv_triton if staging.is_cuda else copy_kv_torch
     copy(planes, slots.contiguous(), staging, gather=gather)

@@ -22,12 +22,12 @@ def split(draft_gpus, target_gpus, *, gpu_gib=20, host_gib=512, target_tokens=No
 def test_a_worker_alone_on_a_gpu_gets_what_its_weights_leave():
     budget = split([0], [1, 2])
     assert budget.pool_tokens == {DRAFT: 18 * 1024, TARGET: 8 * 1024}
-    assert budget.arena_tokens == 2 * 2 * 8 * 1024
+    assert split([0], [1, 2], gpu_gib=15).arena_tokens == 2 * 2 * 3 * 1024
 
 
 def test_workers_on_one_gpu_split_it_around_any_stated_size():
-    assert split([0], [0]).pool_tokens == {DRAFT: 2304, TARGET: 2304}
-    assert split([0], [0], target_tokens=4000).pool_tokens == {DRAFT: 608, TARGET: 4000}
+    assert split([0], [0]).pool_tokens == {DRAFT: 1792, TARGET: 1792}
+    assert split([0], [0], target_tokens=3000).pool_tokens == {DRAFT: 584, TARGET: 3000}
 
 
 def test_a_drafter_inside_a_target_takes_no_memory_for_a_process():
@@ -57,3 +57,9 @@ def test_cpu_workers_and_the_arena_share_the_host():
 def test_what_does_not_fit_is_refused_with_the_need(options, where):
     with pytest.raises(BudgetError, match=rf"too little memory on {where}: weights need .* GiB"):
         split([0], [1], **options)
+
+
+def test_the_default_arena_of_a_large_machine_is_capped_and_a_stated_one_is_not():
+    sizes = {"gpu_gib": 80, "host_gib": 2048}
+    assert split([0], range(1, 8), **sizes).arena_tokens * 2 * MIB == 32 * GIB
+    assert split([0], range(1, 8), **sizes, arena_tokens=300_000).arena_tokens == 300_000

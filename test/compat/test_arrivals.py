@@ -11,6 +11,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang_nebula.compat import restores
 from sglang_nebula.compat.admission import gated
 from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.kv.records import PoolRecords
 from sglang_nebula.target.arrivals import Arrivals
 
 WIDTH = 5
@@ -20,7 +21,7 @@ GROWTH = 20 + 2 * WIDTH  # the tokens that each request has left, and two rounds
 class Reply:
     row = prefix_len = retraction_count = 0
     is_finished = retracted_stain = False
-    last_node = None
+    last_node = lora_id = None
 
     def __init__(self, length, num_host_tokens=0, num_computed=0):
         """It has one token of output, so it needs no prefill once it has the KV of all the others."""
@@ -37,7 +38,7 @@ class Reply:
     def outlook(self):
         return SimpleNamespace(most_left=20)
 
-    def init_next_round_input(self, cache):
+    def init_next_round_input(self, cache, cow_mamba):
         pass
 
     def reset_for_retract(self):
@@ -64,7 +65,8 @@ class Batch:
 class Scheduler(TargetScheduler):
     num_free_slots, page_size = 1000, 1
     chunked_req = _unmerged = compute_stream = token_to_kv_pool_allocator = model_config = spec_algorithm = None
-    enable_overlap = False
+    enable_overlap = is_hybrid_swa = False
+    runner = SimpleNamespace(lora_manager=None)
 
     def __init__(self):
         rows = [4, 3, 2, 1]
@@ -77,8 +79,10 @@ class Scheduler(TargetScheduler):
 class Target:
     def __init__(self):
         self.scheduler, self.joined, self.to_prefill, self._copies = Scheduler(), [], [], deque()
-        model = SimpleNamespace(verify_width=WIDTH, slots=lambda *args: None)
-        transfers = SimpleNamespace(restore=lambda pages, slots, stream, on_end: self._copies.append(on_end))
+        model = SimpleNamespace(verify_width=WIDTH, slots=lambda *args: None, has_state=False)
+        transfers = SimpleNamespace(
+            restore=lambda pages, slots, stream, on_end, of_states: self._copies.append(on_end), pool=PoolRecords(None)
+        )
         self.arrivals = Arrivals(self.scheduler, model, transfers, self._arrived)
 
     def step(self, *arriving):

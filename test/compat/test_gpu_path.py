@@ -273,7 +273,7 @@ def target_steps(model, work, size, sampling):
     with work:
         for row in rows:
             verifier.assign(row, sampling, [1])
-        verifier.sample(lambda: model.extend(prefill), rows, [3] * size, masks)
+        verifier.sample(lambda: model.extend(prefill), Rounds(rows, [3] * size, [], [], masks))
         step(rows, 4, [1] * size, [[]] * size)
         step(rows, 5, [UNREAD] * size, [[]] * size)
         step(rows[::-1], 6, [UNREAD, 1] * (size // 2), [[]] * size)

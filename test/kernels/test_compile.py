@@ -34,7 +34,7 @@ def compile_all(architecture):
     for row_bytes in ROW_BYTES:
         block, warps = kv_copy.launch_shape(row_bytes)
         for gather in (True, False):
-            constants = {"ROW_BYTES": row_bytes, "BLOCK": block, "ALIGNMENT": 16, "GATHER": gather}
+            constants = {"ROW_BYTES": row_bytes, "BLOCK": block, "ALIGNMENT": 16, "GATHER": gather, "GAP": 256 * gather}
             copies.append(
                 global_accesses(kv_copy.copy_kv_kernel, ["*i64", "*i64", "*u8"], constants, architecture, warps)
             )

@@ -82,3 +82,15 @@ def test_layouts_that_the_kernel_would_misread_are_refused():
         KVPlanes([buffer.transpose(0, 1)])
     with pytest.raises(ValueError, match="staging"):
         gather_kv(KVPlanes([buffer]), torch.tensor([0, 1]), torch.zeros(1, 1, 64, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("copy", [copy_kv_triton, copy_kv_torch])
+def test_a_group_of_layers_uses_only_its_own_part_of_each_staged_token(copy):
+    planes, slots = KVPlanes([random_bytes(8, 40_000) for _ in range(2)]), torch.tensor([5, 2, 7], device=DEVICE)
+    staging = random_bytes(3, 16 + planes.token_bytes + 32)
+    expected, own = staging.clone(), staging[:, 16:-32].unflatten(1, planes.token_shape)
+    expected[:, 16:-32] = torch.cat([rows[slots] for rows in planes.rows], 1)
+    copy(planes, slots, own, gather=True)
+    assert torch.equal(staging, expected)
+    copy(planes, slots - 1, own, gather=False)
+    assert all(torch.equal(rows[slots - 1], rows[slots]) for rows in planes.rows)

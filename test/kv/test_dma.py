@@ -15,8 +15,10 @@ from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.cluster.network import ucx_settings
 from sglang_nebula.cluster.processes import spawn, stop
 from sglang_nebula.kv import dma as dma_module
+from sglang_nebula.kv import records
 from sglang_nebula.kv.arena import HostArena, create_arena
 from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.records import PoolRecords, Records, Rows
 from sglang_nebula.kv.remote import RemoteArena
 from support.streams import DeafStream, HastyStream, LateStream
 
@@ -47,11 +49,15 @@ def proxy(arena, monkeypatch):
 def device_with_dma(arena, make_stream):
     """`arena` is a descriptor to map, or a proxy's permit."""
     planes = KVPlanes([torch.zeros(PAGES, 8) for _ in range(4)])
-    size = PAGES, planes.token_shape
+    size = PAGES, TOKEN_BYTES
     mapping = HostArena(arena, *size, CPU) if isinstance(arena, int) else RemoteArena(arena, *size)
     chunk_bytes = CHUNK_TOKENS * TOKEN_BYTES
     return planes, DmaWorker(
-        planes, mapping, chunk_bytes=chunk_bytes, direct_run_bytes=4 * TOKEN_BYTES, make_stream=make_stream
+        PoolRecords(Records([Rows(planes)])),
+        mapping,
+        chunk_bytes=chunk_bytes,
+        direct_run_bytes=4 * TOKEN_BYTES,
+        make_stream=make_stream,
     )
 
 
@@ -100,7 +106,7 @@ def test_no_write_lands_once_the_proxy_is_dead(arena, proxy):
     dma.write_back(slots, [1], LateStream()).result()
     stop(proxy[0])
     assert dma.write_back(slots, [2], LateStream()).exception()
-    assert HostArena(arena, PAGES, planes.token_shape, CPU).pages[1:3, 0, 0].tolist() == [1, 0]
+    assert HostArena(arena, PAGES, TOKEN_BYTES, CPU).pages[1:3, 0].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "scattered"])
@@ -133,7 +139,7 @@ def test_a_restore_reaches_the_device_while_a_pass_is_still_running(arena, monke
 def test_a_restore_takes_one_launch_for_each_filling_of_its_bounded_buffer(arena, monkeypatch):
     monkeypatch.setattr(dma_module, "_CHUNKS_AHEAD", 2)
     launches = defaultdict(list)
-    monkeypatch.setattr(dma_module, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots)))
+    monkeypatch.setattr(records, "scatter_kv", lambda planes, slots, _: launches[planes].append(len(slots)))
     planes, dma = device_with_dma(arena, LateStream)
     dma.restore(range(1, 41), torch.arange(40), LateStream()).result()
     assert launches[planes] == [2 * CHUNK_TOKENS, 8]
@@ -156,7 +162,7 @@ def test_pages_and_slots_must_pair_up(arena):
 
 def test_an_arena_too_small_for_the_model_is_refused(arena):
     with pytest.raises(ValueError, match="needs"):
-        HostArena(arena, PAGES, (4, 64), CPU)
+        HostArena(arena, PAGES, 2 * TOKEN_BYTES, CPU)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

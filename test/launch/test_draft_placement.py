@@ -123,7 +123,7 @@ def test_a_drafter_inside_a_target_gets_a_quarter_of_the_kv_unless_a_size_is_sta
 
 
 def test_auto_makes_a_pool_where_the_other_targets_would_then_hold_far_more(plan_on_gpus, room):
-    assert layout(plan_on_gpus(4, room(4_000_000))) == ("auto", "T0 T1 T2 T3")
+    assert layout(plan_on_gpus(4, room(8_000_000))) == ("auto", "T0 T1 T2 T3")
     assert layout(plan_on_gpus(4, room(400_000))) == ("pool", "D0 T1 T2 T3")
 
 

@@ -19,8 +19,9 @@ from sglang_nebula.compat.cpu import detect
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name, resolved
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.format import AdapterConfig, AdapterShape, Base
-from sglang_nebula.launch import planning, supported
+from sglang_nebula.launch import planning
 from sglang_nebula.launch.devices import place_workers, plan_workers
+from sglang_nebula.launch.refusals import REFUSALS
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.spexis import launch as pipeline
 from sglang_nebula.spexis.compat import main as coordinator_main
@@ -100,10 +101,15 @@ def resolve(models):
         (SPEXIS | {"tokenizer_worker_num": 2}, "--tokenizer-worker-num is not supported with --spec-mode spexis"),
         (SPEXIS | {"use_ray": True}, "--use-ray is not supported"),
         (SPEXIS | {"page_size": 16}, "--page-size is not supported"),
-        ({"enable_lora": True}, "--enable-lora is not supported"),
-        ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
-        ({"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
-        ({"enable_return_hidden_states": True}, "--enable-return-hidden-states is not supported"),
+        (SPEXIS | {"enable_lora": True}, "--enable-lora is not supported with --spec-mode spexis; it is for"),
+        (SPEXIS | {"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
+        (SPEXIS | {"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
+        (SPEXIS | {"enable_return_hidden_states": True}, "--enable-return-hidden-states is not supported"),
+        ({"disaggregation_mode": "decode"}, "--disaggregation-mode is not supported .*; the router, not a second"),
+        ({"enable_return_routed_experts": True}, "--enable-return-routed-experts is not supported .*; it is recorded"),
+        ({"dp_size": 2, "nebula_target_workers": 3}, "both set the number of targets"),
+        ({"dp_size": 2, "enable_dp_attention": True}, "cannot divide --tp-size 1 into 2 groups"),
+        ({"enable_memory_saver": True}, "--enable-memory-saver needs a GPU"),
         ({"grammar_backend": "outlines"}, "--grammar-backend outlines"),
         ({"attention_backend": "torch_native"}, "--attention-backend torch_native is not supported"),
     ],
@@ -114,15 +120,10 @@ def test_a_bad_flag_is_refused_by_name_in_one_line(resolve, flags, message):
     assert "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("role", ["model_path", "speculative_draft_model_path"])
-@pytest.mark.parametrize(
-    ("architecture", "options", "layout"),
-    [("DeepseekV2", {}, "MLA"), ("Gemma2", {}, "sliding-window"), ("Qwen3Next", {}, "Mamba or linear attention")],
-)
-def test_a_kv_layout_that_cannot_migrate_is_refused(models, resolve, role, architecture, options, layout):
-    config = getattr(transformers, f"{architecture}Config")(architectures=[f"{architecture}ForCausalLM"], **options)
-    with pytest.raises(LaunchError, match=rf"unsupported KV layout \({layout}\)"):
-        resolve(**{role: models.config_only(architecture, config)})
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "qwen3_next", "qwen2_vl"])
+def test_a_pipeline_refuses_all_but_text_models_with_full_attention(families, resolve, kind):
+    with pytest.raises(LaunchError, match="needs a text model with full attention"):
+        resolve(**SPEXIS, model_path=families.pair(kind)[0])
 
 
 def test_a_foreign_tokenizer_is_refused_even_at_the_same_size(models, resolve):
@@ -192,7 +193,8 @@ def test_a_gpu_plan_for_ray_leaves_the_gpus_to_it(resolve, monkeypatch):
     deployment = planning.plan_deployment(server_args, depth=4, ranks={Stage.DRAFT: 1, Stage.TARGET: 2})
     assert [(each.stage, each.devices) for each in deployment.workers] == [("draft", ()), *[("target", ())] * 2]
     assert deployment.ray.resources == {Stage.DRAFT: {"GPU": 1}, Stage.TARGET: {"GPU": 2}}
-    assert deployment.stages[Stage.TARGET].server_args["attention_backend"] == "flashinfer"
+    # The cluster's GPUs may not be this machine's: a target lets SGLang choose, and a draft's runs on all.
+    assert [deployment.stages[each].server_args.get("attention_backend") for each in Stage] == ["flashinfer", None]
 
 
 def test_overlap_is_not_forced_on_stages_that_share_a_device(resolve, monkeypatch):
@@ -202,7 +204,7 @@ def test_overlap_is_not_forced_on_stages_that_share_a_device(resolve, monkeypatc
 
 
 def test_ngram_drafters_leave_every_gpu_to_the_targets():
-    args = SimpleNamespace(nebula_target_workers=None, nebula_target_devices=None)
+    args = NebulaServerArgs(model_path="")
     assert place_workers(args, 4, {Stage.TARGET: 1}) == [Placement(Stage.TARGET, gpu) for gpu in range(4)]
 
 
@@ -261,9 +263,9 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
     deployment = planning.plan_deployment(server_args, depth=4, ranks=dict.fromkeys(Stage, 1))
     devices = [(worker.stage, worker.environment["CUDA_VISIBLE_DEVICES"]) for worker in deployment.workers]
     assert devices == [("draft", "7"), ("target", "5"), ("target", "GPU-abc"), ("target", "1")]
-    for stage, rows in [(Stage.DRAFT, 2 * 256), (Stage.TARGET, 24)]:
+    for stage, backend, rows in [(Stage.DRAFT, "flashinfer", 2 * 256), (Stage.TARGET, None, 24)]:
         flags = deployment.stages[stage].server_args
-        assert (flags["attention_backend"], flags["cuda_graph_max_bs_decode"]) == ("flashinfer", rows)
+        assert (flags.get("attention_backend"), flags["cuda_graph_max_bs_decode"]) == (backend, rows)
         assert flags["max_running_requests"] >= max(rows, 5 * 24)
 
 
@@ -355,8 +357,8 @@ def test_the_cpu_platform_stands_back_for_anything_else_unless_named(monkeypatch
 
 
 def test_our_tables_name_real_flags_and_the_docs_name_ours(request):
-    listed = supported._REFUSED.union(*supported._HONOURED_IN_GROUP.values())
-    assert listed <= set(NebulaServerArgs.__struct_fields__)
-    assert set(supported._HONOURED_IN_GROUP) <= set(NebulaServerArgs._NS_BY_FIELD.values())
+    known = [*NebulaServerArgs.__struct_fields__, *(f"{group}:" for group in NebulaServerArgs._NS_BY_FIELD.values())]
+    listed = [name for refusal in REFUSALS for name in refusal.names]
+    assert [name for name in listed if not any(each.startswith(name) for each in known)] == []
     reference = (request.config.rootpath / "docs" / "flags.md").read_text()
     assert [name for name in NEBULA_FIELDS if flag_name(name) not in reference] == []

@@ -5,6 +5,7 @@ import pytest
 from sglang_nebula.policy.router.host_cache import HostCache, PrefixHashes
 from sglang_nebula.protocol.leases import BLOCK_TOKENS
 from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.protocol.workers import Needs
 
 TEXT = list(range(1, 200))
 
@@ -87,3 +88,34 @@ def test_clearing_forgets_all_texts_but_frees_no_block_that_may_be_written(cache
     cache.clear()
     assert [match(cache, tokens).num_tokens for tokens in (TEXT, TEXT[1:])] == [0, 0]
     assert sorted(write(cache, TEXT[2:]).blocks + kept) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("length", "usable"), [(100, 100), (60, 60), (59, 0), (30, 0)])
+def test_a_prefix_is_of_use_only_if_its_last_window_was_written_whole(cache, length, usable):
+    cache.needs = Needs(window=20)
+    reservation = cache.reserve(match(cache, TEXT))
+    cache.grow(reservation, 100)
+    cache.publish(reservation, PrefixHashes(""), pack(TEXT), 100, "writer", window_gap=40)
+    assert match(cache, [*TEXT[:length], 0]).num_tokens == usable
+
+
+def test_a_snapshot_serves_only_the_same_tokens_and_only_one_lease():
+    cache, tokens = HostCache(8 * BLOCK_TOKENS), TEXT[:41]
+    cache.needs = Needs(state_pages=BLOCK_TOKENS + 1)
+    reservation = cache.reserve(match(cache, tokens))
+    cache.grow(reservation, 40)
+    cache.publish(reservation, PrefixHashes(""), pack(tokens), 40, "writer")
+    cache.publish_state(reservation, PrefixHashes(""), pack(tokens))
+    blocks = reservation.state[:]
+    cache.release(reservation)
+    assert (len(blocks), match(cache, tokens[:-1]).state, match(cache, TEXT[:42]).state) == (2, [], [])
+    taken = cache.reserve(match(cache, tokens))
+    assert (taken.state, taken.num_state_tokens, match(cache, tokens).state) == (blocks, 40, [])
+
+
+def test_a_lease_from_before_a_weight_update_publishes_nothing(cache):
+    reservation = cache.reserve(match(cache, TEXT))
+    cache.grow(reservation, 64)
+    cache.clear()
+    cache.publish(reservation, PrefixHashes(""), pack(TEXT), 64, "writer")
+    assert match(cache, TEXT).num_tokens == 0

@@ -21,7 +21,7 @@ PROMPT = list(range(100))
 
 class Driver:
     def __init__(self, **limits):
-        self.router = Router(Policy(), 1 << 14, {TARGET: QueueLimits(**limits)})
+        self.router = Router(Policy(adapter_slots=2), 1 << 14, {TARGET: QueueLimits(**limits)})
         self.router.add_worker("first", 1, ready(TARGET))
         self.leases, self.revoked = {}, {}  # by request, and by lease
         self._ids = count(1)
@@ -160,3 +160,13 @@ def test_a_suspect_that_is_retracted_while_it_waits_has_one_trial():
     assert (driver.granted(), driver.leases[request.id].rounds) == ([request.id], 8)
     driver.report(request, [1], end=End.EXPIRED)
     assert (driver.granted(), driver.granted(), driver.leases[request.id].rounds) == ([request.id], [], None)
+
+
+def test_a_request_goes_to_the_target_that_has_its_adapter():
+    driver, homes = Driver(), {}
+    driver.router.add_worker("second", 1, ready(TARGET))
+    for adapter in "abbaabba":
+        request = driver.submit(adapter=adapter, namespace=adapter)
+        (home,) = (name for name, message in driver.router.plan(0.0) if isinstance(message, Grant))
+        assert homes.setdefault(request.adapter, home) == home
+    assert homes["a"] != homes["b"]

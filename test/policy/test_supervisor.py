@@ -85,13 +85,16 @@ def test_a_batch_that_never_ends_gets_its_worker_killed_despite_heartbeats(watch
 def test_a_worker_that_freezes_while_loading_is_tried_again_only_if_it_has_ever_loaded(watch):
     watch.die()
     assert watch.next_order(1) == Start("target-0")
-    assert watch.next_order(101) == Kill("target-0", "did not load within 100 s")
+    assert watch.next_order(101) == Kill("target-0", "did not load, and made no progress for 100 s")
     watch.die()
     assert watch.next_order(2) == Start("target-0")
     watch.load()
 
     name = watch.supervisor.add(Stage.DRAFT)
-    assert [watch.next_order(101) for _ in range(2)] == [Start(name), Kill(name, "did not load within 100 s")]
+    assert [watch.next_order(101) for _ in range(2)] == [
+        Start(name),
+        Kill(name, "did not load, and made no progress for 100 s"),
+    ]
     watch.die(name)
     assert (watch.next_order(100), watch.supervisor.workers[name].state) == (None, WorkerState.FAILED)
     watch.supervisor.drain(name, watch.now)
@@ -135,3 +138,12 @@ def test_the_last_target_is_drained_only_once_another_is_ready(watch):
     assert watch.next_order(1) == Kill("target-0", "is drained")
     watch.die()
     assert (watch.next_order(60), list(watch.supervisor.workers)) == (None, ["target-1"])
+
+
+def test_a_worker_may_load_for_as_long_as_it_makes_progress(watch):
+    name = watch.supervisor.add(Stage.DRAFT)
+    assert watch.next_order(1) == Start(name)
+    for _ in range(5):
+        assert watch.next_order(90) is None
+        watch.supervisor.progressed(name)
+    assert watch.next_order(101) == Kill(name, "did not load, and made no progress for 100 s")

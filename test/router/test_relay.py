@@ -111,7 +111,7 @@ def test_the_router_hears_of_an_end_before_the_client_and_the_record_goes(relay)
     relay.output([1, 2, 3], batch([4], [5], [6]))
     relay.output([3, 2, 1], batch([7], [8], [], finished_reasons=[LENGTH, None, abort]))
     _, to_router, (_, message) = relay.sent
-    assert to_router == (ROUTER, Finished([3, 1]))
+    assert to_router == (ROUTER, Finished([3, 1], [pack([6, 7]), pack([4])]))
     assert message.finished_reasons == [LENGTH, None, abort]
     assert message.finished_reasons[2]["status_code"] is HTTPStatus.BAD_REQUEST
     assert relay.fence(1, 2, 3) == [NOTHING, Sent(pack([5, 8]), resume(1)), NOTHING]

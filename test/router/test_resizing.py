@@ -14,16 +14,17 @@ from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 from sglang_nebula.router import resizing
 
 
-def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=10, ranks=1, placement="pool", role=DRAFT):
+def add(monkeypatch, gpus, used, gpu=None, loading=(), free_gib=100, gpu_gib=11, ranks=1, placement="pool", role=DRAFT):
     monkeypatch.setattr(resizing, "free_host_bytes", lambda: free_gib * GIB)
     stages = list(Stage) if placement == "pool" else [TARGET]
     workers = plan_workers(
         [Placement(stage, each) for stage in stages for each in used], gpus, dict.fromkeys(stages, 1)
     )
-    plan = SimpleNamespace(ranks=ranks, weight_bytes=3 * GIB, pool_tokens=1024, token_bytes=1 << 20)
+    plan = SimpleNamespace(ranks=ranks, weight_bytes=3 * GIB, pool_bytes=GIB)
     deployment = SimpleNamespace(
         gpus=dict.fromkeys(gpus, gpu_gib * GIB), workers=workers, stages=dict.fromkeys(Stage, plan), ray=None
     )
+    deployment.avoided_gpus = frozenset()
     deployment.policy, deployment.models_of = (
         Policy(draft_placement=placement),
         partial(Deployment.models_of, deployment),
@@ -46,7 +47,7 @@ def test_each_rank_needs_a_gpu(monkeypatch):
 def test_a_gpu_is_shared_only_when_it_is_named_and_has_room(monkeypatch):
     with pytest.raises(ResizeError, match="needs 1 of the GPUs, and there are 0"):
         add(monkeypatch, ["0"], [0])
-    with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 9.50 GiB of 9.00"):
+    with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 10.50 GiB of 9.00"):
         add(monkeypatch, ["0"], [0], gpu=0, gpu_gib=9)
 
 
@@ -59,7 +60,7 @@ def test_on_a_cpu_it_needs_memory_beside_those_that_are_still_loading(monkeypatc
 def test_a_target_that_holds_a_drafter_needs_room_for_both_models(monkeypatch):
     with pytest.raises(ResizeError, match=r"9.25 GiB needed, 6.00 GiB free"):
         add(monkeypatch, [], [None], free_gib=6, placement="target", role=TARGET)
-    with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 15.00 GiB of 10.00"):
+    with pytest.raises(ResizeError, match=r"GPU 0: its workers would need 17.00 GiB of 11.00"):
         add(monkeypatch, ["0"], [0], gpu=0, placement="auto")
 
 

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     replies = engine.generate(*json.loads(sys.argv[2]))
     status = engine.get_server_info()["internal_states"][0]["nebula"]
     refusal = ""
-    for call in (lambda: engine.update_weights_from_disk("elsewhere"), lambda: engine.save_sharded_model(path="out")):
+    for call in (lambda: engine.collective_rpc("flush_cache"), lambda: engine.save_sharded_model(path="out")):
         try:
             call()
         except Exception as error:
@@ -98,5 +98,5 @@ def test_full_restore_moves_every_context_in_every_round(result):
 
 
 def test_the_engine_refuses_what_the_server_refuses(result):
-    assert "update_weights_from_disk is not supported" in result["refusal"]
+    assert "flush_cache is not supported" in result["refusal"]
     assert "save_sharded_model is not supported" in result["refusal"]

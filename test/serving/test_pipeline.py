@@ -162,6 +162,10 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
 
 
 def test_what_a_pipeline_cannot_do_is_refused_by_name(server):
+    calls = {"update_weights_from_disk": {"model_path": "x"}, "open_session": {"capacity_of_str_len": 9}}
+    for route, body in (calls | {"release_memory_occupation": {}, "start_profile": {}}).items():
+        reply = server.post(f"/{route}", body)
+        assert (reply.status_code, f"{route} is not supported" in reply.text) == (400, True), reply.text
     reply = server.post("/nebula/workers", {"role": "target"})
     assert (reply.status_code, "spexis" in reply.text) == (409, True), reply.text
     assert server.post("/generate", request(small_prompt(KV_TOKENS), 1)).status_code == 400

@@ -323,7 +323,7 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
         ({"image_data": "data:image/png;base64,AAAA"}, "image_data"),
         ({"return_hidden_states": True}, "return_hidden_states"),
         ({"return_routed_experts": True}, "return_routed_experts"),
-        ({"session_params": {"id": "s"}}, "session_params"),
+        ({"session_params": {"id": "s"}}, "no open session"),
         ({"custom_logit_processor": "{}"}, "custom_logit_processor"),
         ({"lora_path": "adapter"}, "LoRA"),
         ({"input_ids": None, "input_embeds": [[0.0] * 64]}, "input_embeds"),
@@ -349,14 +349,11 @@ def test_a_request_that_cannot_be_honoured_gets_a_400_that_names_it(server, fiel
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("update_weights_from_disk", {"model_path": "elsewhere"}),
-        ("load_lora_adapter", {"lora_name": "a", "lora_path": "b"}),
-        ("open_session", {"capacity_of_str_len": 10}),
-        ("release_memory_occupation", {}),
-        ("start_profile", {}),
+        ("slow_down", {"forward_sleep_time": 1.0}),
+        ("set_internal_state", {"server_args": {}}),
     ],
 )
-def test_a_route_that_needs_the_schedulers_own_model_gets_a_400(server, route, body):
+def test_a_route_for_the_one_scheduler_gets_a_400(server, route, body):
     reply = server.post(f"/{route}", body)
     assert (reply.status_code, f"{route} is not supported" in reply.text) == (400, True), reply.text
     assert server.generate(small_prompt(3), 2)["output_ids"]

@@ -51,23 +51,23 @@ class Models:
         self._directory = directory
         llama = self._tiny(transformers.LlamaConfig, context=8192)
         self.llama = self._save("llama", llama)
-        self.llama_draft = self._save("llama-draft", _disturbed(llama))
+        self.llama_draft = self._save("llama-draft", disturbed(llama))
         with torch.no_grad():
             llama.lm_head.weight.neg_()
         self.llama_always_wrong = self._save("llama-always-wrong", llama)
 
         small = self._tiny(transformers.LlamaConfig, context=4096, vocab=SMALL_VOCAB)
-        self.small = _cut_tokenizer(self._save("small", small))
-        self.small_draft = _cut_tokenizer(self._save("small-draft", _disturbed(small)))
+        self.small = cut_tokenizer(self._save("small", small))
+        self.small_draft = cut_tokenizer(self._save("small-draft", disturbed(small)))
 
         qwen3 = self._tiny(transformers.Qwen3Config, context=512, vocab=SMALL_VOCAB + 64)
         with torch.no_grad():
             qwen3.lm_head.weight[SMALL_VOCAB:] = 0  # as in a real model, padding is never likely
-        self.qwen3 = _cut_tokenizer(self._save("qwen3", qwen3))
-        draft = _disturbed(qwen3)
+        self.qwen3 = cut_tokenizer(self._save("qwen3", qwen3))
+        draft = disturbed(qwen3)
         draft.resize_token_embeddings(SMALL_VOCAB)
         draft.config.max_position_embeddings = 128
-        self.qwen3_draft = _cut_tokenizer(self._save("qwen3-draft", draft))
+        self.qwen3_draft = cut_tokenizer(self._save("qwen3-draft", draft))
 
         deep = self._tiny(
             transformers.LlamaConfig, context=512, vocab=SMALL_VOCAB, layers=4, tied=True, attention_bias=True
@@ -80,10 +80,10 @@ class Models:
             # Only an adapter can know of this offset. It favours the end token, so that replies differ in length.
             offset = deep.model.layers[-1].self_attn.o_proj.bias.normal_(std=2.5)
             deep.lm_head.weight[2] += 0.07 * offset
-        self.deep = _cut_tokenizer(self._save("deep", deep))
+        self.deep = cut_tokenizer(self._save("deep", deep))
         with torch.no_grad():
             deep.lm_head.weight += torch.randn_like(deep.lm_head.weight) * 0.02
-        self.deep_tuned = _cut_tokenizer(self._save("deep-tuned", deep))
+        self.deep_tuned = cut_tokenizer(self._save("deep-tuned", deep))
 
     @functools.cached_property
     def unsplittable_draft(self):
@@ -94,12 +94,12 @@ class Models:
         weights = _load(self.small_draft).state_dict()
         for name, own in draft.state_dict().items():
             own.copy_(weights[name][tuple(map(slice, own.shape))])
-        return _cut_tokenizer(self._save("unsplittable-draft", draft))
+        return cut_tokenizer(self._save("unsplittable-draft", draft))
 
     def config_only(self, name, config):
         """A model that has no weights to load."""
         config.save_pretrained(self._directory / name)
-        return self._add_tokenizer(self._directory / name)
+        return add_tokenizer(self._directory / name)
 
     def _tiny(self, config_class, context, vocab=VOCAB, layers=2, tied=False, **options):
         torch.manual_seed(0)
@@ -125,15 +125,16 @@ class Models:
 
     def _save(self, name, model):
         model.save_pretrained(self._directory / name)
-        return self._add_tokenizer(self._directory / name)
-
-    def _add_tokenizer(self, folder):
-        for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-            shutil.copy(Path(smol("135M"), file), folder)
-        return str(folder)
+        return add_tokenizer(self._directory / name)
 
 
-def _cut_tokenizer(folder):
+def add_tokenizer(folder):
+    for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copy(Path(smol("135M"), file), folder)
+    return str(folder)
+
+
+def cut_tokenizer(folder):
     path = Path(folder, "tokenizer.json")
     whole = json.loads(path.read_text())
     vocab = whole["model"]["vocab"] = {text: id_ for text, id_ in whole["model"]["vocab"].items() if id_ < SMALL_VOCAB}
@@ -143,7 +144,7 @@ def _cut_tokenizer(folder):
     return folder
 
 
-def _disturbed(model):
+def disturbed(model):
     model = copy.deepcopy(model)
     with torch.no_grad():
         model.lm_head.weight += torch.randn_like(model.lm_head.weight) * 0.02
@@ -156,15 +157,20 @@ _LOADING = threading.Lock()
 
 @functools.lru_cache(maxsize=2)
 def _load(path):
-    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    sees = hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(path, dtype=torch.float32)
+
+
+def load_reference(path):
+    with _LOADING:
+        return _load(path)
 
 
 @torch.no_grad()
 def teacher_forced(path, tokens, last=0):
     """Row i holds the logits for the token after `tokens[i]`. `last` keeps only that many final rows."""
-    with _LOADING:
-        model = _load(path)
-    return model(torch.tensor([tokens]), logits_to_keep=last).logits[0]
+    return load_reference(path)(torch.tensor([tokens]), logits_to_keep=last).logits[0]
 
 
 def assert_target_chose(path, prompt, output, **sampling):

@@ -50,7 +50,7 @@ def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.
         path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
-        environment = user_environment(TMPDIR=directory, PYTHONPATH=path, **variables)
+        environment = user_environment(**{"TMPDIR": directory, "PYTHONPATH": path} | variables)
         process = subprocess.Popen(
             arguments, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
         )

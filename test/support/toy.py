@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.kv.records import PoolRecords, Records, Rows
 from sglang_nebula.policy.costs import verify_widths
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
 from sglang_nebula.policy.worker.drafter import Branch, Job
@@ -43,7 +44,7 @@ def plain_text(table, tokens, params, count):
 class ToyModel:
     """Like a CUDA graph, each pass spoils the logits of the one before."""
 
-    device, page_size = torch.device("cpu"), 1
+    device, page_size, has_state = torch.device("cpu"), 1, False
 
     def __init__(self, table, num_slots=1024, decode_rows=256, depth=4):
         self.context_length, self.verify_width = 1 << 20, depth + 1
@@ -51,10 +52,13 @@ class ToyModel:
         buffers = [torch.zeros(num_slots, 2, dtype=torch.int64) for _ in range(2)]
         self._k, self._v = (buffer.numpy() for buffer in buffers)
         self._planes, self._slots, self._logits = KVPlanes(buffers), {}, torch.empty(0)
-        self.passes = []
+        self.passes, self.num_slots = [], num_slots
 
-    def kv_planes(self):
-        return self._planes
+    def records(self):
+        return PoolRecords(Records([Rows(self._planes)]))
+
+    def describe_row(self, row, adapter, position_offset):
+        assert (adapter, position_offset) == (None, 0)
 
     def map_slots(self, rows):
         self._slots |= {row.index: np.array(row.slots) for row in rows}

@@ -17,6 +17,7 @@ from sglang_nebula.draft.drafter import Drafter, Pending
 from sglang_nebula.draft.model_proposer import PoolCopier
 from sglang_nebula.kv.arena import HostArena
 from sglang_nebula.kv.dma import DmaWorker
+from sglang_nebula.kv.records import PoolRecords, Records, Rows
 from sglang_nebula.kv.remote import RemoteArena
 from sglang_nebula.kv.streams import InlineStream
 from sglang_nebula.policy.worker.slots import SlotTable
@@ -85,6 +86,9 @@ class _GlooRanks:
         values = [None] * self.count
         distributed.all_gather_object(values, value)
         return values
+
+    def gather(self, value):
+        return [self.share(value)]
 
     def share(self, value):
         return self.all(value)[0]
@@ -189,9 +193,9 @@ def run(argument, meeting_place, descriptor=None):
     stage, deployment, name = assignment.worker.stage, assignment.deployment, info.address.worker_id
     ranks = _GlooRanks(meeting_place, info.rank, info.address.ranks) if info.address.ranks > 1 else OneRank()
     model, usage = _Model(info.rank), Usage(name, stage)
-    size = deployment.arena_pages(stage), model.planes.token_shape
+    size = deployment.arena_pages(stage), TOKEN_BYTES
     arena = RemoteArena(info.permit, *size) if info.permit else HostArena(descriptor, *size, _CPU)
-    dma = DmaWorker(model.planes, arena, chunk_bytes=16 * TOKEN_BYTES)
+    dma = DmaWorker(PoolRecords(Records([Rows(model.planes)])), arena, chunk_bytes=16 * TOKEN_BYTES)
     spec = ready(stage, batch_limit=2, num_slots=SLOTS, round_s=0.001)
     Counter("sglang:toy_starts", "Processes.", ["worker", "rank"]).labels(name, info.rank).inc()
     usage.take_rises = MetricsReader().take

@@ -75,9 +75,9 @@ class Pool:
         stack.callback(os.close, self._doorbell)
         for name in ("draft-0", "draft-1"):
             model, mailbox = ToyModel(TABLE, SLOTS + page_size), Mailbox(self._doorbell, self.sent)
-            planes, usage, ranks = model.kv_planes(), Usage(name, DRAFT), OneRank()
-            arena = HostArena(descriptor, PAGES, planes.token_shape, model.device)
-            dma = DmaWorker(planes, arena, chunk_bytes=16 * 32, make_stream=make_stream)
+            pool, usage, ranks = model.records(), Usage(name, DRAFT), OneRank()
+            arena = HostArena(descriptor, PAGES, pool.tokens.num_bytes, model.device)
+            dma = DmaWorker(pool, arena, chunk_bytes=16 * 32, make_stream=make_stream)
             stack.callback(dma.close)
             copier = PoolCopier(Transfers(dma, mailbox, ranks, usage), model.device, InlineStream())
             spec = ready(DRAFT, batch_limit=2, num_slots=SLOTS, num_rows=4, page_size=page_size, round_s=0.001)

@@ -253,7 +253,7 @@ def test_a_prefill_chooses_the_plain_first_token_and_counts_it_for_penalties():
     table, rows = logit_table(12), list(range(len(MIXED)))
     target, lengths = Target(table, MIXED), [len(PROMPT)] * len(MIXED)
     segments = Segments(rows, [0] * len(rows), lengths, torch.tensor(PROMPT * len(rows)))
-    result = target.verifier.sample(lambda: target.model.extend(segments), rows, lengths, {})
+    result = target.verifier.sample(lambda: target.model.extend(segments), Rounds(rows, lengths, [], [], {}))
     target.texts = [PROMPT + run for run in runs_of(result)]
     for _ in range(11):
         target.round(rows, [[]] * len(rows))

@@ -10,8 +10,11 @@ MIN_TOKENS = 64
 # An interpreter with SGLang imported. The server has three of them besides its workers.
 PROCESS_BYTES = GIB * 5 // 4
 _FRONT_END_PROCESSES = 3
-# SGLang's reserve for activations covers one model. A further one on the device brings graphs and buffers.
-SHARED_GPU_BYTES = GIB * 3 // 2
+# SGLang's reserve for activations covers one model. A further one on the device brings graphs, perhaps a CUDA context,
+# and with FlashInfer 1.85 GiB of buffers.
+SHARED_GPU_BYTES = GIB * 5 // 2
+# The most for all arenas by default. Every worker pins all of its stage's as it starts, which takes a while.
+DEFAULT_ARENA_BYTES = 32 * GIB
 # The most of a GPU's KV memory for a drafter inside a target. A load that fills the target seldom gains from drafts.
 INNER_DRAFT_SHARE = 0.25
 # By default drafters get GPUs of their own if the targets that are left then hold this many times as much KV in all.
@@ -27,9 +30,11 @@ class Footprint:
     """Of one rank of a worker."""
 
     weight_bytes: int
-    token_bytes: int  # KV of one token
+    token_bytes: int  # of device memory, for each token that its pool holds
     requested_tokens: int | None = None  # the user's size for each worker's pool
     ranks: int = 1
+    host_token_bytes: int | None = None  # in the arenas of all ranks, if not `ranks * token_bytes`
+    replicas: int = 1  # groups of its ranks that hold different tokens
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ def split_memory(
     """
     on_cpu = [footprints[each.stage] for each in placements if each.gpu is None]
     host_room = host_bytes - (sum(each.has_process for each in placements) + _FRONT_END_PROCESSES) * PROCESS_BYTES
-    arena = Footprint(0, sum(each.ranks * each.token_bytes for each in footprints.values()), arena_tokens)
+    host_token_bytes = sum(each.host_token_bytes or each.ranks * each.token_bytes for each in footprints.values())
+    arena = Footprint(0, host_token_bytes, arena_tokens)
     host_share = _equal_share("the host", host_room, [*on_cpu, arena])
 
     def size_pools(footprints: Mapping[Stage, Footprint]) -> dict[Stage, int]:
@@ -95,8 +101,9 @@ def split_memory(
         )
         # Twice what the targets hold leaves a prefix cache. Pinned memory cannot be swapped: take half at most.
         useful = 2 * sum(pool_tokens[each.stage] for each in placements if each.stage is Stage.TARGET)
-        useful //= footprints[Stage.TARGET].ranks
-        arena_tokens = max(min(useful, host_room // (2 if gpu_bytes else 1) // arena.token_bytes), MIN_TOKENS)
+        useful //= footprints[Stage.TARGET].ranks // footprints[Stage.TARGET].replicas
+        most_bytes = min(host_room // (2 if gpu_bytes else 1), DEFAULT_ARENA_BYTES)
+        arena_tokens = max(min(useful, most_bytes // arena.token_bytes), MIN_TOKENS)
     return Budget(pool_tokens, arena_tokens)
 
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES, Connection, Listener
 from sglang_nebula.protocol.workers import Endpoint
 
 M = TypeVar("M")
-Channel = Literal["work", "heartbeat"]
+Channel = Literal["work", "heartbeat", "loading"]
 
 
 class Address(Struct, frozen=True):
@@ -65,8 +65,7 @@ class Hub(Listener[M]):
         address = self.addresses[worker_id] = Address(endpoint.address, worker_id, last + 1, ranks, endpoint.server_key)
         self._senders = {key: sender for key, sender in self._senders.items() if sender[0].worker_id != worker_id}
         for rank in range(ranks):
-            self._senders[address.routing_id(rank, "work")] = address, rank
-            self._senders[address.routing_id(rank, "heartbeat")] = address, rank
+            self._senders |= {address.routing_id(rank, channel): (address, rank) for channel in get_args(Channel)}
         return address
 
     def admit(self, worker_id: str, public_key: bytes) -> None:

@@ -6,6 +6,7 @@ A child calls a function, given as `module:name`, with an argument and then the 
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import pickle
 import pkgutil
@@ -84,7 +85,7 @@ def run_until_orphaned(parent: int, function: Callable[..., object], *args: obje
 def stored_call(function: str, argument: object) -> Iterator[int]:
     """A descriptor for `run_child` to read."""
     with open(os.memfd_create("nebula-call"), "w+b") as file:
-        pickle.dump((function, argument), file)
+        pickle.dump((function, argument, bytes(multiprocessing.current_process().authkey)), file)
         file.seek(0)
         yield file.fileno()
 
@@ -96,7 +97,8 @@ def run_child(parent: int, call: int, *descriptors: int) -> NoReturn:
         # Ctrl-C reaches the whole process group. The server decides when its workers stop.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         with lasting_imports(), open(call, "rb") as file:
-            name, argument = pickle.load(file)
+            # With that key, it can open the tensors that an `sgl.Engine` shares with its workers.
+            name, argument, multiprocessing.current_process().authkey = pickle.load(file)
             function = pkgutil.resolve_name(name)
         function(argument, *descriptors)
         code = 0

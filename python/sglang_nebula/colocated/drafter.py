@@ -13,7 +13,7 @@ from sglang_nebula.policy.worker.drafter import Job
 from sglang_nebula.protocol.leases import Grant
 from sglang_nebula.protocol.rounds import QueuedAsk
 from sglang_nebula.protocol.routes import ToWorker
-from sglang_nebula.protocol.workers import Configure, Flush
+from sglang_nebula.protocol.workers import Call, Configure, Flush
 from sglang_nebula.worker.model import Verdicts
 from sglang_nebula.worker.services import Services
 
@@ -72,7 +72,7 @@ class InnerDrafter(Drafter):
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
         """Mail that it has read itself. From the first that is for the target too, all goes back to the mailbox."""
-        is_for_target = isinstance(message, Configure | Flush) or (isinstance(message, Grant) and message.leases)
+        is_for_target = isinstance(message, Configure | Flush | Call) or (isinstance(message, Grant) and message.leases)
         if is_for_target or self._mailbox.local:
             self._mailbox.local.append((sender, message))
         else:

@@ -17,6 +17,7 @@ from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.workers import inner_drafter_name
 from sglang_nebula.target.main import load, serve
+from sglang_nebula.worker.heartbeat import report_loading
 from sglang_nebula.worker.services import Startup, alone_on_device
 
 
@@ -25,6 +26,7 @@ def run(
     argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int, draft_arena: int, turn: int | None = None
 ) -> None:
     assignment, info = argument
+    report_loading(info.address, info.rank)
     deployment, name = assignment.deployment, info.address.worker_id
     scheduler, model, verifier = load(assignment, name, info.rank, meeting_place)
     ranks = own_ranks()  # the target's, which a draft model that is not split has too

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from sglang_nebula.colocated.drafter import InnerDrafter
-from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.target_request import TargetRequest
@@ -40,7 +39,7 @@ class DraftingTarget(Target):
         With no request of its own, it keeps SGLang's loop out of the way of other targets' asks.
         """
         is_idle = not (self._replies or self._launches) and self.policy.holdings.is_idle
-        if is_idle and self._was_idle:
+        if is_idle and self._was_idle and not self._scheduler.has_replicas:
             self._drafter.serve_others()
         self._was_idle = is_idle
         self._read_drafts()
@@ -85,10 +84,10 @@ class DraftingTarget(Target):
             self._drafter.launch_queued(asks, Verdicts(result.verdicts, result.read), now)
             self._deliver(now)
 
-    def _plan_rounds(self, requests: list[TargetRequest], replies: list[Reply], now: float) -> None:
-        if self._drafter.promised and any(each.grammar is not None for each in replies):
+    def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
+        if self._drafter.promised and any(self._replies[each].grammar is not None for each in requests):
             self._read_drafts()  # its masks follow the proposals
-        super()._plan_rounds(requests, replies, now)
+        super()._plan_rounds(requests, now, width)
         if self._drafter.promised:
             (drafts, indices), launch = self._drafter.promised, self._launches[-1]
             sources = [indices.get(each.queued_number or 0, 0) for each in requests]

@@ -1,7 +1,9 @@
 """The speculative algorithm under which SGLang accepts runs of tokens and captures verify graphs."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
@@ -29,6 +31,15 @@ def algorithm_flags(depth: int) -> dict[str, Any]:
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": depth + 1,
     }
+
+
+def _allow_lora(original: Callable[[Any], None], server_args: Any) -> None:
+    """SGLang has a list of the algorithms that adapters work with. They need chains of one width in a batch."""
+    if resolving_view(server_args).speculative_algorithm != NAME:
+        original(server_args)
+
+
+HOOKS: dict[str, Callable[..., Any]] = {"arg_groups.lora_hook.check_lora_speculative_compatibility": _allow_lora}
 
 
 def register_algorithm() -> None:

@@ -2,39 +2,31 @@
 
 from typing import Any
 
-from sglang.srt.configs.model_config import AttentionArch, ModelConfig
-from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from sglang_nebula.cluster.budget import Footprint
 from sglang_nebula.compat.flags import NebulaServerArgs
+from sglang_nebula.compat.layouts import is_latent, is_recurrent, layout_of
 from sglang_nebula.errors import LaunchError, as_launch_error
-
-_KV_ELEMENT_BYTES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 
 
 def load_config(flags: dict[str, Any]) -> Any:
-    """The config of the model that a worker with these flags would load, if we can move its KV."""
+    """The config of the model that a worker with these flags would load."""
     path = flags["model_path"]
     with as_launch_error(f"cannot read the config of {path}"):
         config = ModelConfig.from_server_args(NebulaServerArgs(**flags))
-    kv_dtype = flags.get("kv_cache_dtype", "auto")
-    layer_types = getattr(config.hf_text_config, "layer_types", None) or ()
-    layouts = {
-        "MLA": config.attention_arch == AttentionArch.MLA,
-        "Mamba or linear attention": uses_ssm_state(config),
-        "sliding-window": config.is_hybrid_swa or "sliding_attention" in layer_types,
-        "chunked attention": bool(config.attention_chunk_size),
-        "encoder-decoder": config.is_encoder_decoder,
-        "unequal K and V sizes": config.v_head_dim != config.head_dim,
-        f"--kv-cache-dtype {kv_dtype}": kv_dtype != "auto" and kv_dtype not in _KV_ELEMENT_BYTES,
-    }
-    for layout, applies in layouts.items():
-        if applies:
-            raise LaunchError(f"{path} has an unsupported KV layout ({layout}): only full attention is supported")
-    if config.is_multimodal or not config.is_generation:
+    if config.is_encoder_decoder:
+        raise LaunchError(f"{path} has an unsupported KV layout: an encoder's KV belongs to no position of the text")
+    if not config.is_generation:
         raise LaunchError(f"{path} is not a text generation model, which --spec-mode needs")
     return config
+
+
+def has_only_full_attention(config: Any) -> bool:
+    layer_types = {*(getattr(config.hf_text_config, "layer_types", None) or ())} - {"full_attention"}
+    is_local = config.is_hybrid_swa or config.attention_chunk_size
+    return not (is_latent(config) or is_recurrent(config) or is_local or layer_types)
 
 
 def can_split(config: Any, ranks: int) -> bool:
@@ -42,19 +34,18 @@ def can_split(config: Any, ranks: int) -> bool:
     return not (heads % ranks or (kv_heads % ranks and ranks % kv_heads))
 
 
+def check_split(config: Any, ranks: int) -> None:
+    if not can_split(config, ranks):
+        heads = f"{config.num_attention_heads} heads and {config.get_total_num_kv_heads()} KV heads"
+        raise LaunchError(f"{config.model_path} has {heads}: {ranks} ranks cannot split them")
+
+
 def footprint(
     config: Any, flags: dict[str, Any], requested_tokens: int | None, ranks: int = 1, share: float = 1.0
 ) -> Footprint:
-    """Of `share` of the layers. With fewer KV heads than ranks, each rank has a copy of one."""
-    heads, kv_heads = config.num_attention_heads, config.get_total_num_kv_heads()
-    if not can_split(config, ranks):
-        raise LaunchError(
-            f"{flags['model_path']} has {heads} heads and {kv_heads} KV heads: {ranks} ranks cannot split them"
-        )
-    element_bytes = _KV_ELEMENT_BYTES.get(flags.get("kv_cache_dtype", "auto"), config.dtype.itemsize)
-    token_bytes = (
-        2 * round(config.num_hidden_layers * share) * max(kv_heads // ranks, 1) * config.head_dim * element_bytes
-    )
+    """Of `share` of the layers, with one row for each token in each."""
+    check_split(config, ranks)
+    token_bytes = round(layout_of(config, flags, ranks).token_bytes * share)
     in_layers, in_embeddings = count_parameters(config)
     weight_bytes = int(in_layers * share * _bytes_per_weight(config) + in_embeddings * config.dtype.itemsize)
     return Footprint(weight_bytes // ranks, token_bytes, requested_tokens, ranks)
@@ -71,11 +62,20 @@ def count_parameters(config: Any) -> tuple[int, int]:
     def first(*names: str) -> int:
         return next((value for name in names if (value := getattr(hf, name, None))), 0)
 
-    attention = 2 * hidden * (config.num_attention_heads * config.head_dim + _kv_width(config))
-    experts = first("num_local_experts", "num_experts", "n_routed_experts") or 1
-    mlp = 3 * hidden * experts * (first("moe_intermediate_size", "intermediate_size") or 4 * hidden)
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    attention = 2 * hidden * (heads * config.head_dim + _kv_width(config))
+    if is_latent(config):
+        queries, inner = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim), first("q_lora_rank")
+        attention = inner * (hidden + queries) if inner else hidden * queries
+        attention += config.kv_lora_rank * (hidden + heads * (config.qk_nope_head_dim + config.v_head_dim))
+        attention += hidden * (config.qk_rope_head_dim + heads * config.v_head_dim)
+    dense = first("intermediate_size_mlp", "intermediate_size") or 4 * hidden
+    experts = first("num_local_experts", "num_experts", "n_routed_experts")
+    sparse = (experts + first("n_shared_experts")) * first("moe_intermediate_size", "intermediate_size")
+    num_sparse = (layers - first("first_k_dense_replace")) // (first("interleave_moe_layer_step") or 1) * bool(experts)
+    mlps = 3 * hidden * (num_sparse * sparse + (layers - num_sparse) * dense)
     embeddings = config.vocab_size * hidden * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
-    return config.num_hidden_layers * (attention + mlp), embeddings
+    return layers * attention + mlps, embeddings
 
 
 def _bytes_per_weight(config: Any) -> float:

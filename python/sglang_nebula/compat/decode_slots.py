@@ -22,7 +22,18 @@ def _reserve() -> int:
     return int(get_alloc_reserve_per_decode()) + _TOKENS_AHEAD
 
 
-def take_many(batch: Any, num_free_slots: int) -> bool:
+def slide_windows(batch: Any, *, spares_unwritten: bool) -> None:
+    """Free the rows of sliding-window layers that no later token of these requests will see."""
+    cache = batch.tree_cache
+    if not (batch.reqs and cache.supports_swa()):
+        return
+    for reply in batch.reqs:
+        request = reply.request
+        written = request.num_queued_tokens + cache.swa_retain_window if spares_unwritten else request.num_kv_tokens
+        cache.evict_sliding_windows(reply, min(request.num_kv_tokens, written))
+
+
+def take_many(batch: Any, num_free_slots: float) -> bool:
     """For each request of SGLang's running batch. Returns False, and takes none, unless there is plenty of room."""
     page_size = batch.token_to_kv_pool_allocator.page_size if batch.reqs else 1
     starts, ends, count = page_aligned_decode_alloc_lens(batch.reqs, reserve=_reserve(), page_size=page_size)

@@ -13,11 +13,15 @@ from sglang.srt.utils import common
 from sglang_nebula.cluster.janitor import remove_at_end_of
 
 _SOCKETS = ("tokenizer", "scheduler_input", "detokenizer", "rpc", "metrics")
+_LONGEST_PARENT = 64  # a socket's whole path has 107 bytes at most
 
 
 def make_private(port_args: Any) -> tuple[str, Connection]:
     """Move SGLang's sockets to a new directory. It is removed when all copies of the connection are closed."""
-    directory = os.path.abspath(tempfile.mkdtemp(prefix="nebula-"))
+    parent = os.path.abspath(tempfile.gettempdir())
+    directory = tempfile.mkdtemp(
+        prefix="nebula-", dir=parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else "/tmp"
+    )
     reader, keeper = multiprocessing.Pipe(duplex=False)
     with reader:
         remove_at_end_of(reader.fileno(), [directory, shm_path_for(port_args.instance_id)])

@@ -108,7 +108,9 @@ class NebulaServerArgs(ServerArgs):
     nebula_heartbeat_timeout: Annotated[
         float, Arg(help="Seconds of silence after which a worker is killed and restarted.")
     ] = Limits.silence_s
-    nebula_start_timeout: Annotated[float, Arg(help="Seconds that a worker may take to load.")] = Limits.start_s
+    nebula_start_timeout: Annotated[float, Arg(help="Seconds that a loading worker may go without progress.")] = (
+        Limits.start_s
+    )
     nebula_outage_timeout: Annotated[
         float, Arg(help="Seconds for which requests wait with no worker to answer them, before they get a 503.")
     ] = Limits.outage_s

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
-import msgspec
 import zmq
 from sglang.srt.managers import io_struct as messages
+from sglang.srt.managers.mm_utils import unwrap_shm_features
 from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
 from sglang.srt.managers.utils import is_health_check_generate_req
 from sglang.srt.utils import freeze_gc
 from sglang.srt.utils.network import get_zmq_socket
 
+from sglang_nebula.compat.orders import is_for_all_targets, plain_output
 from sglang_nebula.errors import UnsupportedError
 from sglang_nebula.protocol.leases import Abort
 
@@ -38,6 +39,9 @@ class Handler(Protocol):
     def pause(self, *, retract: bool) -> None: ...
     def resume(self) -> None: ...
     def relabel(self, weight_version: str) -> None: ...
+    def tell_targets(self, caller: Caller, message: Any) -> None: ...
+    def open_session(self, name: str, *, is_streaming: bool, timeout_s: float | None) -> bool: ...
+    def close_session(self, name: str) -> None: ...
     def describe(self) -> dict[str, Any]: ...
     def call(self, method: str, parameters: dict[str, Any]) -> tuple[bool, str]: ...
     def shut_down(self) -> None: ...
@@ -101,15 +105,15 @@ class FrontEnd:
     def refuse(self, caller: Caller, abort: Abort) -> None:
         status = HTTPStatus(abort.status) if abort.status else None
         reason = {"type": "abort", "status_code": status, "message": abort.message} if status else None
-        self._answer(caller, messages.AbortReq(rid=caller.rid, finished_reason=reason, abort_message=abort.message))
+        self.answer(caller, messages.AbortReq(rid=caller.rid, finished_reason=reason, abort_message=abort.message))
 
     def confirm_health(self, caller: Caller) -> None:
-        self._answer(caller, messages.HealthCheckOutput())
+        self.answer(caller, messages.HealthCheckOutput())
 
     def confirm_flush(self, caller: Caller, success: bool) -> None:
-        self._answer(caller, messages.FlushCacheReqOutput(success=success))
+        self.answer(caller, messages.FlushCacheReqOutput(success=success))
 
-    def _answer(self, caller: Caller, answer: Any) -> None:
+    def answer(self, caller: Caller, answer: Any) -> None:
         self._channels.send_to_tokenizer.send_output(answer, caller)
 
     def _dispatch(self, message: Any, handler: Handler) -> None:
@@ -117,6 +121,7 @@ class FrontEnd:
         match message:
             case messages.TokenizedGenerateReqInput():
                 message.unwrap_pickle_fields()
+                unwrap_shm_features(message)
                 (handler.check_health if is_health_check_generate_req(message) else handler.generate)(caller, message)
             case messages.AbortReq():
                 reason = message.finished_reason or {}
@@ -130,9 +135,9 @@ class FrontEnd:
                 handler.resume()
             case messages.UpdateWeightVersionReqInput():
                 handler.relabel(message.new_version)
-                self._answer(caller, messages.UpdateWeightVersionReqOutput())
+                self.answer(caller, messages.UpdateWeightVersionReqOutput())
             case messages.GetInternalStateReq():
-                self._answer(caller, messages.GetInternalStateReqOutput(internal_state=handler.describe()))
+                self.answer(caller, messages.GetInternalStateReqOutput(internal_state=handler.describe()))
             case messages.FreezeGCReq():
                 freeze_gc("Router", message.gc_threshold)
                 self._channels.send_to_detokenizer.send_output(message, caller)
@@ -144,6 +149,14 @@ class FrontEnd:
                 handler.shut_down()
             case messages.TokenizedEmbeddingReqInput():
                 self.refuse(caller, Abort(str(UnsupportedError("an embedding")), HTTPStatus.BAD_REQUEST))
+            case messages.OpenSessionReqInput():
+                name = message.session_id
+                success = handler.open_session(name, is_streaming=bool(message.streaming), timeout_s=message.timeout)
+                self.answer(caller, messages.OpenSessionReqOutput(session_id=name, success=success))
+            case messages.CloseSessionReqInput():
+                handler.close_session(message.session_id)
+            case _ if is_for_all_targets(message):
+                handler.tell_targets(caller, message)
             case _:
                 self._decline(caller, type(message).__name__)
 
@@ -151,9 +164,7 @@ class FrontEnd:
         """SGLang waits for the answer to any call, even one that is for a part that this server does not have."""
         logger.warning("%s", error := UnsupportedError(name))
         if kind := getattr(messages, name.removesuffix("Input") + "Output", None):
-            values = {"success": False, "message": str(error)}
-            wanted = (each for each in msgspec.structs.fields(kind) if each.required or each.name in values)
-            self._answer(caller, kind(**{each.name: values.get(each.name) for each in wanted}))
+            self.answer(caller, plain_output(kind, str(error)))
 
 
 def _singly(message: Any) -> Iterator[Any]:

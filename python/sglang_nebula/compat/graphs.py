@@ -54,9 +54,17 @@ class GraphSet:
     """
 
     def __init__(self, runner: Any, width: int, largest: int) -> None:
-        self._runner = runner
-        self._parts: dict[str, Any] = dict.fromkeys(("attn_backend", "decode_cuda_graph_runner"))
-        self._parts["spec_algorithm"] = runner.spec_algorithm if width > 1 else SpeculativeAlgorithm.NONE
+        algorithm = runner.spec_algorithm if width > 1 else SpeculativeAlgorithm.NONE
+        # Each is an object's attribute, with the value that it does not have at present.
+        self._parts: list[list[Any]] = [[runner, name, None] for name in ("attn_backend", "decode_cuda_graph_runner")]
+        self._parts.append([runner, "spec_algorithm", algorithm])
+        if lora := runner.lora_manager:  # a capture replaces the tensors from which graphs read each token's adapter
+            self._parts += [
+                [owner, name, value]
+                for owner in (lora, lora.lora_backend)
+                for name, value in vars(owner).items()
+                if "cuda_graph" in name and "prefill" not in name
+            ]
         # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
         config = get_exec().graph.cuda_graph_config
         given = config.decode.bs or ()
@@ -77,9 +85,10 @@ class GraphSet:
                 runner.graph_memory_usage[phase] = runner.graph_memory_usage.get(phase, 0.0) + earlier.get(phase, 0.0)
 
     def _swap(self, *exception: object) -> None:
-        for name, part in self._parts.items():
-            self._parts[name] = getattr(self._runner, name)
-            setattr(self._runner, name, part)
+        for part in self._parts:
+            owner, name, value = part
+            part[2] = getattr(owner, name)
+            setattr(owner, name, value)
 
     __enter__ = __exit__ = _swap
 
@@ -94,23 +103,29 @@ class PlanBuffers:
 
     def __init__(self, attention_backend: Any, steps: int, *, verifies: bool = False) -> None:
         """At most `steps` of its decode graphs, or of its verify graphs, are replayed between two waits."""
-        captured = getattr(attention_backend, f"{'prefill' if verifies else 'decode'}_cuda_graph_metadata", {}).values()
+        name = f"{'prefill' if verifies else 'decode'}_cuda_graph_metadata"
         self._wrappers = [
-            wrapper
-            for wrappers in captured
-            if isinstance(wrappers, list)
-            for wrapper in wrappers
+            (place, wrapper)
+            for backend in _backends_within(attention_backend)
+            for captured in getattr(backend, name, {}).values()
+            for place, wrapper in enumerate(captured if isinstance(captured, list) else [captured])
             if hasattr(wrapper, "_pin_memory_int_workspace_buffer")
         ]
+        # A model with a sliding window plans twice for each pass.
         self._buffers = [
-            torch.empty_like(buffer, pin_memory=buffer.is_pinned())
-            for buffer in (wrapper._pin_memory_int_workspace_buffer for wrapper in self._wrappers[:1])
-            for _ in range(steps)
+            [torch.empty_like(buffer, pin_memory=buffer.is_pinned()) for _ in range(steps)]
+            for buffer in {place: each._pin_memory_int_workspace_buffer for place, each in self._wrappers}.values()
         ]
 
     def rotate(self) -> None:
         """Call before each step."""
-        if self._buffers:
-            self._buffers.append(self._buffers.pop(0))
-        for wrapper in self._wrappers:
-            wrapper._pin_memory_int_workspace_buffer = self._buffers[0]
+        for buffers in self._buffers:
+            buffers.append(buffers.pop(0))
+        for place, wrapper in self._wrappers:
+            wrapper._pin_memory_int_workspace_buffer = self._buffers[place][0]
+
+
+def _backends_within(backend: Any) -> list[Any]:
+    """One may pass some layers, or some kinds of pass, on to others."""
+    inner = filter(None, (getattr(backend, f"{role}_backend", None) for role in ("full_attn", "prefill", "decode")))
+    return [backend, *(each for own in inner if not isinstance(own, str) for each in _backends_within(own))]

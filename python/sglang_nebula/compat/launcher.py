@@ -10,8 +10,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import torch
 from sglang.srt.entrypoints import engine
 from sglang.srt.environ import envs
+from torch.utils._pytree import tree_map_only
 
 from sglang_nebula.cluster.on_ray.node import private_settings
 from sglang_nebula.cluster.processes import run_until_orphaned
@@ -120,7 +122,21 @@ def _launch_detokenizer(
     return original(cls, server_args, port_args, run)
 
 
-_HOOKS = {
+def _serialize_tensors(original: Callable[..., Any], front: Any, tensors: Any, load_format: str | None) -> Any:
+    """A handle to a tensor opens only once, so each rank of each target needs its own. It sees only its own GPUs."""
+    if getattr(front.server_args, "spec_mode", None) != "nebula" or load_format == "flattened_bucket":
+        return original(front, tensors, load_format)
+    is_adapter = isinstance(tensors, dict)  # which the router reads, once
+    workers = front.get_server_info()["internal_states"][0]["nebula"]["workers"]
+    targets = sum(each["role"] == TARGET for each in workers)
+    if is_adapter or targets > 1:
+        tensors = tree_map_only(torch.Tensor, torch.Tensor.cpu, tensors)
+    count = 1 if is_adapter else targets * front.server_args._deployment.stages[TARGET].ranks
+    return [original(front, tensors, load_format)[0] for _ in range(count)]
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    "entrypoints.engine.Engine._serialize_tensors_per_rank": _serialize_tensors,
     "entrypoints.engine.Engine._launch_scheduler_processes": _launch,
     "entrypoints.engine.Engine._launch_detokenizer_subprocesses": _launch_detokenizer,
 }

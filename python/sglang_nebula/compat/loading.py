@@ -19,22 +19,27 @@ from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.layers.quantization.unquant import initialize_bf16_gemm_config
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.hook_manager import register_forward_hooks
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import (
     SpawnRanks,
     create_context,
+    get_context,
     get_device,
     get_observability,
     get_parallel,
     use_context,
 )
+from sglang.srt.utils.numa_utils import get_numa_node_if_available, numa_bind_to_node
 
+from sglang_nebula.cluster.budget import GIB
 from sglang_nebula.compat import graphs, process, rendezvous, scheduler
 from sglang_nebula.compat.cpu import slots
 from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.compat.server_state import Details
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import StagePlan, WorkerPlan
@@ -64,6 +69,8 @@ def _enter_sglang(flags: dict[str, Any], log_prefix: str, rank: int, meeting_pla
     # Our CPU platform turns the overlap loop off for a plain server. A worker runs what it would on a GPU.
     settle(server_args, disable_overlap_schedule=flags.get("disable_overlap_schedule", False))
     process.enter(server_args, log_prefix, rank, 0 if flags["device"] == "cpu" else rank)  # it sees only its own GPUs
+    if flags["device"] != "cpu" and (node := get_numa_node_if_available(server_args, rank)) is not None:
+        numa_bind_to_node(node)
     return server_args
 
 
@@ -97,6 +104,9 @@ def _make_runner(server_args: Any, before_graphs: Callable[[Any], None] = lambda
         server_args=server_args,
     )
     runner.alloc_memory_pool()
+    if isinstance(pool := runner.token_to_kv_pool, SWAKVPool):
+        # With no Scheduler to free them early, the rows of sliding-window layers are numbered as the others are.
+        pool.full_to_swa_index_mapping[:-1] = torch.arange(len(pool.full_to_swa_index_mapping) - 1)
     runner.init_attention_backends()
     before_graphs(runner)
     with get_observability().override(forward_hooks=None):  # they must not be captured, and more graphs follow
@@ -131,9 +141,23 @@ def load_scheduler(
     setproctitle.setproctitle(f"sglang::nebula_{name}")
     install_hooks(scheduler.HOOKS | (slots.HOOKS if plan.server_args["device"] == "cpu" else {}))
     server_args = _enter_sglang(_with_own_event_ports(plan.server_args, name), f" {name}", rank, meeting_place)
-    loaded = scheduler.TargetScheduler(server_args, before_graphs)
-    _check_pool(loaded.runner, plan, name, size_flag)
+    loaded = scheduler.TargetScheduler(server_args, partial(_fit_pool, plan, name), before_graphs)
+    if not plan.slot_bytes:
+        _check_pool(loaded.runner, plan, name, size_flag)
     return loaded
+
+
+def _fit_pool(plan: StagePlan, name: str) -> None:
+    """The weights are loaded, and so their size no longer has to be estimated."""
+    if not plan.slot_bytes:
+        return
+    weight_bytes = torch.cuda.memory_allocated()
+    (tokens,) = own_ranks().least([plan.fitting_tokens(weight_bytes)])
+    if tokens < 2 * plan.spare_slots:
+        raise LaunchError(
+            f"too little memory: the weights of {name} take {weight_bytes / GIB:.2f} GiB, and leave no KV"
+        )
+    get_context().override("nebula", max_total_tokens=tokens)
 
 
 def load_second_model(plan: StagePlan, name: str, size_flag: str) -> tuple[Any, Scope]:
@@ -181,7 +205,7 @@ def _with_own_event_ports(flags: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _check_pool(runner: Any, plan: StagePlan, name: str, size_flag: str) -> None:
-    if runner.max_total_num_tokens < plan.pool_tokens:
+    if runner.max_total_num_tokens + runner.page_size <= plan.pool_tokens:
         raise LaunchError(
             f"too little memory: {name} has room for {runner.max_total_num_tokens} tokens of KV, not "
             f"{plan.pool_tokens}; lower {size_flag}"

@@ -4,21 +4,20 @@ from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.distributed import get_tp_group
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import BreakableCudaGraphBackend, DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_observability
+from sglang.srt.runtime_context import get_observability, get_parallel
 
-from sgl_kernel_nebula.kv_copy import KVPlanes
 from sglang_nebula.compat.batches import Batches
 from sglang_nebula.compat.graphs import GraphSet, PlanBuffers, verify_input
+from sglang_nebula.compat.layouts import is_recurrent
+from sglang_nebula.compat.pools import RowStates, records_of
 from sglang_nebula.compat.round_graphs import RoundGraphs, has_plain_attention
-from sglang_nebula.errors import LaunchError
+from sglang_nebula.kv.records import PoolRecords
 from sglang_nebula.policy.costs import verify_widths
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.sampling.transfer import Column, upload_array
@@ -32,12 +31,16 @@ class SrtModel:
         self._verifies = runner.spec_algorithm.is_speculative() if verifies is None else verifies
         self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
         self._row_cells: int = self.slot_table.shape[1]
-        self._batches, self._ranks = Batches(runner), get_tp_group()
+        self._batches, self._ranks = Batches(runner), get_parallel().attn_tp_group
         self.device: torch.device = self.slot_table.device
         self.vocab_size: int = runner.model_config.vocab_size
         self.context_length: int = runner.model_config.context_len
         self.page_size: int = runner.page_size
         self.decode_rows: int = runner.max_running_requests
+        self.num_slots: int = runner.max_total_num_tokens
+        self.has_state = is_recurrent(runner.model_config)
+        self.hidden_states: torch.Tensor | None = None
+        self.describe_row, self.plan_across_ranks = self._batches.describe_row, self._batches.plan_across_ranks
         self.verify_width = depth + 1
         self._offsets = np.arange(depth + 1)
         self.has_round_graphs = False
@@ -51,11 +54,11 @@ class SrtModel:
             with (graphs := GraphSet(runner, width, depth + 1) if width <= depth else nullcontext()):
                 self._verifying[width] = graphs, PlanBuffers(runner.attn_backend, 2, verifies=True)
 
-    def kv_planes(self) -> KVPlanes:
-        pool = self._runner.token_to_kv_pool
-        if type(pool) is not MHATokenToKVPool or pool.kv_cache_layout != "nhd" or pool.is_quantized_kv_cache:
-            raise LaunchError(f"unsupported KV layout: SGLang built a {type(pool).__name__}")
-        return KVPlanes([*pool.k_buffer, *pool.v_buffer])
+    def records(self) -> PoolRecords:
+        return records_of(self._runner)
+
+    def row_states(self) -> RowStates:
+        return RowStates(self._runner)
 
     def map_slots(self, rows: list[Row]) -> None:
         width, indices, starts, counts, slots = self._row_cells, [], [], [], array("q")
@@ -117,7 +120,20 @@ class SrtModel:
         graphs, plan_buffers = self._verifying[segments.widths[0]]
         plan_buffers.rotate()
         with graphs:
+            self._verified_by = self._runner.attn_backend
             return self._verify(segments, shifts)
+
+    def take_part(self, width: int) -> None:
+        nothing = torch.empty(0, dtype=torch.int64, device=self.device)
+        graphs, plan_buffers = self._verifying[width] if width > 1 else (self._decoding, self._plan_buffers)
+        plan_buffers.rotate()
+        with graphs:
+            self._runner.forward(
+                self._batches.for_idle_replica(verify_input(width, nothing, nothing) if width > 1 else None)
+            )
+
+    def keep_accepted(self, accepted: torch.Tensor) -> None:
+        self._verified_by.update_mamba_state_after_mtp_verify(accepted.contiguous(), None, None, self._runner.model)
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         agreed: torch.Tensor = self._ranks.broadcast(values.contiguous()) if self._ranks.world_size > 1 else values
@@ -140,7 +156,7 @@ class SrtModel:
         ends = starts + (width if shifts is None else width + self.verify_width - 1)
         lengths = prefixes, torch.from_numpy(ends), sum(ends.tolist())
         spec_info = verify_input(width, tokens, own_positions)
-        batch = self._batches.for_round(own_rows, *lengths, own_positions, self._slots_at(cells), spec_info)
+        batch = self._batches.for_round(own_rows, *lengths, own_positions, self._slots_at(cells), rows, spec_info)
         batch.input_ids = tokens
         logits: torch.Tensor = self._forward(batch).next_token_logits
         return logits.view(size, width, -1)
@@ -148,6 +164,7 @@ class SrtModel:
     def _forward(self, batch: Any, **options: Any) -> Any:
         output = self._runner.forward(batch, **options)
         self.used_graph = output.can_run_graph
+        self.hidden_states = getattr(output.logits_output, "hidden_states", None)  # not of a pipeline's early stage
         return output.logits_output
 
     def _decode(self, batch: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -174,7 +191,9 @@ class SrtModel:
         own_lengths = parts[count : 2 * count]
         host_lengths = own_lengths if self.device.type == "cpu" else torch.from_numpy(lengths).split_with_sizes(sizes)
         totals = np.add.reduceat(lengths, [0, *accumulate(sizes[:-1])]).tolist()
-        batches = map(self._batches.for_round, parts, own_lengths, host_lengths, totals, parts[2 * count :], slots)
+        host_rows = np.split(rows, np.cumsum(sizes[:-1], dtype=int)) if self._batches.tell_rows_apart else repeat(None)
+        columns_by_pass = parts, own_lengths, host_lengths, totals, parts[2 * count :], slots, host_rows
+        batches = map(self._batches.for_round, *columns_by_pass)
         return list(batches), parts[3 * count + 1 :]
 
     def _extend_batch(self, segments: Segments) -> Any:

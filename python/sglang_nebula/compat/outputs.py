@@ -72,6 +72,7 @@ class Outputs:
     def resume(self, index: int) -> Resume:
         """As it stands once the client has this row."""
         message = self.message
+        hidden_states = message.output_hidden_states[index] if message.output_hidden_states else None
         return Resume(
             message.completion_tokens[index],
             message.cached_tokens[index],
@@ -80,6 +81,7 @@ class Outputs:
             message.spec_num_correct_drafts[index],
             message.spec_num_cap_tokens[index],
             message.spec_correct_drafts_histogram[index],
+            hidden_states=_ENCODER.encode(hidden_states) if hidden_states else b"",
         )
 
 

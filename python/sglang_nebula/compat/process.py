@@ -3,6 +3,7 @@
 import faulthandler
 from typing import Any
 
+from sglang.srt.arg_groups.lora_hook import check_lora_server_args
 from sglang.srt.observability.trace import process_tracing_init, trace_set_thread_info
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_observability, publish
@@ -16,6 +17,7 @@ def resolve_flags(flags: dict[str, Any]) -> Any:
     load_plugins()
     server_args = NebulaServerArgs(**flags)
     server_args.resolve_once()
+    check_lora_server_args(server_args)  # which also parses them
     return server_args
 
 

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.distributed import get_tp_group
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_nebula.worker.ranks import OneRank, Ranks
 
@@ -11,10 +11,15 @@ T = TypeVar("T")
 
 
 class _GroupRanks:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, replica: Ranks | None = None) -> None:
         self.index: int = group.rank_in_group
         self.count: int = group.world_size
+        self.replica: Ranks = replica or self
         self._group = group
+
+    def gather(self, value: T) -> list[T]:
+        values: list[T] = self._group.all_gather_object(None if self.replica.index else value)
+        return values[:: self.replica.count]
 
     def share(self, value: T) -> T:
         shared: T = self._group.broadcast_object(value)
@@ -27,5 +32,7 @@ class _GroupRanks:
 
 
 def own_ranks() -> Ranks:
-    group = get_tp_group()
-    return _GroupRanks(group) if group.world_size > 1 else OneRank()
+    whole, replica = get_parallel().tp_group, get_parallel().attn_tp_group
+    if whole.world_size == 1:
+        return OneRank()
+    return _GroupRanks(whole, _GroupRanks(replica) if replica.world_size > 1 else OneRank())

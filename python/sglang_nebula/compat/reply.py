@@ -8,10 +8,14 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH, Req
+import torch
+from sglang.srt.managers.mm_utils import extend_mrope_positions_for_retracted_request
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.scheduler_components.output_streamer import DEFAULT_FORCE_STREAM_INTERVAL
 from sglang.srt.runtime_context import get_observability
+from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
+from sglang_nebula.compat.moving import FINISH_LENGTH
 from sglang_nebula.compat.outputs import decode_other, encode_other
 from sglang_nebula.compat.requests import speculates
 from sglang_nebula.policy.forecast import Outlook
@@ -21,6 +25,13 @@ from sglang_nebula.protocol.sampling import Logprobs
 from sglang_nebula.sampling.grammar import masks_along
 
 ClientKey = tuple[str, str | None]  # a request's `rid` is unique only within its HTTP process
+
+
+class _HiddenStates(list[Any]):
+    """A block for the prompt, then a row for each token. SGLang appends a block for any prefill, even a later one."""
+
+    def append(self, block: Any) -> None:
+        super().append(block[-1] if self else block)
 
 
 class Reply(Req):
@@ -40,6 +51,8 @@ class Reply(Req):
     spec_verify_ct: int
     spec_num_correct_drafts: int
     spec_num_cap_tokens: int
+    to_finish: Any
+    hidden_states: list[Any]
 
     def take_up(
         self, request: TargetRequest, resume: Resume | None, processor: Any, model_stop_tokens: list[int]
@@ -54,6 +67,7 @@ class Reply(Req):
         self._send_every = 1 if self.stream else unstreamed
         # Short of this length, only a stop token can end it, and nothing else needs to see each token.
         reasons = self.require_reasoning or processor.model_config.self_opened_think_start_ids
+        reasons = reasons or self.custom_logit_processor
         self._surely_runs_to = 0 if reasons or params.stop_strs or params.stop_regex_strs else params.max_new_tokens - 1
         self._stop_tokens = frozenset((*model_stop_tokens, *(params.stop_token_ids or ())))
         if output := request.tokens[len(self.origin_input_ids) :]:
@@ -92,8 +106,33 @@ class Reply(Req):
     def masks(self, proposals: list[int]) -> list[bytes]:
         return masks_along(self.grammar, proposals, self.vocab_size)
 
-    def catch_up_grammar(self) -> None:
-        """Once it has been compiled. The reply may have begun elsewhere."""
+    @property
+    def position_offset(self) -> int:
+        """An image takes fewer rotary positions than tokens, in a model whose positions have three axes."""
+        shift = self.multimodal_inputs and self.multimodal_inputs.mrope_position_delta
+        return 0 if shift is None else int(shift)
+
+    def process_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """With the client's own processor. If that fails, so does this request, and no other."""
+        try:
+            process = CustomLogitProcessor.from_str(self.custom_logit_processor)
+            return logits.copy_(process(logits.clone(), [self.sampling_params.custom_params]))
+        except Exception as error:
+            self.to_finish = FINISH_ABORT(f"custom_logit_processor failed: {error!r}", HTTPStatus.BAD_REQUEST)
+            return logits
+
+    def add_hidden_state(self, state: list[float]) -> None:
+        if not self.is_finished:
+            self.hidden_states[len(self.hidden_states) if self.return_hidden_states is True else 0 :] = [state]
+
+    def catch_up(self) -> None:
+        """Once SGLang has read its images and compiled its grammar. The reply may have begun elsewhere."""
+        if len(self.origin_input_ids) != self.request.sampling.prompt_length and not self.to_finish:
+            message = "This model expands images only in its scheduler, which --spec-mode does not support."
+            self.to_finish = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST)
+        if (images := self.multimodal_inputs) and images.mrope_positions is not None:
+            count = len(self.output_ids)
+            images.mrope_positions = extend_mrope_positions_for_retracted_request(images.mrope_positions, count)
         if self.grammar is not None:
             self._surely_runs_to = 0
             self._processor._accept_grammar_tokens(self, list(self.output_ids))
@@ -139,6 +178,8 @@ class Reply(Req):
         counts = self.spec_verify_ct, self.spec_num_correct_drafts, self.spec_num_cap_tokens
         resume = Resume(self.send_token_offset, self.cached_tokens, self.retraction_count, *counts)
         resume.accepted_histogram = self.spec_correct_drafts_histogram
+        if self.return_hidden_states is True:
+            resume.hidden_states = msgspec.msgpack.encode(self.hidden_states)
         if self.return_logprob and self.send_token_offset < len(self.output_ids):
             unsent = {
                 name: value[self.send_token_offset :] if name.startswith("output") else value
@@ -153,6 +194,8 @@ class Reply(Req):
         self.retraction_count, self.spec_correct_drafts_histogram = resume.retractions, resume.accepted_histogram
         self.spec_verify_ct, self.spec_num_correct_drafts = resume.rounds, resume.accepted
         self.spec_num_cap_tokens = resume.verified_tokens
+        if resume.hidden_states and self.return_hidden_states is True:
+            self.hidden_states = _HiddenStates(msgspec.msgpack.decode(resume.hidden_states))
         if sent := resume.num_sent_tokens:
             self.send_token_offset = self.send_output_token_logprobs_offset = sent
             # The detokenizer has the end of the prompt too.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner as sglang_graphs
 
@@ -27,8 +27,11 @@ SIZES = (4, 16, 32, 64, 128, 256)  # in chains. A pass of a small model takes ha
 def has_plain_attention(runner: Any) -> bool:
     """Whether the kernel computes this model's attention."""
     layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
-    return runner.kv_cache_dtype == runner.dtype and all(
-        not each.logit_cap
+    pool, config = runner.token_to_kv_pool, runner.model_config
+    if type(pool) is not MHATokenToKVPool or runner.kv_cache_dtype != runner.dtype or config.has_attention_sinks:
+        return False
+    return all(
+        not (each.logit_cap or each.use_irope)
         and (each.sliding_window_size or -1) < 0
         and each.qk_head_dim == each.v_head_dim
         and each.tp_q_head_num <= BLOCK_QUERIES * each.tp_k_head_num

@@ -92,6 +92,10 @@ def add_routes(http_server: ModuleType, endpoint: str, stage: Stage) -> None:
     async def ready() -> Response:
         return await if_serving(http_server.ready)
 
+    @router.get("/ping", include_in_schema=False)
+    async def ping() -> Response:
+        return await if_serving(http_server.sagemaker_health)
+
     async def refuse(request: Request, error: Exception) -> JSONResponse:
         return JSONResponse(error_body(str(error)), HTTPStatus.BAD_REQUEST)
 

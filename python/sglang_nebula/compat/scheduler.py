@@ -4,6 +4,7 @@ SGLang keeps its event loop, the prefill queue, chunked prefill, the radix cache
 its metrics. Its loop asks the `Driver` what to run, in place of reading the tokenizer's socket.
 """
 
+import logging
 import math
 import pickle
 import time
@@ -20,10 +21,11 @@ from sglang.srt.managers.schedule_batch import NextBatchPlan
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.observability.req_time_stats import set_time_batch
-from sglang.srt.runtime_context import get_observability
+from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_nebula.compat import decode_slots
 from sglang_nebula.compat.admission import gated
+from sglang_nebula.compat.moving import MAKES_SAMPLING_INFO
 from sglang_nebula.compat.outputs import encode_outputs
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.requests import stop_tokens_of
@@ -33,6 +35,9 @@ from sglang_nebula.kv.streams import Stream, as_stream
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.leases import Abort, Lease
 from sglang_nebula.protocol.sampling import Logprobs
+from sglang_nebula.protocol.workers import Answer, Call
+
+logger = logging.getLogger(__name__)
 
 
 class Prefill(NamedTuple):
@@ -44,7 +49,7 @@ class Prefill(NamedTuple):
 
 
 HOOKS: dict[str, Callable[..., Any]] = {
-    "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": lambda *args: UNUSED,
+    MAKES_SAMPLING_INFO: lambda *args: UNUSED,
     **decode_slots.HOOKS,
     # The router watches over workers, and SGLang's watchdog would signal it to stop.
     "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
@@ -57,8 +62,8 @@ class TargetScheduler(Scheduler):
     chunked_req: Reply | None
     waiting_queue: list[Reply]
 
-    def __init__(self, server_args: Any, before_graphs: Callable[[Any], None]) -> None:
-        self._before_graphs = before_graphs
+    def __init__(self, server_args: Any, before_pool: Callable[[], None], before_graphs: Callable[[Any], None]) -> None:
+        self._before_pool, self._before_graphs = before_pool, before_graphs
         self._outputs: list[tuple[list[ClientKey], bytes]] = []
         self._clock_offset = time.perf_counter() - time.time()
         self._may_admit = self._has_ended_requests = self._has_decayed = False
@@ -71,6 +76,10 @@ class TargetScheduler(Scheduler):
         self._stop_tokens = stop_tokens_of(self.model_config.hf_eos_token_id, self.tokenizer)
         self._num_slots_aside = 0
         self.runner = self.tp_worker.model_runner
+        self.has_replicas: bool = get_parallel().attn_dp_size > 1
+        self.has_joined_prefill = False  # of another replica, in the latest `plan_prefill`
+        features = get_exec().features
+        self.has_extras = bool(features.enable_custom_logit_processor or features.return_hidden_states_mode)
         self.compute_stream: Stream = as_stream(self.forward_stream if self.enable_overlap else self.schedule_stream)
         self._on_compute_stream = self.forward_stream_ctx if self.enable_overlap else nullcontext()
 
@@ -84,6 +93,7 @@ class TargetScheduler(Scheduler):
         """For `Ready.details`."""
         state, config = self.get_internal_state(None).internal_state, self.model_config
         details = Details(self._stop_tokens, config.context_len, state["memory_usage"], state["startup_time"])
+        details.first_token = getattr(self.tokenizer, "bos_token_id", None)
         return msgspec.json.encode(details, enc_hook=float)
 
     def set_aside(self, num_rows: int, num_slots: int) -> None:
@@ -132,9 +142,11 @@ class TargetScheduler(Scheduler):
             self.output_streamer.stream_output([reply], reply.return_logprob)
 
     def release(self, reply: Reply) -> None:
-        """The radix cache takes over its KV."""
+        """The radix cache takes over its KV, but not a recurrent state, which may have run past the last token."""
         if reply.kv.holds_kv:
-            release_kv_cache(reply, self.tree_cache, checkpoint=True)
+            release_kv_cache(reply, self.tree_cache, checkpoint=not self.tree_cache.supports_mamba())
+        elif reply.kv.holds_mamba:  # from a prefix that it has matched while it waited
+            release_kv_cache(reply, self.tree_cache, checkpoint=False)
         self.running_batch.batch_is_full, self._has_ended_requests = False, True
 
     def stream(self, replies: Iterable[Reply]) -> None:
@@ -147,11 +159,27 @@ class TargetScheduler(Scheduler):
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def call(self, call: Call) -> Answer:
+        """One that concerns the whole worker, between two batches."""
+        self.commit_now()
+        self.running_batch.filter_batch()
+        self.last_batch = None
+        try:
+            output = self._request_dispatcher(pickle.loads(call.body))  # the router wrote it
+        except Exception as error:
+            logger.exception("A call has failed")
+            return Answer(call.number, f"{type(error).__name__}: {error}")
+        reason = getattr(output, "message", None) or getattr(output, "error_message", None) or "it has failed"
+        return Answer(call.number, None if getattr(output, "success", True) else reason, msgspec.msgpack.encode(output))
+
     def flush(self) -> None:
         """No request may hold slots."""
         self.tree_cache.reset()
         self.token_to_kv_pool_allocator.clear()
-        self.token_to_kv_pool_allocator.alloc(self._num_slots_aside)
+        if self._num_slots_aside:
+            self.token_to_kv_pool_allocator.alloc(self._num_slots_aside)
+        else:
+            self.req_to_token_pool.clear()  # and with it the recurrent states that the radix cache had
         self.grammar_manager.clear()
 
     @property
@@ -172,7 +200,16 @@ class TargetScheduler(Scheduler):
 
     @property
     def num_free_slots(self) -> int:
-        return int(self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size())
+        allocator, cache = self.token_to_kv_pool_allocator, self.tree_cache
+        free = allocator.full_available_size() if self.is_hybrid_swa else allocator.available_size()
+        return int(free + cache.full_evictable_size())
+
+    @property
+    def num_free_window_slots(self) -> float:
+        """Sliding-window layers may have a smaller pool of their own."""
+        if not self.is_hybrid_swa:
+            return math.inf
+        return int(self.token_to_kv_pool_allocator.swa_available_size() + self.tree_cache.swa_evictable_size())
 
     def running(self) -> Iterator[Reply]:
         return (reply for reply in self.running_batch.reqs if not reply.is_finished)
@@ -189,12 +226,18 @@ class TargetScheduler(Scheduler):
     def plan_prefill(self, *, may_admit: bool) -> Prefill | None:
         """Call it once in each step: it also brings SGLang's running batch up to date."""
         has_prompts = self.waiting_queue or self.chunked_req or self.grammar_manager.grammar_queue
-        if not (has_prompts or self._has_ended_requests or self._last_prefilled()):
+        if not (has_prompts or self._has_ended_requests or self._last_prefilled() or self.has_replicas):
+            self._process_hicache_events()
             return None
         self._may_admit, self._has_ended_requests = may_admit, False
         plan = super().get_next_batch_to_run(self.running_batch, self._unmerged)
         self.running_batch, self._planned = plan.running_batch, plan.batch_to_run
-        if (batch := plan.batch_to_run) is None:
+        batch = plan.batch_to_run
+        self.has_joined_prefill = batch is not None and batch.forward_mode.is_idle()
+        if self.has_joined_prefill:
+            with self.computing():
+                self.tp_worker.forward_batch_generation(batch, is_verify=True)
+        if batch is None or self.has_joined_prefill:
             return None
         for reply in batch.reqs:
             reply.row = reply.kv.req_pool_idx
@@ -207,6 +250,9 @@ class TargetScheduler(Scheduler):
 
     def can_take_slots(self) -> bool:
         self.running_batch.filter_batch()
+        if self.running_batch.check_decode_mem():
+            return True
+        decode_slots.slide_windows(self.running_batch, spares_unwritten=False)
         return bool(self.running_batch.check_decode_mem())
 
     def take_slots(self) -> None:
@@ -218,7 +264,8 @@ class TargetScheduler(Scheduler):
     def take_spare_slots(self) -> bool:
         """For many rounds of every running request. Returns whether there was plenty of room."""
         self.running_batch.filter_batch()
-        return decode_slots.take_many(self.running_batch, self.num_free_slots)
+        decode_slots.slide_windows(self.running_batch, spares_unwritten=True)
+        return decode_slots.take_many(self.running_batch, min(self.num_free_slots, self.num_free_window_slots))
 
     def plan_rounds(self, replies: list[Reply]) -> None:
         if not self._has_decayed:
@@ -298,6 +345,7 @@ class TargetScheduler(Scheduler):
             return super().run_batch(batch, *args)
         self.metrics_reporter.record_scheduler_active(time.monotonic_ns())
         self.forward_ct += 1
+        self.profiler_manager._profile_batch_predicate(batch)
         self.model_worker.begin_batch()
         self.order_compute_after_planning()
         with self._on_compute_stream:
@@ -336,7 +384,7 @@ class TargetScheduler(Scheduler):
             return
         if req.output_ids:  # only now, since SGLang reads a client's -1 as the prompt's end, and would score the output
             req.logprob_start_len = -1
-        req.catch_up_grammar()
+        req.catch_up()
         if req.to_finish:
             req.update_finish_state()
             self.output_streamer.stream_output([req], req.return_logprob)
@@ -373,6 +421,10 @@ class TargetScheduler(Scheduler):
 
     def maybe_init_draft_worker(self) -> None:
         self.draft_worker = self.external_corpus_manager = None
+
+    def init_target_memory_pool(self) -> None:
+        self._before_pool()
+        super().init_target_memory_pool()
 
     def init_all_cuda_graphs(self) -> None:
         runner = self.tp_worker.model_runner

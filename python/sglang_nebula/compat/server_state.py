@@ -40,6 +40,7 @@ class Details(msgspec.Struct):
     context_length: int
     memory_usage: dict[str, Any]
     startup_time: Any
+    first_token: int | None = None  # that its tokenizer puts before a text
 
 
 def read_scheduler(scheduler: Any) -> SchedulerReport:

@@ -10,20 +10,23 @@ from sglang_nebula.compat.model import SrtModel
 from sglang_nebula.compat.ranks import own_ranks
 from sglang_nebula.draft.drafter import Drafter
 from sglang_nebula.draft.model_proposer import ModelProposer, PoolCopier
+from sglang_nebula.draft.recurrent_proposer import RecurrentProposer
 from sglang_nebula.kv.streams import current_stream
 from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.protocol.stage import DRAFT
-from sglang_nebula.worker.model import Model
+from sglang_nebula.worker.heartbeat import report_loading
 from sglang_nebula.worker.services import Startup
 
 
-def proposer_for(model: Model, deployment: Deployment) -> ModelProposer:
-    policy = deployment.policy
-    return ModelProposer(model, policy.depth, deployment.target_vocab_size, confidences=policy.selective)
+def proposer_for(model: SrtModel, deployment: Deployment) -> ModelProposer:
+    policy, vocab_size = deployment.policy, deployment.target_vocab_size
+    if model.has_state:
+        return RecurrentProposer(model, model.row_states(), policy.depth, vocab_size, confidences=policy.selective)
+    return ModelProposer(model, policy.depth, vocab_size, confidences=policy.selective)
 
 
 def _load(assignment: Assignment, name: str, rank: int = 0, meeting_place: int | None = None) -> SrtModel:
-    plan = assignment.deployment.stages[DRAFT]
+    plan = assignment.plan_of(DRAFT)
     use_threads(assignment.worker)
     runner = load_plan(plan, worker_name(plan, name, rank), "--nebula-draft-kv-tokens", rank, meeting_place)
     model = SrtModel(runner, assignment.deployment.policy.depth)
@@ -34,6 +37,7 @@ def _load(assignment: Assignment, name: str, rank: int = 0, meeting_place: int |
 @torch.no_grad()
 def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = -1, turn: int | None = None) -> None:
     assignment, info = argument
+    report_loading(info.address, info.rank)
     name, policy = info.address.worker_id, assignment.deployment.policy
     model = _load(assignment, name, info.rank, meeting_place)
     proposer = proposer_for(model, assignment.deployment)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from sgl_kernel_nebula.kv_copy import KVPlanes, gather_kv, scatter_kv
 from sglang_nebula.draft.chains import ChainDrafter
 from sglang_nebula.draft.drafter import Pending
+from sglang_nebula.kv.records import Records
 from sglang_nebula.kv.streams import Stopwatch, Stream, download, upload
 from sglang_nebula.policy.settings import USUAL_LAG
 from sglang_nebula.policy.worker.draft_request import Ask, DraftRequest
@@ -29,14 +29,14 @@ from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.transfers import Transfers
 
 
-class _Chains(NamedTuple):
+class Chains(NamedTuple):
     """A round's chains, in the order of their jobs."""
 
     jobs: list[Job]
     rows: list[int]
     ends: list[int]  # the position of each one's first token
     sources: Column  # the row of the first pass whose logits choose that token
-    ranks: list[int] | None
+    ranks: list[int] | None = None
 
 
 class ModelProposer:
@@ -130,7 +130,7 @@ class ModelProposer:
     def _propose(self, jobs: list[Job], lags: list[int]) -> list[torch.Tensor]:
         model, rows, ends = self._model, [job.row.index for job in jobs], [job.start + len(job.tokens) for job in jobs]
         counts = np.array(lags)
-        trunks = chains = _Chains(jobs, rows, ends, counts.cumsum() - 1, None)
+        trunks = chains = Chains(jobs, rows, ends, counts.cumsum() - 1)
         steps = max([job.ask.depth + 1 if job.branches else job.ask.depth for job in jobs if job.ask])
         if any(job.branches for job in jobs):
             chains = self._branch(chains)
@@ -158,7 +158,7 @@ class ModelProposer:
         if self._replay is None:
             return None
         counts, ends = np.full(len(jobs), USUAL_LAG), [len(job.request.tokens) + 1 for job in jobs]
-        chains = _Chains(jobs, [job.row.index for job in jobs], ends, counts.cumsum() - 1, None)
+        chains = Chains(jobs, [job.row.index for job in jobs], ends, counts.cumsum() - 1)
         steps, width = max([job.ask.depth for job in jobs if job.ask]), verdicts.shape[1] - 1
         self._update_sampling(jobs)
         if not (noise := self._sampling.noise_columns(*_noise_places(chains), steps + width - 1)):
@@ -181,7 +181,7 @@ class ModelProposer:
         sampler = self._sampling.static_sampler(inputs.samplings, inputs.keys)
         return self._draft(passes, sampler, inputs.tokens, inputs.sources, inputs.ranks if is_ranked else None)
 
-    def _branch(self, trunks: _Chains) -> _Chains:
+    def _branch(self, trunks: Chains) -> Chains:
         """Give each branch of a lookahead its row. It shares the slots of its request's context."""
         jobs, rows, ends, sources, ranks, forks, parents = [], [], [], [], [], [], []
         for job, row, end, source in zip(trunks.jobs, trunks.rows, trunks.ends, trunks.sources.tolist(), strict=True):
@@ -197,7 +197,7 @@ class ModelProposer:
                     parents.append(row)
         if forks:
             self._model.fork(forks, parents)
-        return _Chains(jobs, rows, ends, np.array(sources), ranks)
+        return Chains(jobs, rows, ends, np.array(sources), ranks)
 
     def _shared_pages(self, jobs: list[Job]) -> tuple[torch.Tensor, torch.Tensor] | None:
         """A fork that parts from its request inside a page needs a copy of that page. Returns both sets of slots."""
@@ -213,15 +213,15 @@ class ModelProposer:
         return self._model.slots(parents, starts, widths), self._model.slots(rows, starts, widths)
 
     def _then_copy(self, run: Pass, source: torch.Tensor, sink: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        logits, planes = run(tokens), self._planes
-        staging = torch.empty((len(source), *planes.token_shape), dtype=torch.uint8, device=planes.device)
-        gather_kv(planes, source, staging)
-        scatter_kv(planes, sink, staging)
+        logits, records = run(tokens), self._records
+        staging = torch.empty((len(source), records.num_bytes), dtype=torch.uint8, device=records.device)
+        records.gather(records.locate(source), staging)
+        records.scatter(records.locate(sink), staging)
         return logits
 
     @cached_property
-    def _planes(self) -> KVPlanes:
-        return self._model.kv_planes()
+    def _records(self) -> Records:
+        return self._model.records().tokens
 
     def _update_sampling(self, jobs: list[Job]) -> None:
         """Penalties count the tokens that have been committed since each request's last draft."""
@@ -243,7 +243,7 @@ class ModelProposer:
         if counted:
             self._sampling.count(list(counted), list(counted.values()))
 
-    def _sampler(self, chains: _Chains) -> Sampler:
+    def _sampler(self, chains: Chains) -> Sampler:
         if self._sampling.are_all_greedy:
             return Sampler()
         pairs = zip(chains.jobs, chains.ends, strict=True)
@@ -265,7 +265,7 @@ class ModelProposer:
         return drafts, seconds
 
 
-def _decodes(trunks: _Chains, counts: Column, chains: _Chains, steps: int) -> Decodes:
+def _decodes(trunks: Chains, counts: Column, chains: Chains, steps: int) -> Decodes:
     """The first pass has so many of each trunk's last tokens, and each later one a row for each chain."""
     (rows, ends), (own_rows, own_ends) = (np.array((each.rows, each.ends)) for each in (trunks, chains))
     stops = counts.cumsum()
@@ -299,7 +299,7 @@ def _groups(sizes: Column, positions: Column) -> Column:
     return np.array((before, sizes.repeat(sizes) - 1 - before, np.minimum.reduceat(positions, firsts).repeat(sizes)))
 
 
-def _noise_places(chains: _Chains) -> tuple[list[int], list[int]]:
+def _noise_places(chains: Chains) -> tuple[list[int], list[int]]:
     """Each chain's row of the sampling state, and the position of its first token as the target counts it."""
     positions = [end + job.request.sampling.skipped for job, end in zip(chains.jobs, chains.ends, strict=True)]
     return [job.row.index for job in chains.jobs], positions

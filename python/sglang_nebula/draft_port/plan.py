@@ -11,8 +11,9 @@ from sglang_nebula.draft_port.settings import with_port
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import Deployment, Service
 from sglang_nebula.launch.planning import longest_request, plan_deployment
+from sglang_nebula.launch.refusals import flag_group
 from sglang_nebula.launch.settings import scheduler_flags
-from sglang_nebula.launch.supported import flag_group, given_flags
+from sglang_nebula.launch.supported import given_flags
 from sglang_nebula.protocol.stage import DRAFT, Stage
 
 _NUM_PROCESSES = 2  # its HTTP server and its detokenizer
@@ -42,6 +43,10 @@ def plan_with_draft_port(server_args: Any, depth: int, ranks: dict[Stage, int]) 
     install_hooks(compat.LAUNCHER_HOOKS)
     deployment = plan_deployment(server_args, depth, ranks, other_processes=_NUM_PROCESSES)
     plan = deployment.stages[DRAFT]
+    if deployment.policy.recurrent_draft:
+        raise LaunchError(
+            "--nebula-draft-port needs a draft model without recurrent layers: its two roles share a pool"
+        )
 
     # Half of a drafter's slots and rows are for each role. SGLang gives a pool a row for every two tokens at most.
     flags, half = plan.server_args, plan.pool_tokens // 2
@@ -49,7 +54,7 @@ def plan_with_draft_port(server_args: Any, depth: int, ranks: dict[Stage, int]) 
     rows = min(2 * max(flags["max_running_requests"], running), half)
     max_length = longest_request(flags, half - half % flags["page_size"], depth, "--nebula-draft-kv-tokens, halved,")
     scheduling = {
-        name: value for name, value in scheduler_flags(args, given, depth).items() if name not in _TARGETS_ONLY
+        name: value for name, value in scheduler_flags(DRAFT, args, given, depth).items() if name not in _TARGETS_ONLY
     }
     sizes = {"max_running_requests": rows, "cuda_graph_max_bs_decode": plan.max_batch}
     plan = replace(

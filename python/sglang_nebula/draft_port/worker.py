@@ -24,6 +24,7 @@ from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.target.main import load
 from sglang_nebula.target.target import Target
 from sglang_nebula.target.verifier import Verifier
+from sglang_nebula.worker.heartbeat import report_loading
 from sglang_nebula.worker.services import Services, Startup
 
 
@@ -82,6 +83,7 @@ class SharedDrafter(Target):
 @torch.no_grad()
 def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = -1, turn: int | None = None) -> None:
     assignment, info = argument
+    report_loading(info.address, info.rank)
     deployment, name = assignment.deployment, info.address.worker_id
     scheduler, model, verifier = load(assignment, name, info.rank, meeting_place)
     proposer = proposer_for(model, deployment)

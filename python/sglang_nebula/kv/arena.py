@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 _WORDS = (torch.complex128, torch.int64, torch.uint8)
+# The most that one call registers with CUDA. Drivers are reported to fail from 512 GiB on.
+PART_BYTES = 128 << 30
 
 
 class Window(Protocol):
@@ -26,6 +28,10 @@ class Arena(Protocol):
     def pages(self) -> torch.Tensor | None:
         """None unless the device can copy straight to and from them."""
 
+    @property
+    def part_pages(self) -> int:
+        """One such copy must not cross a multiple of this."""
+
     def window(self, buffer: torch.Tensor) -> Window: ...
 
 
@@ -40,11 +46,12 @@ def as_tensor(pages: Sequence[int]) -> torch.Tensor:
     return torch.frombuffer(array("q", pages), dtype=torch.int64)
 
 
-def find_runs(pages: Sequence[int], most: float = math.inf) -> list[Run]:
-    """Empty if there are more than `most`."""
+def find_runs(pages: Sequence[int], most: float = math.inf, part_pages: int = 1 << 62) -> list[Run]:
+    """Empty if there are more than `most`. None crosses a multiple of `part_pages`."""
     if not pages or most < 1:
         return []
-    breaks = (as_tensor(pages).diff() != 1).nonzero()[:, 0]
+    numbers = as_tensor(pages)
+    breaks = ((numbers.diff() != 1) | (numbers[1:] % part_pages == 0)).nonzero()[:, 0]
     starts = [0, *(breaks + 1).tolist()] if len(breaks) + 1 <= most else []
     return [
         Run(slice(start, end), slice(pages[start], pages[start] + end - start))
@@ -64,9 +71,9 @@ def create_arena(name: str, pages: int, token_bytes: int) -> int:
     return descriptor
 
 
-def check_size(available: int, pages: int, token_shape: tuple[int, int]) -> int:
+def check_size(available: int, pages: int, token_bytes: int) -> int:
     """Returns the bytes that an arena needs."""
-    size = (pages + 1) * token_shape[0] * token_shape[1]
+    size = (pages + 1) * token_bytes
     if available < size:
         raise ValueError(f"the arena has {available} bytes, but this model's KV needs {size}")
     return size
@@ -75,14 +82,16 @@ def check_size(available: int, pages: int, token_shape: tuple[int, int]) -> int:
 class HostArena:
     """One process's mapping of an arena. A page holds one token's KV for all layers."""
 
-    def __init__(self, descriptor: int, pages: int, token_shape: tuple[int, int], device: torch.device) -> None:
-        size = check_size(os.fstat(descriptor).st_size, pages, token_shape)
+    def __init__(self, descriptor: int, pages: int, token_bytes: int, device: torch.device) -> None:
+        size = check_size(os.fstat(descriptor).st_size, pages, token_bytes)
         self._mapping = mmap.mmap(descriptor, size)
-        self.pages = torch.frombuffer(self._mapping, dtype=torch.uint8).view(pages + 1, *token_shape)
-        self._registered = device.type == "cuda"
-        if self._registered:
+        self.pages = torch.frombuffer(self._mapping, dtype=torch.uint8).view(pages + 1, token_bytes)
+        step = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, token_bytes)  # two parts cannot share a page of memory
+        self.part_pages = max(PART_BYTES // token_bytes // step, 1) * step
+        self._registered = self.pages.split(self.part_pages) if device.type == "cuda" else ()
+        for part in self._registered:
             with torch.cuda.device(device):
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.pages.data_ptr(), size, 0))
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(part.data_ptr(), part.nbytes, 0))
 
     def window(self, buffer: torch.Tensor) -> Window:
         # torch copies by index one element at a time, so the elements should be wide.
@@ -91,9 +100,9 @@ class HostArena:
 
     def close(self) -> None:
         """Undo the registration with CUDA. No copy may be in flight."""
-        if self._registered:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.pages.data_ptr()))
-            self._registered = False
+        for part in self._registered:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(part.data_ptr()))
+        self._registered = ()
 
 
 class _MappedWindow(NamedTuple):

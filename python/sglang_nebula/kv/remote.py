@@ -10,10 +10,10 @@ from sglang_nebula.kv.proxy import Permit
 
 
 class RemoteArena:
-    pages = None
+    pages, part_pages = None, 1
 
-    def __init__(self, permit: Permit, pages: int, token_shape: tuple[int, int]) -> None:
-        check_size(permit.size, pages, token_shape)
+    def __init__(self, permit: Permit, pages: int, token_bytes: int) -> None:
+        check_size(permit.size, pages, token_bytes)
         self._permit = permit
 
     def window(self, buffer: torch.Tensor) -> Window:

@@ -16,14 +16,28 @@ class StagePlan:
     function: str  # that each rank runs, as `module:name`
     server_args: dict[str, Any]  # each worker is an SGLang runner of its own model; empty for n-gram lookup
     ranks: int
-    weight_bytes: int  # of one rank, as is the next
-    token_bytes: int
+    weight_bytes: int  # of one rank, as are the next two
+    token_bytes: int  # in an arena
+    pool_bytes: int = 0  # on the device
     pool_tokens: int
     spare_pages: int  # at the end of its arenas, on which a worker times its link. With none it has no arena.
     max_length: int  # of one request
     max_batch: int  # at the full depth
     batch_limit: int | None  # None: from the profile, up to `max_batch`
     costs: Profile | None  # None: each worker measures its own
+    num_arenas: int | None = None  # if not one for each rank. Ranks that keep the same rows share one.
+    # If its pool is to take up what the weights really leave, the device memory for each token of it.
+    slot_bytes: int | None = None
+    spare_slots: int = 0  # that a pool needs beyond its longest request
+
+    def length_within(self, num_slots: int) -> int:
+        """Of the longest request, for a worker whose pool has turned out to have this size."""
+        return min(self.max_length, num_slots - self.spare_slots)
+
+    def fitting_tokens(self, weight_bytes: int) -> int:
+        """For the pool of a worker whose weights have taken this much."""
+        spare = (self.weight_bytes - weight_bytes) // self.slot_bytes if self.slot_bytes else 0
+        return self.pool_tokens + spare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +90,8 @@ class Deployment:
     services: dict[Stage, Service]
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
     predictor: Predictor | None = None
+    avoided_gpus: frozenset[str] = frozenset()  # no worker is put on these unless they are named
+    numa_nodes: dict[str, int] | None = None  # by device, if the user has chosen them
 
     def models_of(self, stage: Stage) -> tuple[Stage, ...]:
         """The stages whose models a worker of this stage holds, its own first."""
@@ -99,6 +115,15 @@ class Assignment:
     worker: WorkerPlan
     costs: Profile | None  # None: it measures its own
     draft_costs: Profile | None = None  # the same for a drafter inside it
+
+    def plan_of(self, stage: Stage) -> StagePlan:
+        """With the flags that depend on the worker's devices."""
+        plan, nodes = self.deployment.stages[stage], self.deployment.numa_nodes
+        if not nodes:
+            return plan
+        return replace(
+            plan, server_args=plan.server_args | {"numa_node": [nodes[each] for each in self.worker.devices]}
+        )
 
     def of_its_drafter(self) -> "Assignment":
         return Assignment(self.deployment, replace(self.worker, stage=Stage.DRAFT), self.draft_costs)

@@ -32,6 +32,22 @@ def checked_gpus(args: Any) -> list[str]:
     return [] if on_cpu else visible_gpus()
 
 
+def usable_gpus(args: Any, num_gpus: int) -> range:
+    """For workers whose GPUs the user has not listed."""
+    if args.base_gpu_id < 0 or args.gpu_id_step < 1 or (args.base_gpu_id and args.base_gpu_id >= num_gpus):
+        raise LaunchError(f"--base-gpu-id and --gpu-id-step leave none of the {num_gpus} visible GPUs")
+    return range(args.base_gpu_id, num_gpus, args.gpu_id_step)
+
+
+def numa_nodes(args: Any, gpus: Sequence[str]) -> dict[str, int] | None:
+    """`--numa-node` has one for each visible GPU."""
+    if args.numa_node is None:
+        return None
+    if not 0 < len(gpus) <= len(args.numa_node):
+        raise LaunchError(f"--numa-node must name a node for each of the {len(gpus)} visible GPUs")
+    return {f"cuda:{name}": node for name, node in zip(gpus, args.numa_node, strict=False)}
+
+
 def place_workers(args: Any, num_gpus: int, ranks: Mapping[Stage, int]) -> list[Placement]:
     """`ranks` has the size of a worker, for each stage that has a model."""
     listed = {stage: _listed_gpus(args, stage, num_gpus) for stage in ranks}
@@ -45,10 +61,11 @@ def place_workers(args: Any, num_gpus: int, ranks: Mapping[Stage, int]) -> list[
             raise LaunchError(
                 f"--nebula-{stage}-devices must name {each} for each of the {counts[stage]} {stage} workers"
             )
+    usable = usable_gpus(args, num_gpus)
     if num_gpus == 0:
         return [Placement(stage, None) for stage in ranks for _ in range((counts[stage] or 1) * ranks[stage])]
 
-    unlisted = [gpu for gpu in range(num_gpus) if not any(gpu in gpus for gpus in listed.values())]
+    unlisted = [gpu for gpu in usable if not any(gpu in gpus for gpus in listed.values())]
     missing = {stage: 0 if listed[stage] else counts[stage] * ranks[stage] for stage in ranks}
 
     def take_the_rest(stage: Stage, spared: int = 0) -> None:
@@ -57,12 +74,12 @@ def place_workers(args: Any, num_gpus: int, ranks: Mapping[Stage, int]) -> list[
 
     # A drafter can feed about three targets. Otherwise a pool of unstated size takes the GPUs that are left.
     if Stage.DRAFT in ranks and not any(counts.values()):
-        take_the_rest(Stage.TARGET, spared=max(num_gpus // 4, ranks[Stage.DRAFT]))
+        take_the_rest(Stage.TARGET, spared=max(len(usable) // 4, ranks[Stage.DRAFT]))
     for stage in ranks:
         if not counts[stage]:
             take_the_rest(stage)
-    if num_gpus == max(ranks.values()) and all(missing[stage] <= ranks[stage] for stage in ranks):
-        unlisted = [gpu for stage in ranks for gpu in range(missing[stage])]  # there is just room for one worker
+    if len(usable) == max(ranks.values()) and all(missing[stage] <= ranks[stage] for stage in ranks):
+        unlisted = [gpu for stage in ranks for gpu in usable[: missing[stage]]]  # there is just room for one worker
     if sum(missing.values()) > len(unlisted):
         raise LaunchError(
             f"the workers need {sum(missing.values())} GPUs, but {len(unlisted)} of the {num_gpus} visible are "

@@ -8,7 +8,7 @@ from sglang_nebula.cluster.budget import POOL_KV_GAIN
 from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import Deployment
-from sglang_nebula.launch.devices import place_workers
+from sglang_nebula.launch.devices import place_workers, usable_gpus
 from sglang_nebula.policy.settings import DraftPlacement
 from sglang_nebula.protocol.stage import TARGET
 
@@ -42,7 +42,7 @@ def plan_with_best_placement(
         raise
     target = together.stages[TARGET]
     useful = given.get("context_length") or min(target.server_args["context_length"], _USEFUL_TOKENS)
-    if num_gpus > tp_size and (apart := _try_pool(plan)):
+    if len(usable_gpus(args, num_gpus)) > tp_size and (apart := _try_pool(plan)):
         is_longer = target.max_length < min(useful, apart.stages[TARGET].max_length)
         if is_longer or _target_tokens(apart) >= POOL_KV_GAIN * _target_tokens(together):
             logger.info(
@@ -67,7 +67,7 @@ def _asked_for(args: Any, given: dict[str, Any], num_gpus: int, tp_size: int) ->
     if stated:
         return stated
     used = {each.gpu for each in place_workers(args, num_gpus, {TARGET: tp_size})}
-    return "pool" if used < set(range(num_gpus)) else "auto"
+    return "pool" if used < set(usable_gpus(args, num_gpus)) else "auto"
 
 
 def _try_pool(plan: Callable[[DraftPlacement], Deployment]) -> Deployment | None:

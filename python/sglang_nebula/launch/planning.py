@@ -5,11 +5,12 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint, Placement
-from sglang_nebula.compat.configs import can_split, check_tokenizers, footprint, load_config
+from sglang_nebula.compat.configs import can_split, check_split, check_tokenizers, footprint
 from sglang_nebula.compat.flags import resolved
+from sglang_nebula.compat.machine import memory_saver_environment
 from sglang_nebula.draft import lookup
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.dma import CHUNK_BYTES
@@ -19,15 +20,18 @@ from sglang_nebula.launch.devices import (
     checked_gpus,
     gpu_reserve,
     gpu_room,
+    numa_nodes,
     place_workers,
     plan_workers,
+    usable_gpus,
 )
 from sglang_nebula.launch.draft_placement import plan_with_best_placement
 from sglang_nebula.launch.heads import plan_predictor
+from sglang_nebula.launch.models import PlannedModel, read_model
 from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, scheduler_flags, settle_budget
 from sglang_nebula.launch.supported import DEFAULT_DEPTH, given_flags
 from sglang_nebula.policy.costs import Profile
-from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Policy, headroom
+from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Overlap, Policy, headroom
 from sglang_nebula.profiles.format import ProfileError, load_profile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.protocol.stage import Stage
@@ -57,7 +61,7 @@ def _plan_placed(
     modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
     separate = modelled if placement == "pool" else {Stage.TARGET: ranks[Stage.TARGET]}  # those with processes
     flags = {stage: model_flags(stage, args, given) for stage in modelled}
-    flags[Stage.TARGET] |= scheduler_flags(args, given, depth)
+    flags[Stage.TARGET] |= scheduler_flags(Stage.TARGET, args, given, depth)
     rooms, ray = [gpu_room(gpu, args.mem_fraction_static) for gpu in range(len(visible))], None
     if "use_ray" in given:
         paths = {stage: flags[stage]["model_path"] for stage in modelled}
@@ -66,25 +70,32 @@ def _plan_placed(
         placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
     else:
         placements = place_workers(args, len(visible), separate)
-    configs = {stage: load_config(flags[stage]) for stage in reversed(modelled)}
+    configs = {}
+    for stage in reversed(modelled):
+        configs[stage], flags[stage] = read_model(stage, args, given, flags[stage])
     if not (args.skip_tokenizer_init or lookups):
         check_tokenizers(args)
     inside = []
     if placement != "pool":
-        size = ranks[Stage.TARGET]
-        modelled[Stage.DRAFT] = size if can_split(configs[Stage.DRAFT], size) else 1  # or each rank has all of it
+        size, is_one_group = ranks[Stage.TARGET], flags[Stage.TARGET].get("attn_dp_size", 1) == 1
+        modelled[Stage.DRAFT] = size if can_split(configs[Stage.DRAFT], size) and is_one_group else 1  # or each has all
         inside = [Placement(Stage.DRAFT, each.gpu, has_process=False) for each in placements]
+        if args.enable_memory_saver:  # its weights are released with the target's, and nobody else would restore them
+            flags[Stage.DRAFT] |= {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
 
-    footprints = {
-        stage: footprint(configs[stage], flags[stage], getattr(args, f"nebula_{stage}_kv_tokens"), size)
-        for stage, size in modelled.items()
+    models = {
+        stage: PlannedModel(stage, configs[stage], flags[stage], size, depth + 1) for stage, size in modelled.items()
     }
+    for model in models.values():
+        check_split(model.config, model.ranks // model.replicas)
+    footprints = {stage: each.footprint(getattr(args, f"nebula_{stage}_kv_tokens")) for stage, each in models.items()}
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
     costs = _profiled_costs(args, wholes, modelled, separate) if args.nebula_profile else {}
     host_bytes = host_room(args, given)
     other_processes += args.tokenizer_worker_num + args.detokenizer_worker_num - 2
     host_bytes -= (lookups + other_processes) * PROCESS_BYTES
     host_bytes += ray.ranks_elsewhere * PROCESS_BYTES if ray else 0
+    host_bytes -= sum(models[each.stage].offloaded_bytes for each in placements)
     arena_tokens, gpu_names = given.get("max_total_tokens"), ray.gpu_names if ray else ()
     budget = settle_budget(given, [*placements, *inside], footprints, host_bytes, rooms, arena_tokens, gpu_names)
     if budget.arena_tokens < MIN_TOKENS:
@@ -94,20 +105,15 @@ def _plan_placed(
     max_running = min(args.max_running_requests or MAX_RUNNING_REQUESTS, budget.arena_tokens // 2)
     context = configs[Stage.TARGET].context_len
     stages = {
-        stage: _plan_stage(
-            stage,
-            args,
-            flags[stage] | {"context_length": min(context, configs[stage].context_len)},
-            sizes_in_bytes=footprints[stage],
-            pool_tokens=budget.pool_tokens[stage],
-            max_running=max_running,
-            costs=costs.get(stage),
-        )
-        for stage in modelled
+        stage: _plan_stage(model, args, context, budget.pool_tokens[stage], max_running, costs.get(stage))
+        for stage, model in models.items()
     }
     if inside:
         stages[Stage.TARGET] = replace(stages[Stage.TARGET], function="sglang_nebula.colocated.main:run")
     workers = plan_workers(placements, visible, separate, stages_apart=args.nebula_overlap == "on" and not lookups)
+    if args.enable_memory_saver:
+        saving = memory_saver_environment()
+        workers = [replace(each, environment=each.environment | saving) for each in workers]
     if ray:
         workers = list(map(ray_cluster.for_any_node, workers))
     if lookups:
@@ -124,16 +130,21 @@ def _plan_placed(
     if args.nebula_overlap == "on" and (shared := drafting & verifying):
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
     adaptive, restore_full = args.nebula_depth == "adaptive", args.nebula_kv_restore == "full"
-    is_serial = "disable_overlap_schedule" in given
+    recurrent_draft = Stage.DRAFT in models and models[Stage.DRAFT].request_bytes > 0
+    overlap = _overlap(args, recurrent_draft=recurrent_draft, replicas=models[Stage.TARGET].replicas)
+    is_serial = flags[Stage.TARGET]["disable_overlap_schedule"]
     return Deployment(
         policy=Policy(
             depth=depth,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
-            overlap=args.nebula_overlap,
+            overlap=overlap,
+            recurrent_draft=recurrent_draft,
+            adapter_slots=args.max_loras_per_batch,
             # A queued draft needs SGLang's overlap loop, and leaves no time for selection.
-            may_queue=not (args.nebula_overlap == "off" or args.nebula_selective == "on" or is_serial),
-            draft_placement=placement,
+            may_queue=not (overlap == "off" or args.nebula_selective == "on" or is_serial),
+            # A worker that only drafted for others would have to keep its replicas in step for nothing.
+            draft_placement="target" if inside and models[Stage.TARGET].replicas > 1 else placement,
             draft_context=stages[Stage.DRAFT].max_length,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
@@ -152,12 +163,29 @@ def _plan_placed(
         services={},
         ray=ray.plan if ray else None,
         predictor=plan_predictor(args, configs[Stage.TARGET], None),
+        avoided_gpus=frozenset(() if ray else set(visible) - {visible[gpu] for gpu in usable_gpus(args, len(visible))}),
+        numa_nodes=numa_nodes(args, visible),
     )
 
 
+def _overlap(args: Any, *, recurrent_draft: bool, replicas: int) -> Overlap:
+    """Whether drafts may be made during a verification."""
+    if not recurrent_draft and replicas == 1:
+        return cast(Overlap, args.nebula_overlap)
+    if args.nebula_overlap == "on":
+        obstacle = "a draft with recurrent layers" if recurrent_draft else "data-parallel attention"
+        raise LaunchError(f"--nebula-overlap on is not supported with {obstacle}")
+    return "off"
+
+
+def _spare_slots(flags: dict[str, Any], depth: int) -> int:
+    """For the rounds in flight and for rounding to pages."""
+    return int(max(headroom(depth), 2 * flags["page_size"]))
+
+
 def longest_request(flags: dict[str, Any], pool_tokens: int, depth: int, size_flag: str) -> int:
-    """That a pool holds, with room for the rounds in flight and for rounding to pages."""
-    spare = max(headroom(depth), 2 * flags["page_size"])
+    """That a pool holds."""
+    spare = _spare_slots(flags, depth)
     if pool_tokens < (least := max(MIN_TOKENS, 2 * spare)):
         raise LaunchError(f"{size_flag} must be at least {least} in whole pages, not {pool_tokens}")
     return int(min(flags["context_length"], pool_tokens - spare))
@@ -212,51 +240,49 @@ def _profiled_costs(
 
 
 def _plan_stage(
-    stage: Stage,
-    args: Any,
-    flags: dict[str, Any],
-    *,
-    sizes_in_bytes: Footprint,
-    pool_tokens: int,
-    max_running: int,
-    costs: Profile | None,
+    model: PlannedModel, args: Any, context: int, pool_tokens: int, max_running: int, costs: Profile | None
 ) -> StagePlan:
-    page_size = flags.setdefault("page_size", 1)
-    pool_tokens -= pool_tokens % page_size
-    max_length = longest_request(flags, pool_tokens, args.speculative_num_steps, f"--nebula-{stage}-kv-tokens")
-    # SGLang gives a pool one row for every two tokens at most, and a pass cannot have more rows than that.
-    width = args.speculative_num_steps + 1
-    rows_per_request = USUAL_LAG if stage is Stage.DRAFT else width
-    fitting = pool_tokens // 2 // rows_per_request
+    stage, depth = model.stage, args.speculative_num_steps
+    flags = {"page_size": 1} | model.flags | {"context_length": min(context, model.config.context_len)}
+    pool_tokens -= pool_tokens % flags["page_size"]
+    max_length = longest_request(flags, pool_tokens, depth, f"--nebula-{stage}-kv-tokens")
+    # A decode pass has a row for each token, and cannot have more than the pool. A recurrent model's has one each.
+    most_rows, width = model.most_rows(pool_tokens), 1 if model.request_bytes else depth + 1
+    rows_per_request = min(USUAL_LAG, width) if stage is Stage.DRAFT else width
+    fitting = most_rows // rows_per_request
     batch_limit = getattr(args, f"nebula_{stage}_batch")
     # Where the depth is chosen, the largest batches need not be of the deepest rounds.
-    most = pool_tokens // 2 // min(rows_per_request, DEFAULT_DEPTH + 1) if args.nebula_depth == "adaptive" else fitting
+    most = most_rows // min(rows_per_request, DEFAULT_DEPTH + 1) if args.nebula_depth == "adaptive" else fitting
     if (batch_limit or 0) > most:
         raise LaunchError(f"--nebula-{stage}-batch can be {most} at most, for a pool of {pool_tokens} tokens")
     max_batch = min(batch_limit or min(_MAX_BATCH[args.device][stage], max_running), fitting)
     if args.nebula_kv_restore == "full" or args.nebula_lease_rounds != "auto":
         rows_per_request = width  # a restored draft lacks its whole last verdict
-    pass_rows = min(max_batch * rows_per_request, pool_tokens // 2)
+    pass_rows = min(max_batch * rows_per_request, most_rows)
     # A lookahead's forks need rows beside those of the requests.
-    num_rows = max_running + (max_batch if stage is Stage.DRAFT else 0)
-    sizes = {
-        "tp_size": sizes_in_bytes.ranks,
+    num_rows = min(max(max_running + (max_batch if stage is Stage.DRAFT else 0), pass_rows), most_rows)
+    sizes = model.row_flags(num_rows) | {
+        "tp_size": model.ranks,
         "max_total_tokens": pool_tokens,
-        "max_running_requests": min(max(num_rows, pass_rows), pool_tokens // 2),
         "chunked_prefill_size": args.chunked_prefill_size,
         # The budget has already set memory aside, so `max_total_tokens` alone decides.
         "mem_fraction_static": 0.99,
     }
+    measures = stage is Stage.TARGET and args.device != "cpu" and not args.nebula_target_kv_tokens
     return StagePlan(
         function=f"sglang_nebula.{stage}.main:run",
         server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
-        ranks=sizes_in_bytes.ranks,
-        weight_bytes=sizes_in_bytes.weight_bytes,
-        token_bytes=sizes_in_bytes.token_bytes,
+        ranks=model.ranks,
+        weight_bytes=model.weight_bytes,
+        token_bytes=model.layout.token_bytes,
+        pool_bytes=pool_tokens * model.slot_bytes + num_rows * model.request_bytes,
         pool_tokens=pool_tokens,
-        spare_pages=min(max(CHUNK_BYTES // sizes_in_bytes.token_bytes, 1), pool_tokens),
+        spare_pages=min(max(CHUNK_BYTES // model.layout.token_bytes, 1), pool_tokens // 2),
         max_length=max_length,
         max_batch=max_batch,
         batch_limit=batch_limit,
         costs=costs,
+        num_arenas=model.num_arenas,
+        slot_bytes=model.slot_bytes if measures else None,
+        spare_slots=_spare_slots(flags, depth),
     )

@@ -11,19 +11,27 @@ from sglang_nebula.cluster.budget import (
     Placement,
     split_memory,
 )
+from sglang_nebula.cluster.host_memory import free_host_bytes
 from sglang_nebula.compat.algorithm import algorithm_flags
 from sglang_nebula.compat.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS
-from sglang_nebula.compat.machine import free_host_bytes
+from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.errors import LaunchError
-from sglang_nebula.launch.supported import flag_group
+from sglang_nebula.launch.refusals import flag_group
 from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.protocol.stage import Stage
 
-# Those whose verify pass takes a plain causal chain. The first replaces an unsupported default.
-_GPU_BACKENDS = ("flashinfer", "fa3", "triton")
+# The attention backends that take any page size and any model with full attention. The first runs on every GPU.
+PLAIN_BACKENDS = ("flashinfer", "fa3", "triton")
+_CANNOT_VERIFY = ("torch_native", "flex_attention", "dual_chunk_flash_attn")
 _WORKER_FLAGS = {"log_level", "page_size", "dist_timeout", "enable_p2p_check", "random_seed", "forward_hooks"}
 _DRAFT_MODEL_FLAGS = {"trust_remote_code", "download_dir", "json_model_override_args", "model_impl"}
-# What a worker's own Scheduler reads, beyond the groups "schedule" and "memory". No API key is among them.
+# How the target is split, offloaded and used. A draft model is an ordinary one.
+_TARGET_GROUPS = ("model", "parallel", "exec.moe", "exec.offload", "exec.overlap", "exec.mamba", "exec.features")
+_ALSO_FOR_A_DRAFT = {"enable_fp32_lm_head", "enable_tf32_matmul", "mamba_ssm_dtype"}
+_NOT_FOR_A_WORKER = {"tp_size", "pp_size", "dp_size", "enable_dp_attention", "load_balance_method"}
+_SCHEDULER_GROUPS = ("schedule", "memory")
+_OF_THE_TARGETS_SCHEDULER = ("hicache", "enable_hierarchical_cache", "swa_", "mamba_", "max_mamba_")
+# What a worker's own Scheduler reads, beyond those groups. No API key is among them.
 _SCHEDULER_FLAGS = (
     *("tokenizer_path", "tokenizer_mode", "tokenizer_backend", "skip_tokenizer_init", "served_model_name"),
     *("stream_interval", "weight_version", "reasoning_parser", "enable_strict_thinking", "strip_thinking_cache"),
@@ -45,11 +53,21 @@ def prefill_chunk(args: Any) -> int:
 
 def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any]:
     """A worker's flags, but for sizes. The draft is an ordinary model to SGLang, so it gets decode graphs."""
-    flags = {name: value for name, value in given.items() if name in _WORKER_FLAGS or "exec." in flag_group(name)}
+    flags = {
+        name: value
+        for name, value in given.items()
+        if name in _WORKER_FLAGS | _ALSO_FOR_A_DRAFT
+        or (flag_group(name).startswith("exec.") and flag_group(name) not in _TARGET_GROUPS)
+    }
     flags |= {"device": args.device, "dtype": args.dtype, "disable_overlap_schedule": True}
     if stage is Stage.TARGET:
-        flags |= {name: value for name, value in given.items() if flag_group(name) == "model"}
-        flags |= {"model_path": args.model_path, "dtype": args.dtype}
+        groups = *_TARGET_GROUPS, "lora", "mm"
+        flags |= {name: given[name] for name in given if flag_group(name) in groups and name not in _NOT_FOR_A_WORKER}
+        # SGLang may have chosen these for the model and the GPU, and the budget depends on them.
+        flags |= {name: getattr(args, name) for name in ("model_path", "dtype", "kv_cache_dtype")}
+        flags |= {"disable_hybrid_swa_memory": args.disable_hybrid_swa_memory}
+        if given.get("enable_dp_attention"):
+            flags["attn_dp_size"] = given.get("dp_size", 1)
     else:
         flags |= {name: value for name, value in given.items() if name in _DRAFT_MODEL_FLAGS}
         flags |= {
@@ -57,9 +75,15 @@ def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any
             "revision": given.get("speculative_draft_model_revision"),
             "load_format": given.get("speculative_draft_load_format", given.get("load_format", "auto")),
             "decrypted_config_file": args.decrypted_draft_config_file,
-            "quantization": args.speculative_draft_model_quantization,
-            "kv_cache_dtype": args.speculative_draft_kv_cache_dtype or args.kv_cache_dtype,
+            "quantization": given.get("speculative_draft_model_quantization")
+            and args.speculative_draft_model_quantization,
+            "kv_cache_dtype": given.get("speculative_draft_kv_cache_dtype", given.get("kv_cache_dtype", "auto")),
+            "swa_full_tokens_ratio": 1.0,  # a drafter keeps its rows itself, and frees none early
         }
+        for name in ("prefill_attention_backend", "decode_attention_backend"):
+            flags.pop(name, None)
+        if flags.get("attention_backend") not in (*PLAIN_BACKENDS, ATTENTION_BACKEND):  # it may suit only the target
+            flags.pop("attention_backend", None)
         if args.nebula_draft_dtype is not None and (args.nebula_draft_dtype, args.device) != ("auto", "cpu"):
             flags["dtype"] = args.nebula_draft_dtype
         if "speculative_draft_attention_backend" in given:
@@ -69,24 +93,35 @@ def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any
         flags["model_path"] = os.path.abspath(flags["model_path"])  # an actor has its own working directory
     if args.device == "cpu":
         flags["disable_custom_all_reduce"] = True
-    supported = (ATTENTION_BACKEND,) if args.device == "cpu" else _GPU_BACKENDS
-    # SGLang's choice suits this machine's GPUs, and those of a cluster may be older.
-    default = args.attention_backend if args.attention_backend in supported and "use_ray" not in given else supported[0]
-    if flags.setdefault("attention_backend", default) not in supported:
-        raise LaunchError(
-            f"--attention-backend {flags['attention_backend']} is not supported with --spec-mode; "
-            f"use {' or '.join(supported)}"
-        )
+        flags.setdefault("attention_backend", ATTENTION_BACKEND)
+    for name in ("attention_backend", "prefill_attention_backend", "decode_attention_backend"):
+        backend = flags.get(name, ATTENTION_BACKEND)
+        if backend in _CANNOT_VERIFY or (args.device == "cpu" and backend != ATTENTION_BACKEND):
+            raise LaunchError(f"{flag_name(name)} {backend} is not supported with --spec-mode: it cannot verify here")
     return flags
 
 
-def scheduler_flags(args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
+def plain_backend(args: Any, given: dict[str, Any]) -> str:
+    """SGLang's choice suits this machine's GPUs, and those of a cluster may be older."""
+    if args.device == "cpu":
+        return ATTENTION_BACKEND
+    is_fit = args.attention_backend in PLAIN_BACKENDS and "use_ray" not in given
+    return str(args.attention_backend) if is_fit else PLAIN_BACKENDS[0]
+
+
+def scheduler_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
     """The further flags of a worker that answers requests, and so is one of SGLang's Schedulers."""
     flags = {
         name: value
         for name, value in given.items()
-        if flag_group(name) in ("schedule", "memory") and name not in _NOT_FOR_A_SCHEDULER
+        if flag_group(name) in _SCHEDULER_GROUPS
+        and name not in _NOT_FOR_A_SCHEDULER
+        and (stage is Stage.TARGET or not name.startswith(_OF_THE_TARGETS_SCHEDULER))
     }
+    if stage is Stage.TARGET:
+        flags |= {"page_size": args.page_size, "swa_full_tokens_ratio": args.swa_full_tokens_ratio}
+    else:
+        flags["disable_hybrid_swa_memory"] = True  # it shares its pool with a drafter
     flags |= {name: getattr(args, name) for name in _SCHEDULER_FLAGS}
     if "use_ray" in given and os.path.exists(args.tokenizer_path):
         flags["tokenizer_path"] = os.path.abspath(args.tokenizer_path)

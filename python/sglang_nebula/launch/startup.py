@@ -6,18 +6,20 @@ from typing import Any
 
 from sglang_nebula.compat import launcher
 from sglang_nebula.compat.algorithm import algorithm_flags
-from sglang_nebula.compat.flags import settle
+from sglang_nebula.compat.flags import NebulaServerArgs, settle
 from sglang_nebula.draft_port.plan import plan_with_draft_port
 from sglang_nebula.errors import as_launch_error
 from sglang_nebula.launch import ray_cluster
 from sglang_nebula.launch.planning import plan_deployment
-from sglang_nebula.launch.supported import check_flags
+from sglang_nebula.launch.refusals import flag_group
+from sglang_nebula.launch.supported import check_flags, given_flags, stated_targets
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.spexis import launch as pipeline
 
 logger = logging.getLogger(__name__)
 
 _MAX_QUEUED_REQUESTS = 65_536
+_NOT_ABOUT_SPLITS = ("dist_timeout", "enable_p2p_check", "load_balance_method", "moe_runner_backend")
 
 
 def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:
@@ -27,10 +29,15 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     depth = check_flags(server_args)
     if server_args.use_ray:
         ray_cluster.check_installed()
-    # SGLang's own processes have no model to split or to overlap with, and so nothing to put on Ray.
-    settle(server_args, tp_size=1, pp_size=1, use_ray=False, disable_overlap_schedule=True, **algorithm_flags(depth))
+    # SGLang's own processes have no model to split, and so nothing to put on Ray. An image's features go to the router.
+    defaults = NebulaServerArgs(model_path="")
+    splits = [name for name in given_flags(server_args) if flag_group(name) in ("parallel", "exec.moe")]
+    settle(server_args, **{name: getattr(defaults, name) for name in splits if name not in _NOT_ABOUT_SPLITS})
+    settle(server_args, use_ray=False, mm_feature_transport="cpu", enable_mixed_chunk=False, **algorithm_flags(depth))
     if mode == "spexis":
-        settle(server_args, nebula_target_workers=1)
+        settle(server_args, nebula_target_workers=1, disable_overlap_schedule=True)
+    else:
+        settle(server_args, nebula_target_workers=stated_targets(server_args))
     with as_launch_error("SGLang cannot use these flags or models"):
         resolve_stock_flags()
     if mode == "spexis":

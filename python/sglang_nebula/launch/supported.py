@@ -1,4 +1,4 @@
-"""Which of SGLang's flags we honour. Any other that the user sets is refused by name, never ignored."""
+"""Checks the user's flags. One that we cannot honour is refused by name, never ignored."""
 
 import os
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -7,84 +7,15 @@ import msgspec
 
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
 from sglang_nebula.errors import LaunchError
+from sglang_nebula.launch.refusals import reason_to_refuse
 
-# Of these groups of SGLang's flags, only the listed ones are honoured.
-_HONOURED_IN_GROUP: dict[str, set[str]] = {
-    "spec": {
-        "speculative_draft_model_path",
-        "speculative_draft_model_revision",
-        "speculative_draft_load_format",
-        "speculative_draft_model_quantization",
-        "speculative_draft_kv_cache_dtype",
-        "speculative_draft_attention_backend",
-        "speculative_num_steps",
-        "speculative_num_draft_tokens",
-        "speculative_eagle_topk",
-    },
-    "schedule": {
-        "mem_fraction_static",
-        "max_running_requests",
-        "max_queued_requests",
-        "max_total_tokens",
-        "chunked_prefill_size",
-        "max_prefill_tokens",
-        "page_size",
-        "schedule_policy",
-        "schedule_conservativeness",
-        "retraction_policy",
-        "enable_priority_scheduling",
-        "disable_priority_preemption",
-        "default_priority_value",
-        "abort_on_priority_when_disabled",
-        "schedule_low_priority_values_first",
-        "priority_scheduling_preemption_threshold",
-        "disable_overlap_schedule",
-        "enable_mixed_chunk",
-        "disable_chunked_prefix_cache",
-        "disable_hybrid_swa_memory",
-    },
-    "memory": {"disable_radix_cache", "radix_eviction_policy", "radix_eviction_policy_config"},
-    "exec.features": {"enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"},
-    "parallel": {"tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"},
-    **{
-        group: set()
-        for group in ("lora", "mm", "disagg", "exec.deterministic", "exec.dllm", "exec.mamba", "exec.overlap")
-    },
-}
-# Of the other groups, only these are refused.
-_REFUSED = {
-    "is_embedding",
-    "weight_cache_mode",
-    "startup_weight_load_mode",
-    "delete_ckpt_after_loading",
-    "checkpoint_engine_wait_weights_before_ready",
-    "remote_instance_weight_loader_start_seed_via_transfer_engine",
-    "grpc_mode",
-    "smg_grpc_mode",
-    "grpc_port",
-    "enable_streaming_session",
-    "base_gpu_id",
-    "gpu_id_step",
-    "numa_node",
-    "prefill_attention_backend",
-    "decode_attention_backend",
-    "enable_mfu_metrics",
-    "enable_forward_pass_metrics",
-    "kv_canary",
-    "debug_tensor_dump_output_folder",
-    "debug_tensor_dump_layers",
-    "debug_tensor_dump_input_file",
-    "msprobe_dump_config",
-    "elastic_ep_backend",
-    "enable_eplb",
-    "expert_distribution_recorder_mode",
-}
 _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
     *(f"nebula_draft_{name}" for name in ("tp_size", "devices", "resources", "dtype", "kv_tokens", "prompt", "port")),
 )
 _NEED_THE_DRAFT_PORT = ("nebula_draft_priority", "nebula_draft_running_requests", "nebula_draft_share")
 _NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
+_CHOOSE_GPUS = ("nebula_draft_devices", "nebula_target_devices", "base_gpu_id", "gpu_id_step", "numa_node")
 _OF_A_PIPELINE = ("pp_size", "spexis_")
 # A pipeline has one target and no drafter, and its pages are single tokens.
 _OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size", "tokenizer_worker_num")
@@ -109,20 +40,17 @@ def given_flags(server_args: Any) -> dict[str, Any]:
     }
 
 
-def flag_group(name: str) -> str:
-    return str(NebulaServerArgs._NS_BY_FIELD.get(name, "nebula"))
-
-
 def check_flags(server_args: Any) -> int:
     """Refuse what cannot be honoured, before SGLang acts on it. Returns the depth."""
     given, mode = given_flags(server_args), server_args.spec_mode
     _check_value("spec_mode", mode)
     of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
     for name, value in given.items():
-        is_honoured = name not in _REFUSED and name in _HONOURED_IN_GROUP.get(flag_group(name), {name})
-        if not is_honoured or (name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH)):
-            hint = "; it is for --spec-mode spexis" if is_honoured and mode == "nebula" else ""
-            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode {mode}{hint}")
+        reason = reason_to_refuse(name, mode)
+        if reason is None and name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH):
+            reason = f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}"
+        if reason:
+            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode {mode}; {reason}")
         if name in NEBULA_FIELDS:
             _check_value(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
@@ -131,10 +59,11 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
         if name in _NEED_RAY and "use_ray" not in given:
             raise LaunchError(f"{flag_name(name)} needs --use-ray")
-        if name in ("nebula_draft_devices", "nebula_target_devices") and "use_ray" in given:
+        if name in _CHOOSE_GPUS and "use_ray" in given:
             raise LaunchError(f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
     if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
         raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
+    _check_data_parallelism(server_args)
     if server_args.tokenizer_worker_num > 1 and (server_args.api_key or server_args.admin_api_key):
         raise LaunchError("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
     if server_args.nebula_lease_rounds == 1 and server_args.nebula_overlap == "on":
@@ -167,6 +96,23 @@ def check_flags(server_args: Any) -> int:
     if width not in (None, depth + 1):
         raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1")
     return depth
+
+
+def stated_targets(server_args: Any) -> int | None:
+    """Without data-parallel attention, SGLang's `--dp-size` is a number of whole copies of the model."""
+    is_copies = server_args.dp_size > 1 and not server_args.enable_dp_attention
+    count: int | None = server_args.dp_size if is_copies else server_args.nebula_target_workers
+    return count
+
+
+def _check_data_parallelism(args: Any) -> None:
+    if not (isinstance(args.dp_size, int) and args.dp_size > 0):
+        raise LaunchError(f"--dp-size must be a positive integer, not {args.dp_size!r}")
+    if args.nebula_target_workers not in (None, stated_targets(args)):
+        raise LaunchError("--dp-size and --nebula-target-workers both set the number of targets: leave one out")
+    replicas = args.dp_size if args.enable_dp_attention else args.attn_dp_size or 1
+    if args.tp_size % replicas:
+        raise LaunchError(f"data-parallel attention cannot divide --tp-size {args.tp_size} into {replicas} groups")
 
 
 def _check_value(name: str, value: Any) -> None:

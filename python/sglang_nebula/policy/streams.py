@@ -23,8 +23,9 @@ class Streams:
         else:
             self._sent[request] = Sent(pack(tokens), resume)
 
-    def finish(self, request: int) -> None:
-        self._sent.pop(request, None)
+    def finish(self, request: int) -> Tokens:
+        """Returns what had been recorded of its output."""
+        return sent.output if (sent := self._sent.pop(request, None)) else pack()
 
     def forget(self, message: Forget) -> None:
         for request in message.requests:

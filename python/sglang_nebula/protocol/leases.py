@@ -22,6 +22,9 @@ class HostKv(Struct, array_like=True, gc=False):
     # Another request's block, whose first tokens are this request's next ones. It is only read.
     borrowed_block: int = 0
     num_borrowed_tokens: int = 0
+    # For a snapshot of a recurrent model's state, and the tokens that the one in them has seen, if there is one.
+    state_blocks: list[int] = []
+    num_state_tokens: int = 0
 
 
 class Resume(Struct, array_like=True, gc=False):
@@ -35,6 +38,7 @@ class Resume(Struct, array_like=True, gc=False):
     verified_tokens: int = 0
     accepted_histogram: list[int] = []
     logprobs: bytes = b""  # SGLang's, if some have not been sent
+    hidden_states: bytes = b""  # all so far, in msgpack, if the client wants each token's
 
 
 class DraftRoute(Struct, array_like=True, gc=False):
@@ -120,6 +124,8 @@ class Update(Struct, array_like=True, gc=False):
     num_host_tokens: int
     end: End | None = None
     resume: Resume | None = None
+    window_gap: int = 0  # new positions before this one may lack the KV of sliding-window layers
+    has_state: bool = False  # with an `end`: its snapshot has seen all its tokens but the last
 
 
 class Started(Struct, array_like=True):

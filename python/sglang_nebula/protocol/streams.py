@@ -26,6 +26,7 @@ class Finished(Struct, array_like=True, tag=True):
     """The clients of these requests have their whole replies."""
 
     requests: list[int]
+    outputs: list[Tokens] = []  # of each, from which the next turn of a session goes on
 
 
 class Fence(Struct, array_like=True, tag=True):

@@ -17,6 +17,17 @@ class Endpoint(Struct, frozen=True, array_like=True):
     client_secret: bytes | None = None
 
 
+class Needs(Struct, frozen=True, array_like=True):
+    """What a model needs in order to go on from a prefix, besides the rows that it keeps for every position."""
+
+    window: int = 0  # positions before the next, in its sliding-window layers
+    state_pages: int = 0  # of an arena, for a snapshot of its recurrent state
+
+    def window_start(self, num_tokens: int, page_size: int) -> int:
+        """The first position whose sliding-window KV must be there."""
+        return max(num_tokens - self.window, 0) // page_size * page_size if self.window else 0
+
+
 class Ready(Struct, frozen=True, tag=True, array_like=True):
     """The worker has loaded and measured itself."""
 
@@ -31,6 +42,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     endpoint: Endpoint | None = None  # at which a drafter takes asks
     details: bytes = b""  # of a worker that answers requests: SGLang's description of its model, in JSON
     drafter: "Ready | None" = None  # of a target whose process holds the draft model too
+    needs: Needs = Needs()
 
 
 def inner_drafter_name(worker: str) -> str:
@@ -50,6 +62,23 @@ class Configure(Struct, array_like=True, tag=True):
 
 class Flush(Struct, array_like=True, tag=True):
     """Drop all cached KV. The worker has no lease."""
+
+
+class Call(Struct, array_like=True, tag=True):
+    """One of SGLang's messages for a Scheduler, such as to load an adapter or to update the weights."""
+
+    number: int
+    body: bytes
+
+
+class Answer(Struct, array_like=True, tag=True):
+    number: int
+    error: str | None  # why the call has failed
+    body: bytes = b""  # SGLang's own answer, unless it raised
+
+
+class Loading(Struct, array_like=True, tag=True):
+    """A worker that is not ready yet has got further."""
 
 
 class Probe(Struct, array_like=True, tag=True):

@@ -8,12 +8,16 @@ from http import HTTPStatus
 from typing import Any, Protocol
 
 from sglang_nebula.compat.front_end import Caller, FrontEnd
-from sglang_nebula.compat.intake import Intake, timeouts
+from sglang_nebula.compat.intake import Intake, take_link, timeouts
+from sglang_nebula.compat.orders import orders_for
 from sglang_nebula.policy.router.records import Request, State
 from sglang_nebula.policy.router.router import Router
+from sglang_nebula.policy.router.sessions import SessionError, Sessions
 from sglang_nebula.policy.router.supervisor import Supervisor
+from sglang_nebula.policy.router.updates import Updates
 from sglang_nebula.protocol.leases import Abort
 from sglang_nebula.protocol.stage import TARGET, Stage
+from sglang_nebula.protocol.tokens import Tokens, pack
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +30,8 @@ class Server(Protocol):
 
     router: Router
     supervisor: Supervisor
+    updates: Updates
+    target_ranks: int
     numbers: Iterator[int]
 
     def flush_when_idle(self, timeout_s: float, confirm: Callable[[bool], None]) -> None: ...
@@ -35,8 +41,9 @@ class Server(Protocol):
 
 
 class Clients:
-    def __init__(self, stage: Stage, front_end: FrontEnd, intake: Intake, server: Server) -> None:
+    def __init__(self, stage: Stage, front_end: FrontEnd, intake: Intake, sessions: Sessions, server: Server) -> None:
         self.front_end, self.intake = front_end, intake
+        self._sessions, self.close_session = sessions, sessions.close
         self.describe, self.call = server.describe, server.call
         self._stage, self._server, self._router = stage, server, server.router
         self._model = server.router.models[stage]
@@ -44,12 +51,33 @@ class Clients:
         self._health_checks: list[Caller] = []
 
     def generate(self, caller: Caller, message: Any) -> None:
-        request = self.intake.take(next(self._server.numbers), message)
+        try:
+            if link := take_link(message):
+                message.input_ids = self._sessions.prompt_of(link, pack(message.input_ids or ()))
+            request = self.intake.take(next(self._server.numbers), message)
+        except SessionError as error:
+            request = Abort(str(error), HTTPStatus.BAD_REQUEST)
         if isinstance(request, Abort):
             self.front_end.refuse(caller, request)
             return
+        if link:
+            replaced = self._sessions.begin(link, caller.rid, request.id, request.tokens[:], time.monotonic())
+            self._abort(list(filter(None, map(self._model.requests.get, replaced))), Abort())
         self._callers[request.id] = caller
         self._router.submit(request, time.monotonic())
+
+    def finished(self, number: int, output: Tokens) -> None:
+        """Before the router is told."""
+        if request := self._model.requests.get(number):
+            self._sessions.end(number, output, has_failed=request.abort is not None)
+
+    def open_session(self, name: str, *, is_streaming: bool, timeout_s: float | None) -> bool:
+        return self._sessions.open(name, time.monotonic(), is_streaming=is_streaming, timeout_s=timeout_s)
+
+    def tell_targets(self, caller: Caller, message: Any) -> None:
+        answer = partial(self.front_end.answer, caller)
+        for order in orders_for(message, self._server.target_ranks, answer, self._router.relabel):
+            self._server.updates.submit(order)
 
     def check_health(self, caller: Caller, message: Any) -> None:
         """An idle server runs the probe. A busy one answers for itself, as SGLang's does."""
@@ -83,12 +111,14 @@ class Clients:
     def refuse(self, request: Request) -> None:
         """It has ended in the router, so no worker will tell its client."""
         assert request.abort
+        self._sessions.end(request.id, request.tokens[request.sampling.prompt_length :], has_failed=True)
         if request.abort.status == HTTPStatus.INTERNAL_SERVER_ERROR:
             logger.error("Failing request %s: %s", self._callers[request.id].rid, request.abort.message)
         self.front_end.refuse(self._callers[request.id], request.abort)
 
     def tick(self, now: float) -> None:
         supervisor, requests = self._server.supervisor, self._model.requests
+        self._sessions.expire(now)
         while self._health_checks and supervisor.is_responsive(self._stage):
             self.front_end.confirm_health(self._health_checks.pop())
         if len(self._callers) > 2 * len(requests):

@@ -20,7 +20,7 @@ from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.router.supervisor import Kill, Scheduler, Start, Supervisor, WorkerState
 from sglang_nebula.protocol.stage import Stage
-from sglang_nebula.protocol.workers import Heartbeat, Probe, Ready
+from sglang_nebula.protocol.workers import Heartbeat, Loading, Probe, Ready
 from sglang_nebula.router.reports import Reports
 from sglang_nebula.router.resizing import plan_new_worker
 
@@ -56,7 +56,9 @@ class Fleet(Generic[M]):
             from sglang_nebula.cluster.on_ray.site import RaySite
 
             self._ray = RaySite(deployment.ray.address, environment, directory)
-        self.hub: Hub[M | Ready | Heartbeat] = Hub(incoming, directory, deployment.ray.host if deployment.ray else None)
+        self.hub: Hub[M | Loading | Ready | Heartbeat] = Hub(
+            incoming | Loading, directory, deployment.ray.host if deployment.ray else None
+        )
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
         self.handles: dict[str, WorkerHandle] = {}
         self._quorums: dict[str, Quorum] = {}
@@ -65,7 +67,7 @@ class Fleet(Generic[M]):
         self._arenas = {
             stage: [
                 create_arena(f"{stage}-{rank}", deployment.arena_pages(stage), plan.token_bytes)
-                for rank in range(plan.ranks if plan.spare_pages else 0)
+                for rank in range((plan.num_arenas or plan.ranks) if plan.spare_pages else 0)
             ]
             for stage, plan in deployment.stages.items()
         }
@@ -90,11 +92,13 @@ class Fleet(Generic[M]):
         return worker_id
 
     def receive(self) -> Iterator[tuple[str, M]]:
-        """The messages that have arrived from workers that serve, other than those about the workers themselves."""
+        """The messages that have arrived from loaded workers, other than those about the workers themselves."""
         for address, rank, message in self.hub.receive():
             if isinstance(message, Ready | Heartbeat):
                 self._take_report(address, rank, message)
-            elif self.supervisor.is_serving(address.worker_id):
+            elif isinstance(message, Loading):
+                self.supervisor.progressed(address.worker_id)
+            elif self.supervisor.is_loaded(address.worker_id):
                 yield address.worker_id, message
             else:
                 self.hub.dropped_frames += 1
@@ -145,7 +149,7 @@ class Fleet(Generic[M]):
             self.on_heartbeat(worker_id, report)
         whole = self._quorums[worker_id].add(rank, report)
         if whole and self.supervisor.receive(worker_id, address.generation, whole) and isinstance(whole, Ready):
-            logger.info("Worker %s is ready", worker_id)
+            logger.info("Worker %s is %s", worker_id, self.supervisor.workers[worker_id].state)
             for spec in filter(None, (whole, whole.drafter)):
                 self._costs[spec.stage, spec.devices] = spec.profile
 
@@ -164,11 +168,11 @@ class Fleet(Generic[M]):
         # The flags of further HTTP servers hold the API keys, which should not cross a network.
         assignment = Assignment(replace(deployment, services={}), worker, *costs)
         call = Call(plan.function, assignment, worker.environment)
-        if self._ray and deployment.ray and (resources := deployment.ray.resources.get(worker.stage)) is not None:
-            return self._ray.start(self.hub, worker_id, call, worker.devices, self._arenas[worker.stage], resources)
-        # The copies of a draft model that is not split all have the same KV, and so one arena.
+        # Ranks that keep the same rows share an arena, as do the copies of a draft model that is not split.
         by_model = [self._arenas[stage] for stage in models]
         arenas = [[own[rank % len(own)] for own in by_model if own] for rank in range(plan.ranks)]
+        if self._ray and deployment.ray and (resources := deployment.ray.resources.get(worker.stage)) is not None:
+            return self._ray.start(self.hub, worker_id, call, worker.devices, [own[0] for own in arenas], resources)
         return self._here.start(self.hub, worker_id, call, worker.devices, arenas)
 
 

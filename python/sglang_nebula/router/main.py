@@ -22,11 +22,14 @@ from sglang_nebula.compat.intake import Intake, queue_limits
 from sglang_nebula.compat.server_state import Details, Occupancy, ServerState
 from sglang_nebula.launch.deployment import Deployment
 from sglang_nebula.policy.router.router import Router
+from sglang_nebula.policy.router.sessions import Sessions
+from sglang_nebula.policy.router.updates import Updates
 from sglang_nebula.protocol.leases import Progress
 from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import RELAY, ToRouter
 from sglang_nebula.protocol.stage import TARGET, Stage
 from sglang_nebula.protocol.streams import Fenced, Finished
+from sglang_nebula.protocol.workers import Answer
 from sglang_nebula.router.admin import Admin
 from sglang_nebula.router.clients import Clients
 from sglang_nebula.router.fleet import Fleet, local_site
@@ -82,6 +85,7 @@ def run_router(
 class Server:
     def __init__(self, router: Router, fleet: Fleet[ToRouter], relay: RelayHandle) -> None:
         self.router, self.supervisor = router, fleet.supervisor
+        self.updates, self.target_ranks = Updates(router, fleet.supervisor), fleet.deployment.stages[TARGET].ranks
         self.numbers: Iterator[int] = count(1)
         self._fleet, self._relay = fleet, relay
         fleet.on_heartbeat = router.heard
@@ -101,11 +105,10 @@ class Server:
         specs = {each.stage: each.spec for each in self.supervisor.workers.values() if each.spec}
         details = {stage: msgspec.json.decode(specs[stage].details, type=Details) for stage in port_args}
         for stage, sockets in port_args.items():
-            intake = Intake(
-                stage, deployment.stages[stage].max_length, details[stage].stop_tokens, self.router.caches[stage]
-            )
+            max_length = deployment.stages[stage].length_within(specs[stage].num_slots)
+            intake = Intake(stage, max_length, details[stage].stop_tokens, self.router.caches[stage])
             front_end = FrontEnd(sockets, has_detokenizer=not server_args.skip_tokenizer_init)
-            self._clients[stage] = Clients(stage, front_end, intake, self)
+            self._clients[stage] = Clients(stage, front_end, intake, Sessions(details[stage].first_token), self)
         sizes = deployment.arena_tokens, deployment.max_running_requests
         self._state = ServerState(server_args, port_args[TARGET], details[TARGET], *sizes)
         labels = self._state.metric_labels
@@ -152,9 +155,14 @@ class Server:
             self._read_workers()
 
     def _read_workers(self) -> None:
-        for message in [*(each for _, each in self._fleet.receive()), *self._relay.connection.receive()]:
+        for sender, message in [*self._fleet.receive(), *((RELAY, each) for each in self._relay.connection.receive())]:
+            if isinstance(message, Finished) and (clients := self._clients.get(TARGET)):
+                for request, output in zip(message.requests, message.outputs, strict=True):
+                    clients.finished(request, output)
             if isinstance(message, Progress | Proposals | Finished | Fenced):
                 self.router.receive(message, time.monotonic())
+            elif isinstance(message, Answer) and self.supervisor.is_loaded(sender):
+                self.updates.receive(sender, message, time.monotonic())
 
     def _plan(self) -> None:
         self._refuse_aborted()
@@ -164,7 +172,8 @@ class Server:
             self._refuse_aborted()
         if self._flushes:
             self._try_flush(now)
-        for address, message in self.router.plan(now):
+        calls = self.updates.plan(now)
+        for address, message in self.router.plan(now) + calls:
             if address == RELAY:
                 self._relay.connection.send(message)
                 continue

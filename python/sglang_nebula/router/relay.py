@@ -95,19 +95,19 @@ class Relay:
 
     def _pass_on(self, output: Output) -> None:
         """All rows are read before any is noted, since a malformed batch reaches no client."""
-        outputs, finished, running = Outputs(output.body), [], []
+        outputs, finished, endings, running = Outputs(output.body), [], [], []
         for index, request in enumerate(output.requests):
             if outputs.is_last(index):
                 finished.append(request)
+                endings.append(outputs.tokens(index))
                 if request in self._labels:
                     outputs.label(index, self._labels, request)
             else:
                 running.append((request, outputs.tokens(index), outputs.resume(index)))
         for row in running:
             self._streams.record(*row)
-        for request in finished:
-            self._streams.finish(request)
+        wholes = [self._streams.finish(request) + ending for request, ending in zip(finished, endings, strict=True)]
         self._labels.forget(finished)
         if finished:  # first, so that a client that has its reply finds the router up to date
-            self._listener.send_to(ROUTER, Finished(finished))
+            self._listener.send_to(ROUTER, Finished(finished, wholes))
         self._detokenizers[output.stage].send(outputs.message)

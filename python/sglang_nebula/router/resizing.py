@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sglang_nebula.cluster.budget import GIB, PROCESS_BYTES, SHARED_GPU_BYTES
-from sglang_nebula.compat.machine import free_host_bytes
+from sglang_nebula.cluster.host_memory import free_host_bytes
 from sglang_nebula.launch.deployment import Deployment, WorkerPlan, on_gpus
 from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.protocol.stage import Stage
@@ -37,7 +37,8 @@ def _choose_gpus(deployment: Deployment, stage: Stage, gpu: int | None, placed: 
     """The first that are free, or `gpu` and those after it."""
     tenants = {name: [each.stage for each in placed if f"cuda:{name}" in each.devices] for name in deployment.gpus}
     ranks = deployment.stages[stage].ranks
-    names = ([name for name in tenants if not tenants[name]] if gpu is None else list(tenants)[gpu:])[:ranks]
+    free = [name for name in tenants if not (tenants[name] or name in deployment.avoided_gpus)]
+    names = (free if gpu is None else list(tenants)[gpu:])[:ranks]
     if len(names) < ranks:
         raise ResizeError(
             f'a {stage} needs {ranks} of the GPUs, and there are {len(names)}: drain a worker, or name a "device" '
@@ -58,7 +59,7 @@ def _choose_gpus(deployment: Deployment, stage: Stage, gpu: int | None, placed: 
 
 def _device_bytes(deployment: Deployment, stage: Stage) -> int:
     plans = (deployment.stages[each] for each in deployment.models_of(stage))
-    return sum(plan.weight_bytes + plan.pool_tokens * plan.token_bytes for plan in plans)
+    return sum(plan.weight_bytes + plan.pool_bytes for plan in plans)
 
 
 def _host_bytes(deployment: Deployment, stage: Stage) -> int:

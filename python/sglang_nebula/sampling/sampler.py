@@ -1,13 +1,13 @@
 """Chooses the tokens of one batch.
 
 At each position: penalties, bias, minimum length and the grammar mask, all counting the proposals before it;
-then temperature, top-k, top-p and min-p; then the argmax with noise that depends only on the seed and the
-position. So a request's text does not depend on what was proposed, or on who proposed it.
+then a client's own processor; then temperature, top-k, top-p and min-p; then the argmax with noise that depends only
+on the seed and the position. So a request's text does not depend on what was proposed, or on who proposed it.
 
 Logits are `[requests, width, vocab]`. A column's *offset* is the number of proposals before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,6 +15,9 @@ from sgl_kernel_nebula.sampling import choose, sample_and_accept
 from sglang_nebula.sampling.adjustments import Adjustment, BatchPenalties
 from sglang_nebula.sampling.logprobs import LogprobTables, Question
 from sglang_nebula.sampling.noise import NoiseSource
+
+# By request, of those that have no proposals: a client's own function of its logits, `[1, vocab]`.
+Processors = dict[int, Callable[[torch.Tensor], torch.Tensor]]
 
 
 class Sampler:
@@ -32,7 +35,9 @@ class Sampler:
         self._noise = noise
         self._questions = questions
 
-    def sample(self, logits: torch.Tensor, proposals: torch.Tensor) -> torch.Tensor:
+    def sample(
+        self, logits: torch.Tensor, proposals: torch.Tensor, processors: Processors | None = None
+    ) -> torch.Tensor:
         """Return the *verdicts*: each column's token, then the number of proposals accepted. Adjusts `logits` in place.
 
         The last column of `logits` follows all of `proposals`, `[requests, any]`, and the others lead up to it.
@@ -41,6 +46,8 @@ class Sampler:
         first_offset = proposals.shape[1] + 1 - logits.shape[1]
         for adjustment in self._adjustments:
             adjustment.apply(logits, proposals)
+        for index, process in processors.items() if processors else ():
+            logits[index, :1] = process(logits[index, :1])
         noise = self._noise.at(logits, first_offset) if self._noise else None
         return sample_and_accept(logits, proposals[:, first_offset:] if first_offset else proposals, noise)
 

@@ -5,14 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from sglang_nebula.cluster.budget import MIN_TOKENS
-from sglang_nebula.compat.configs import footprint, load_config
+from sglang_nebula.compat.configs import footprint, has_only_full_attention, load_config
 from sglang_nebula.compat.launcher import refuse_variables
 from sglang_nebula.errors import LaunchError, as_launch_error
 from sglang_nebula.heads.format import WEIGHTS, AdapterConfig, AdapterShape, read_config
 from sglang_nebula.launch.deployment import Deployment, StagePlan
 from sglang_nebula.launch.devices import checked_gpus, gpu_room, place_workers, plan_workers
 from sglang_nebula.launch.heads import blaming, check_head, plan_predictor
-from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, settle_budget
+from sglang_nebula.launch.settings import (
+    PLAIN_BACKENDS,
+    host_room,
+    limits,
+    model_flags,
+    plain_backend,
+    prefill_chunk,
+    settle_budget,
+)
 from sglang_nebula.launch.supported import given_flags
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
 from sglang_nebula.protocol.stage import TARGET
@@ -28,7 +36,12 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
     args, given = resolved_flags(server_args), given_flags(server_args)
     visible, ranks = checked_gpus(args), {TARGET: stages * tp_size}
     flags = model_flags(TARGET, args, given)
+    flags.setdefault("attention_backend", plain_backend(args, given))
+    if args.device != "cpu" and flags["attention_backend"] not in PLAIN_BACKENDS:
+        raise LaunchError(f"--spec-mode spexis needs an --attention-backend of {' or '.join(PLAIN_BACKENDS)}")
     config = load_config(flags)
+    if config.is_multimodal or not has_only_full_attention(config):
+        raise LaunchError(f"--spec-mode spexis needs a text model with full attention, which {args.model_path} is not")
     if stages > config.num_hidden_layers:
         raise LaunchError(f"--pp-size {stages} is more than the {config.num_hidden_layers} layers of {args.model_path}")
     with as_launch_error("cannot split the layers"):
@@ -68,6 +81,7 @@ def plan_pipeline(server_args: Any, stages: int, tp_size: int) -> Deployment:
         ranks=len(placements),
         weight_bytes=sizes.weight_bytes,
         token_bytes=sizes.token_bytes,
+        pool_bytes=tokens * sizes.token_bytes,
         pool_tokens=tokens,
         spare_pages=0,
         max_length=min(config.context_len, tokens),

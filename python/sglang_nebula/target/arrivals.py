@@ -7,6 +7,8 @@ from functools import partial
 from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.restores import RestoreGroup
 from sglang_nebula.compat.scheduler import TargetScheduler
+from sglang_nebula.kv.streams import upload
+from sglang_nebula.protocol.workers import Needs
 from sglang_nebula.worker.model import Model
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.transfers import Transfers
@@ -24,6 +26,7 @@ class Arrivals:
         self.waiting: deque[Reply] = deque()  # for memory, in order, so that new requests cannot starve a moved one
         self.restoring: dict[Reply, None] = {}
         self._scheduler, self._model, self._transfers, self._on_arrival = scheduler, model, transfers, on_arrival
+        self._needs = Needs(transfers.pool.window, transfers.pool.state_pages)
 
     @marked("nebula.restore")
     def advance(self, now: float) -> None:
@@ -31,11 +34,10 @@ class Arrivals:
         group = None
         while self.waiting:
             reply = self.waiting[0]
-            request = reply.request
-            end = min(request.num_restorable_tokens, reply.most_reusable_tokens)
-            if end or _has_output(reply):
+            end = self._restorable_end(reply)
+            if end or (_has_output(reply) and not self._model.has_state):
                 others = [*self._scheduler.admitted(), *self.restoring] if group is None else []
-                group = group or RestoreGroup(self._scheduler, others, self._model.verify_width)
+                group = group or RestoreGroup(self._scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
                 if start < end or _needs_no_prefill(reply, start):
                     if not group.add(reply, max(start, end)):
@@ -46,17 +48,32 @@ class Arrivals:
         if group and group.members:
             self._restore(group, now)
 
+    def _restorable_end(self, reply: Reply) -> int:
+        """The host's copy is of no use short of the snapshot that goes with it, or of the window that it ends with."""
+        request = reply.request
+        end = min(request.num_restorable_tokens, reply.most_reusable_tokens)
+        if self._model.has_state:
+            return end if request.has_state and _needs_no_prefill(reply, end) else 0
+        return 0 if self._needs.window and end < request.num_restorable_tokens else end
+
     def _restore(self, group: RestoreGroup, now: float) -> None:
+        """Copies end in the order in which they start."""
         group.take_slots()
-        lacking = [(reply, start, end) for reply, start, end in group.members if start < end]
-        if not lacking:
+        copies = []
+        if lacking := [(reply, start, end) for reply, start, end in group.members if start < end]:
+            pages = [page for reply, start, end in lacking for page in reply.request.pages_to_read(start, end)]
+            rows, starts, widths = zip(*((reply.row, start, end - start) for reply, start, end in lacking), strict=True)
+            copies.append((pages, self._model.slots(list(rows), list(starts), list(widths)), False))
+        if count := self._needs.state_pages:
+            pages = [page for reply, _, _ in group.members for page in reply.request.pages_of_state(count)]
+            copies.append((pages, upload([reply.row for reply, _, _ in group.members], self._model.device), True))
+        if not copies:
             self._finish(group, now)
             return
-        pages = [page for reply, start, end in lacking for page in reply.request.pages_to_read(start, end)]
-        rows, starts, widths = zip(*((reply.row, start, end - start) for reply, start, end in lacking), strict=True)
-        slots = self._model.slots(list(rows), list(starts), list(widths))
         self._scheduler.order_compute_after_planning()
-        self._transfers.restore(pages, slots, self._scheduler.compute_stream, partial(self._finish, group))
+        for index, (pages, slots, of_states) in enumerate(copies, 1):
+            on_end = partial(self._finish, group) if index == len(copies) else lambda now: None
+            self._transfers.restore(pages, slots, self._scheduler.compute_stream, on_end, of_states=of_states)
 
     def _finish(self, group: RestoreGroup, now: float) -> None:
         group.finish([reply for reply, _, end in group.members if _needs_no_prefill(reply, end)])

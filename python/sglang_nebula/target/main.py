@@ -19,6 +19,7 @@ from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.target.target import Target
 from sglang_nebula.target.verifier import Verifier
+from sglang_nebula.worker.heartbeat import report_loading
 from sglang_nebula.worker.services import Services, Startup
 
 
@@ -33,10 +34,12 @@ def load(
             hints.append(tap_exit(runner, deployment.predictor.folder))
 
     use_threads(assignment.worker)
-    plan = deployment.stages[stage]
+    plan = assignment.plan_of(stage)
     size_flag = f"--nebula-{stage}-kv-tokens"
     scheduler = load_scheduler(plan, worker_name(plan, name, rank), size_flag, rank, meeting_place, tap)
     model = SrtModel(scheduler.runner, deployment.policy.depth)
+    if scheduler.require_mlp_sync:
+        model.plan_across_ranks(scheduler.dp_attn_adapter.prepare_mlp_sync_batch)
     add_user_hooks(scheduler.runner)
     return scheduler, model, Verifier(model, model.decode_rows, *hints)
 
@@ -44,6 +47,7 @@ def load(
 @torch.no_grad()
 def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = -1, turn: int | None = None) -> None:
     assignment, info = argument
+    report_loading(info.address, info.rank)
     scheduler, model, verifier = load(assignment, info.address.worker_id, info.rank, meeting_place)
     startup = Startup(assignment, model, verifier, own_ranks(), info.permit or arena)
     services = startup.join(info, turn, model.decode_rows, scheduler.describe())

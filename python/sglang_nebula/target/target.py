@@ -11,19 +11,20 @@ import torch
 
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
+from sglang_nebula.policy.costs import padded_width
 from sglang_nebula.policy.labels import Labeller
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.holdings import pages_of
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
 from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
 from sglang_nebula.protocol.leases import Abort, AddBlocks, End, Grant, Reroute, Revoke
 from sglang_nebula.protocol.rounds import Chain, Proposals
-from sglang_nebula.protocol.routes import RELAY, ToWorker
+from sglang_nebula.protocol.routes import RELAY, ROUTER, ToWorker
 from sglang_nebula.protocol.streams import Output
-from sglang_nebula.protocol.workers import Configure, Flush
+from sglang_nebula.protocol.workers import Call, Configure, Flush
 from sglang_nebula.target.arrivals import Arrivals
 from sglang_nebula.target.lengths import Lengths
-from sglang_nebula.target.verifier import UNREAD, Result, Rounds, Verifier
+from sglang_nebula.target.verifier import UNREAD, Extras, Result, Rounds, Verifier
+from sglang_nebula.target.write_backs import WriteBacks
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.services import Services
 
@@ -69,6 +70,7 @@ class Target:
         )
         self._labeller = Labeller()
         self._replies: dict[TargetRequest, Reply] = {}
+        self._write_backs = WriteBacks(scheduler, self._model, self._transfers, self.policy.holdings, self._replies)
         self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
         self._launches: deque[_Launch] = deque()
@@ -108,6 +110,10 @@ class Target:
                         self._revoke(self._replies[request], abort)
             case Flush():
                 self._scheduler.flush()
+            case Call():
+                with self._mailbox.excused():
+                    answer = self._scheduler.call(message)
+                self._mailbox.send(ROUTER, answer)
 
     def plan(self, now: float, *, may_compute: bool = True) -> bool:
         """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
@@ -118,22 +124,18 @@ class Target:
         if prefill := self._scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill, now)
             return True
+        if self._scheduler.has_joined_prefill:
+            self._has_progressed = True
+            return False
         self._has_progressed |= yields
         self._rounds_are_due = False
         if may_compute and self._launches and self._plan_successor(now):
             return True
-        requests = self.policy.next_batch(now)
-        if not (may_compute and requests):
-            return False
-        replies = [self._replies[each] for each in requests]
-        width = self._model.verify_width if any(map(_PROPOSALS, requests)) else 1
-        if not self._scheduler.has_slots(replies, width):
-            if not self._make_room(now):
-                return False
-            requests = self.policy.next_batch(now)
-            replies = [self._replies[each] for each in requests]
+        requests, width = self._choose_rounds(now, may_compute=may_compute), 0
+        if self._scheduler.has_replicas and (width := self._agree_on_width(requests)) > 1:
+            del requests[max(self._spec.token_limit // width, 1) :]
         if requests:
-            self._plan_rounds(requests, replies, now)
+            self._plan_rounds(requests, now, width)
         return bool(requests)
 
     def verify(self) -> None:
@@ -145,7 +147,7 @@ class Target:
 
     def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
         launch = self._launches[-1]
-        launch.result = self._verifier.sample(prefill, launch.work.rows, launch.work.positions, launch.work.masks)
+        launch.result = self._verifier.sample(prefill, launch.work)
         return launch.result.verdicts
 
     @marked("nebula.commit")
@@ -224,7 +226,8 @@ class Target:
 
     def _needs_result(self, launch: _Launch) -> bool:
         """Whether to commit a batch before the next is planned, and not beside it."""
-        if launch.work.masks or (launch.prefill and launch.prefill.scores_prompts):
+        work = launch.work
+        if work.masks or (work.extras and work.extras.processors) or (launch.prefill and launch.prefill.scores_prompts):
             return True
         # Its requests' next drafts can begin sooner. After plain steps, the device's next batch matters more.
         assert launch.result
@@ -248,6 +251,14 @@ class Target:
     def _assign_row(self, reply: Reply) -> None:
         sampling = reply.request.sampling
         self._verifier.assign(reply.row, sampling, reply.request.tokens[sampling.prompt_length :])
+        self._model.describe_row(reply.row, reply.lora_id, reply.position_offset)
+
+    def _extras(self, replies: list[Reply], unfinished: Reply | None = None) -> Extras | None:
+        if not self._scheduler.has_extras:
+            return None
+        own = [(index, each) for index, each in enumerate(replies) if each is not unfinished]
+        processors = {index: each.process_logits for index, each in own if each.custom_logit_processor}
+        return Extras(dict(processors), [index for index, each in own if each.return_hidden_states])
 
     def _plan_prefill(self, prefill: Prefill, now: float) -> None:
         replies, unfinished = prefill.replies, prefill.unfinished
@@ -259,9 +270,30 @@ class Target:
         requests = [each.request for each in whole]
         batch = self.policy.launch_prefill(requests, unfinished and unfinished.request, prefill.num_tokens, now)
         masks = {index: each.masks([]) for index, each in enumerate(replies) if each.has_grammar and each in whole}
-        work = Rounds([each.row for each in replies], prefill.ends, [], [], masks)
+        work = Rounds(
+            [each.row for each in replies], prefill.ends, [], [], masks, None, self._extras(replies, unfinished)
+        )
         self._launches.append(_Launch(batch, replies, work, prefill))
         self._rounds_are_due = unfinished is not None
+
+    def _choose_rounds(self, now: float, *, may_compute: bool) -> list[TargetRequest]:
+        """Requests that are ready, and have slots for their rounds."""
+        if not (requests := self.policy.next_batch(now)) or not may_compute:
+            return []
+        width = self._model.verify_width if self._scheduler.has_replicas or any(map(_PROPOSALS, requests)) else 1
+        if self._scheduler.has_slots([self._replies[each] for each in requests], width):
+            return requests
+        return self.policy.next_batch(now) if self._make_room(now) else []
+
+    def _agree_on_width(self, requests: list[TargetRequest]) -> int:
+        """All replicas run the same kind of pass, since they share the experts. One with no requests does so here."""
+        longest = max(self._mailbox.gather(max((1 + len(each.proposals) for each in requests), default=0)))
+        width = padded_width(longest, self._model.verify_width) if longest > 1 else longest
+        if width and not requests:
+            with self._scheduler.computing():
+                self._model.take_part(width)
+            self._has_progressed = True
+        return width
 
     def _make_room(self, now: float) -> bool:
         """Get slots for all running requests. False if that must wait: only those can be retracted."""
@@ -275,12 +307,22 @@ class Target:
         self._has_progressed = True
         return True
 
-    def _plan_rounds(self, requests: list[TargetRequest], replies: list[Reply], now: float) -> None:
+    def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
+        replies = [self._replies[each] for each in requests]
         last_tokens = [UNREAD if each.num_unread_tokens else each.tokens[-1] for each in requests]
         proposals = [each.proposals for each in requests]
         masks = {index: each.masks(proposals[index]) for index, each in enumerate(replies) if each.grammar is not None}
         batch = self.policy.launch(requests, now)
-        work = Rounds([each.row for each in replies], batch.positions, last_tokens, proposals, masks)
+        work = Rounds(
+            [each.row for each in replies],
+            batch.positions,
+            last_tokens,
+            proposals,
+            masks,
+            None,
+            self._extras(replies),
+            width,
+        )
         self._launches.append(_Launch(batch, replies, work))
         self._scheduler.plan_rounds(replies)
 
@@ -308,6 +350,9 @@ class Target:
     def _commit_rounds(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
         assert launch.result
         logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
+        if launch.work.extras and (hidden_states := launch.result.hidden_states) is not None:
+            for index, state in zip(launch.work.extras.hidden, hidden_states.tolist(), strict=True):
+                launch.replies[index].add_hidden_state(state)
         runs, live, to_send, num_tokens = verdicts, [], [], 0
         answers = map(logprobs.get, range(len(runs)))
         for reply, run, request, answer in zip(launch.replies, runs, launch.batch.requests, answers, strict=True):
@@ -364,15 +409,6 @@ class Target:
         self._usage.num_parked = len(self._arrivals.waiting)
 
     def _write_back(self, now: float) -> None:
-        holdings = self.policy.holdings
-        spans, released = holdings.plan_write_back(now, self._transfers.room)
-        if spans:
-            rows = [self._replies[request].row for request, _, _ in spans]
-            slots = self._model.slots(rows, [each.start for each in spans], [each.end - each.start for each in spans])
-            self._scheduler.order_compute_after_planning()
-            self._transfers.write_back(
-                slots, pages_of(spans), self._scheduler.compute_stream, holdings.write_back_ended
-            )
-        for request in released:
+        for request in self._write_backs.start(now):
             self._scheduler.release(self._replies.pop(request))
             self._has_progressed = True

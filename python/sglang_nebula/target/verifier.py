@@ -18,13 +18,20 @@ from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.logprobs import LogprobTables
 from sglang_nebula.sampling.noise import Shifts
 from sglang_nebula.sampling.rows import SamplingRows
-from sglang_nebula.sampling.sampler import Sampler
+from sglang_nebula.sampling.sampler import Processors, Sampler
 from sglang_nebula.sampling.transfer import upload_array, upload_arrays
 from sglang_nebula.worker.model import Model, Segments
 from sglang_nebula.worker.ranges import marked
 
 # In place of a request's last token, while that is still on the device in the latest verdicts.
 UNREAD = -1
+
+
+class Extras(NamedTuple):
+    """What some requests of a batch ask for, by their indices. None of them has proposals."""
+
+    processors: Processors
+    hidden: list[int]  # those that return their hidden states
 
 
 class Rounds(NamedTuple):
@@ -37,6 +44,8 @@ class Rounds(NamedTuple):
     masks: dict[int, list[bytes]]  # of grammars, by index
     # If any proposal is `PROMISED`: the drafts on the device, and which of them is each request's.
     promised: tuple[torch.Tensor, list[int]] | None = None
+    extras: Extras | None = None
+    width: int = 0  # to which all chains are padded, if that is not for the verifier to choose
 
 
 @dataclass(slots=True)
@@ -48,6 +57,7 @@ class Result:
     logprobs: LogprobTables | None
     hints: torch.Tensor | None  # a length predictor's, by request
     stopwatch: Stopwatch
+    hidden_states: torch.Tensor | None = None  # for `Extras.hidden`
 
     def read(self) -> list[list[int]]:
         """It waits for the verdicts."""
@@ -81,16 +91,20 @@ class Verifier:
     @marked("nebula.verify")
     def verify(self, rounds: Rounds) -> Result:
         stopwatch = Stopwatch(self._model.device)
-        rows, positions, _, proposals, masks, _ = rounds
+        rows, positions, _, proposals, masks, _, extras, width = rounds
         sampler, starts = self._sampler(rows, positions, masks), [position - 1 for position in positions]
-        if not any(proposals):
+        if width < 2 and not any(proposals):
             slots = self._slots_for_hints(rows, starts, 1)
             logits = self._model.decode(Segments(rows, starts, [1] * len(rows), self._last_tokens(rounds)))[:, None]
             padded = self._no_proposals[: len(rows)]
         else:
-            slots = self._slots_for_hints(rows, starts, 1 + max(map(len, proposals)))
+            slots = self._slots_for_hints(rows, starts, width or 1 + max(map(len, proposals)))
             logits, padded = self._chain_logits(rounds, starts)
-        result = self._judge(sampler, logits, padded, slots, stopwatch)
+        hidden_states = (
+            self._hidden_states(rounds, extras.hidden, logits.shape[1]) if extras and extras.hidden else None
+        )
+        result = self._judge(sampler, logits, padded, slots, stopwatch, extras)
+        result.hidden_states = hidden_states
         self._latest_rows, self._latest_verdicts = rows, result.verdicts
         return result
 
@@ -126,14 +140,12 @@ class Verifier:
         return result
 
     @marked("nebula.prefill")
-    def sample(
-        self, prefill: Callable[[], torch.Tensor], rows: list[int], positions: list[int], masks: dict[int, list[bytes]]
-    ) -> Result:
+    def sample(self, prefill: Callable[[], torch.Tensor], work: Rounds) -> Result:
         """The first token after each segment of a prefill."""
-        stopwatch = Stopwatch(self._model.device)
-        sampler = self._sampler(rows, positions, masks)
-        slots = self._slots_for_hints(rows, [position - 1 for position in positions], 1)
-        return self._judge(sampler, prefill()[:, None], self._no_proposals[: len(rows)], slots, stopwatch)
+        stopwatch, rows = Stopwatch(self._model.device), work.rows
+        sampler = self._sampler(rows, work.positions, work.masks)
+        slots = self._slots_for_hints(rows, [position - 1 for position in work.positions], 1)
+        return self._judge(sampler, prefill()[:, None], self._no_proposals[: len(rows)], slots, stopwatch, work.extras)
 
     def rehearse_round(self, rows: list[Row], context: int, depth: int, sampling: Sampling) -> None:
         self._model.map_slots(rows)
@@ -171,8 +183,8 @@ class Verifier:
     def _chain_logits(self, rounds: Rounds, starts: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """`[requests, width, vocab]`, and the proposals, padded to one column less."""
         model, rows, widths = self._model, rounds.rows, [1 + len(each) for each in rounds.proposals]
-        width = padded_width(max(widths), model.verify_width)
-        if not (is_whole := self._suits_verify_pass(starts, widths, width)):
+        width = rounds.width or padded_width(max(widths), model.verify_width)
+        if not (is_whole := bool(rounds.width) or self._suits_verify_pass(starts, widths, width)):
             width = max(widths)
         is_padded = sum(widths) < width * len(rows)
         padding = [NO_PROPOSAL] * width
@@ -206,7 +218,7 @@ class Verifier:
     def _suits_verify_pass(self, starts: list[int], widths: list[int], width: int) -> bool:
         """A verify pass pays for padding, and a decode pass for reading a context once for each token."""
         model, size, num_tokens = self._model, len(widths), sum(widths)
-        if num_tokens == width * size:
+        if num_tokens == width * size or model.has_state:
             return True
         is_captured = size * width <= self._max_padded * model.verify_width
         if self._costs is None or not is_captured or max(starts) + width > model.context_length:
@@ -214,6 +226,14 @@ class Verifier:
         padded = Load(size, sum(starts), proposals=(width - 1) * size)
         by_tokens = Load(num_tokens, sum(map(int.__mul__, starts, widths)))
         return self._costs.compute_s(padded) < self._costs.compute_s(by_tokens)
+
+    def _hidden_states(self, rounds: Rounds, indices: list[int], width: int) -> torch.Tensor:
+        """Of these requests' first tokens in the latest pass, whether that was padded or not."""
+        states = self._model.hidden_states
+        assert states is not None
+        widths = [1 + len(each) for each in rounds.proposals]
+        firsts = [0, *accumulate([width] * len(widths) if len(states) == width * len(widths) else widths)]
+        return download(states.index_select(0, upload([firsts[each] for each in indices], states.device)))
 
     def _slots_for_hints(self, rows: list[int], starts: list[int], width: int) -> torch.Tensor | None:
         """Before the pass, since SGLang may change the table as soon as that has read it."""
@@ -226,9 +246,12 @@ class Verifier:
         proposals: torch.Tensor,
         slots: torch.Tensor | None,
         stopwatch: Stopwatch,
+        extras: Extras | None = None,
     ) -> Result:
         # Ranks that broke a near-tie differently would go different ways.
-        verdicts = self._model.agree(sampler.sample(logits, proposals))
+        verdicts = self._model.agree(sampler.sample(logits, proposals, extras.processors if extras else None))
+        if self._model.has_state and proposals.shape[1]:
+            self._model.keep_accepted(verdicts[:, -1])
         sampler.commit(verdicts)
         if logprobs := sampler.logprobs(logits, verdicts):
             logprobs.to_host()

@@ -54,6 +54,7 @@ class PassTimer:
     stream: Stream
     max_length: int  # of a request on this worker
     max_batch: int
+    max_rows: int = 1 << 31  # of its table of slots
     num_slots: int
     page_size: int
     # Ranks must take the same path through every pass, so all of them go by one clock.
@@ -89,11 +90,8 @@ class PassTimer:
 
     def _plain_sizes(self) -> list[int]:
         """Passes of fewer tokens than one verification. A CPU's kernels take six for the cost of one, but not seven."""
-        return (
-            []
-            if self.stage is Stage.DRAFT
-            else sorted({*_doublings(1, self.policy.depth), *range(6, min(self.policy.depth, 7) + 1)})
-        )
+        most = min(self.policy.depth, self.max_rows)
+        return [] if self.stage is Stage.DRAFT else sorted({*_doublings(1, most), *range(6, min(most, 7) + 1)})
 
     def _batch_sizes(self) -> list[int]:
         return _doublings(1, self.max_batch)

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, cast
 
@@ -42,7 +43,7 @@ class Mailbox:
         self.doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # for other threads to end a wait
         self.copying_since: list[Callable[[], float]] = []  # for each of the worker's KV pools
         self._address, self._stage, self._usage, self._ranks = address, spec.stage, usage, ranks
-        self._draft_usage = draft_usage
+        self._draft_usage, self.gather = draft_usage, ranks.gather
         self._router: Connection[ToWorker] = address.connect(ToWorker, ranks.index)
         self._relay: Connection[Any] | None = None
         self._drafters: dict[str, Connection[Proposals]] = {}
@@ -70,6 +71,13 @@ class Mailbox:
             self._check(now)
         now, mail = self._ranks.share((now, mail))
         return now, self.take_local() + mail if self.local else mail
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """For work that may rightly take longer than any batch, such as loading weights."""
+        self._turned_at = math.inf
+        yield
+        self._turned_at = time.monotonic()
 
     def take_local(self) -> Mail:
         mail, self.local = self.local, []

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 
-from sgl_kernel_nebula.kv_copy import KVPlanes
+from sglang_nebula.kv.records import PoolRecords
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.sampling.transfer import Column
 
@@ -75,7 +75,11 @@ class Model(Protocol):
     context_length: int
     page_size: int
     decode_rows: int  # the most tokens that `decode` takes
+    num_slots: int
     has_round_graphs: bool
+    # Whether it has recurrent layers. Each pass moves their state on, so `decode` takes only one token a request.
+    has_state: bool
+    hidden_states: torch.Tensor | None  # of the latest pass's tokens, if the server returns them
     verify_width: int  # the largest of its `verify_widths`
 
     def map_slots(self, rows: list[Row]) -> None:
@@ -87,7 +91,10 @@ class Model(Protocol):
     def slots(self, rows: list[int], starts: list[int], widths: list[int]) -> torch.Tensor:
         """Of these positions, as the device's table has them at this point of the current stream."""
 
-    def kv_planes(self) -> KVPlanes: ...
+    def records(self) -> PoolRecords: ...
+
+    def describe_row(self, row: int, adapter: str | None, position_offset: int) -> None:
+        """For its passes from now on: a LoRA adapter, and by how much images have shifted its rotary positions."""
 
     def extend(self, segments: Segments) -> torch.Tensor:
         """`[segments, vocab]` after each one's last token."""
@@ -107,8 +114,14 @@ class Model(Protocol):
         `shifts` move each one's start by less than the largest. A backend that plans on the host waits for them.
         """
 
+    def take_part(self, width: int) -> None:
+        """With no tokens, in a pass that other replicas run with so many for each request."""
+
+    def keep_accepted(self, accepted: torch.Tensor) -> None:
+        """After `verify`, which leaves recurrent state alone: move it past one token and these many proposals."""
+
     def agree(self, values: torch.Tensor) -> torch.Tensor:
-        """The first rank's values, on every rank of the worker."""
+        """The first rank's values, on every rank of its replica."""
 
 
 def by_token(rows: list[int], starts: list[int], widths: list[int]) -> tuple[Column, Column]:

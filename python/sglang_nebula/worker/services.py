@@ -21,11 +21,12 @@ from sglang_nebula.launch.deployment import Assignment
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.stage import TARGET
-from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.protocol.workers import Needs, Ready
 from sglang_nebula.worker.calibration import THOROUGH, Calibration, Rehearsal
 from sglang_nebula.worker.mailbox import Mailbox
 from sglang_nebula.worker.model import Model
 from sglang_nebula.worker.ranks import Ranks
+from sglang_nebula.worker.replicas import ReplicaMailbox
 from sglang_nebula.worker.transfers import Transfers
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Services(NamedTuple):
     model: Model
     mailbox: Mailbox
     transfers: Transfers
-    ranks: Ranks
+    ranks: Ranks  # of its replica
     usage: Usage
 
 
@@ -58,28 +59,29 @@ class Startup:
         self._assignment, self._model, self._ranks = assignment, model, ranks
         deployment, stage = assignment.deployment, assignment.worker.stage
         self._plan = plan = deployment.stages[stage]
-        planes, pages = model.kv_planes(), deployment.arena_pages(stage)
+        pool, pages = model.records(), deployment.arena_pages(stage)
         opened: Arena
         if isinstance(arena, int):
-            opened = HostArena(arena, pages, planes.token_shape, planes.device)
+            opened = HostArena(arena, pages, pool.tokens.num_bytes, model.device)
         else:
             from sglang_nebula.kv.remote import RemoteArena  # only with the `ray` extra
 
-            opened = RemoteArena(arena, pages, planes.token_shape)
+            opened = RemoteArena(arena, pages, pool.tokens.num_bytes)
         self._calibration = Calibration(
             stage=stage,
             policy=deployment.policy,
             passes=passes,
             stream=current_stream(model.device),
-            max_length=plan.max_length - deployment.policy.depth,
+            max_length=plan.length_within(model.num_slots) - deployment.policy.depth,
             max_batch=plan.max_batch,
-            num_slots=plan.pool_tokens,
+            max_rows=model.decode_rows,
+            num_slots=model.num_slots,
             page_size=model.page_size,
             agree=ranks.share,
-            dma=DmaWorker(planes, opened),
+            dma=DmaWorker(pool, opened),
             device=model.device,
             spare_pages=range(deployment.arena_tokens + 1, pages + 1),
-            ranks=ranks.count,
+            ranks=ranks.replica.count,
         )
 
     def join(
@@ -104,20 +106,24 @@ class Startup:
             "Ready: a %s step of one token takes %.1f ms; batch limit %d; KV is restored at %.2f GB/s%s",
             *(stage, costs.step(1) * 1e3, batch_limit, costs.restore_bytes_per_s / 1e9, link),
         )
-        sizes = batch_limit, num_slots or plan.pool_tokens, num_rows, model.page_size
-        return Ready(stage, *sizes, costs, min(token_limit, model.decode_rows), info.devices, details=details)
+        sizes = batch_limit, num_slots or model.num_slots, num_rows, model.page_size
+        token_limit = min(token_limit, model.decode_rows * (model.verify_width if model.has_state else 1))
+        pool = self._calibration.dma.pool
+        needs = Needs(pool.window, pool.state_pages)
+        return Ready(stage, *sizes, costs, token_limit, info.devices, details=details, needs=needs)
 
     def connect(self, info: RankInfo, spec: Ready, draft_usage: Usage | None = None) -> Services:
         """Tell the router that the worker is ready. `draft_usage` is that of `spec.drafter`."""
         usage = Usage(info.address.worker_id, spec.stage)
         if info.node and self._plan.server_args.get("enable_metrics"):
             usage.take_rises = MetricsReader().take
-        return self.services(spec, Mailbox(info.address, spec, usage, self._ranks, draft_usage=draft_usage), usage)
+        kind = Mailbox if self._ranks.replica.count == self._ranks.count else ReplicaMailbox
+        return self.services(spec, kind(info.address, spec, usage, self._ranks, draft_usage=draft_usage), usage)
 
     def services(self, spec: Ready, mailbox: Mailbox, usage: Usage) -> Services:
-        transfers = Transfers(self._calibration.dma, mailbox, self._ranks, usage)
+        transfers = Transfers(self._calibration.dma, mailbox, self._ranks.replica, usage)
         mailbox.copying_since.append(transfers.oldest_start)
-        return Services(spec, self._model, mailbox, transfers, self._ranks, usage)
+        return Services(spec, self._model, mailbox, transfers, self._ranks.replica, usage)
 
     def write_profile(self, descriptor: int) -> None:
         """A thorough Measurement, in JSON."""

@@ -18,33 +18,36 @@ from sglang_nebula.worker.ranks import Ranks
 
 # The most device memory for KV that has been gathered and has not reached the host.
 STAGING_BYTES = 256 << 20
+OnEnd = Callable[[float], None]  # it is told the time
 
 
 class _Copy(NamedTuple):
     future: Future[Moved]
     began: float
     num_tokens: int
-    on_end: Callable[[float], None]
+    on_end: OnEnd
 
 
 class Transfers:
     def __init__(self, dma: DmaWorker, mailbox: Mailbox, ranks: Ranks, usage: Usage) -> None:
-        self.room = max(STAGING_BYTES // dma.token_bytes, 1)  # for write-backs, in tokens
+        self.room = max(STAGING_BYTES // dma.token_bytes, dma.pool.state_pages, 1)  # for write-backs, in pages
+        self.pool = dma.pool
         self._dma, self._ranks, self._usage = dma, ranks, usage
         self._doorbell = mailbox.doorbell
         self._restores: deque[_Copy] = deque()
         self._write_backs: deque[_Copy] = deque()
 
     def restore(
-        self, pages: Sequence[int], slots: torch.Tensor, compute: Stream, on_end: Callable[[float], None]
+        self, pages: Sequence[int], slots: torch.Tensor, compute: Stream, on_end: OnEnd, *, of_states: bool = False
     ) -> None:
-        self._track(self._restores, self._dma.restore(pages, slots, compute), len(pages), on_end)
+        self._track(self._restores, self._dma.restore(pages, slots, compute, of_states=of_states), len(pages), on_end)
 
     def write_back(
-        self, slots: torch.Tensor, pages: Sequence[int], compute: Stream, on_end: Callable[[float], None]
+        self, slots: torch.Tensor, pages: Sequence[int], compute: Stream, on_end: OnEnd, *, of_states: bool = False
     ) -> None:
         self.room -= len(pages)
-        self._track(self._write_backs, self._dma.write_back(slots, pages, compute), len(pages), on_end)
+        future = self._dma.write_back(slots, pages, compute, of_states=of_states)
+        self._track(self._write_backs, future, len(pages), on_end)
 
     def collect(self, now: float) -> None:
         """Call `on_end` for each copy that has ended on every rank. One that has failed is raised."""
@@ -64,9 +67,7 @@ class Transfers:
         copies = (*self._restores.copy(), *self._write_backs.copy())
         return min((each.began for each in copies if not each.future.done()), default=math.inf)
 
-    def _track(
-        self, queue: deque[_Copy], future: Future[Moved], num_tokens: int, on_end: Callable[[float], None]
-    ) -> None:
+    def _track(self, queue: deque[_Copy], future: Future[Moved], num_tokens: int, on_end: OnEnd) -> None:
         queue.append(_Copy(future, time.monotonic(), num_tokens, on_end))
         future.add_done_callback(lambda _: os.eventfd_write(self._doorbell, 1))
 

@@ -1,4 +1,4 @@
-"""Batched causal attention over SGLang's paged KV, in plain torch.
+"""Batched causal attention over SGLang's paged KV, in plain torch: full, latent, sliding-window or chunked.
 
 SGLang's torch backend cannot verify, loops over requests, and pads queries to the whole context.
 """
@@ -27,6 +27,13 @@ class Run(NamedTuple):
     end: int  # the context of the last, which includes itself
 
 
+class _Reach(NamedTuple):
+    """What a layer's queries see of the positions before them. 0 is no limit."""
+
+    window: int = 0
+    chunk: int = 0
+
+
 class _Group(NamedTuple):
     """Requests with equally many queries and contexts within a factor of two, so that padding stays small."""
 
@@ -41,8 +48,10 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         self._dtype = model_runner.dtype
         self.runs: list[Run] = []
         self.num_tokens = 0
-        self._groups: list[_Group] | None = None  # made when a layer first needs them
+        self._groups: dict[_Reach, list[_Group]] = {}  # made when a layer first needs them
         config = model_runner.model_config
+        self._chunk: int = config.attention_chunk_size or 0
+        self.kv_index_translator = model_runner.kv_index_translator
         token_bytes = config.get_total_num_kv_heads() * config.head_dim * self._dtype.itemsize
         self._group_tokens = _GROUP_BYTES // token_bytes
 
@@ -56,67 +65,94 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
             widths = forward_batch.extend_seq_lens_cpu if mode.is_extend() else [1] * len(lengths)
 
         # A decode pass may give a request several rows. Together, they read its context once.
-        self.runs, self.num_tokens, self._groups = [], 0, None
+        self.runs, self.num_tokens, self._groups = [], 0, {}
         entries = zip(forward_batch.req_pool_indices.tolist(), widths, lengths, strict=True)
         for row, own in groupby(entries, key=itemgetter(0)):
             _, own_widths, own_lengths = zip(*own, strict=True)
-            self.runs.append(Run(row, self.num_tokens, sum(own_widths), own_lengths[-1]))
+            self.runs.append(Run(row, self.num_tokens, sum(own_widths), max(own_lengths[-1], sum(own_widths))))
             self.num_tokens += sum(own_widths)
 
-    def _make_groups(self) -> list[_Group]:
+    def _make_groups(self, reach: _Reach) -> list[_Group]:
         members, groups = defaultdict(list), []
         for row, first, width, end in self.runs:
             members[width, max(end, 64).bit_length()].append((row, first, end))
         for (width, _), alike in members.items():
             size = max(self._group_tokens // max(end for _, _, end in alike), 1)
-            groups += [self._group(*each.T, width=width) for each in torch.tensor(alike).split(size)]
+            groups += [self._group(each, width, reach) for each in torch.tensor(alike).split(size)]
         return groups
 
-    def _group(self, rows: torch.Tensor, firsts: torch.Tensor, ends: torch.Tensor, *, width: int) -> _Group:
-        context = torch.arange(int(ends.max()))
-        offsets = torch.arange(width)
-        slots = self.req_to_token_pool.req_to_token[rows, : len(context)].long()
-        hidden = context > (ends[:, None] - width + offsets)[:, None, :, None]
+    def _group(self, members: torch.Tensor, width: int, reach: _Reach) -> _Group:
+        rows, firsts, ends = members.T
+        context, offsets = torch.arange(int(ends.max())), torch.arange(width)
+        positions = (ends[:, None] - width + offsets)[:, None, :, None]
+        hidden = context > positions
+        if reach.window:
+            hidden |= context < positions - reach.window
+        if reach.chunk:
+            hidden |= context < positions - positions % reach.chunk
         mask = torch.zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-        # Stale slots past a request's end may hold anything, and a masked NaN would still spread.
-        slots = torch.where(context < ends[:, None], slots, slots[:, :1])
+        # Slots that no query sees may hold anything, and a masked NaN would still spread.
+        seen = torch.where(hidden.all(2)[:, 0], ends[:, None] - 1, context)
+        slots = self.req_to_token_pool.req_to_token[rows[:, None], seen].long()
         return _Group((firsts[:, None] + offsets).flatten(), slots.flatten(), mask)
 
     def forward_extend(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> Any:
-        attend = self._attend if self.is_plain(layer) else super().forward_extend
-        return attend(q, k, v, layer, forward_batch, save_kv_cache)
+        attend = self._attend if _is_causal(layer) else super().forward_extend
+        return attend(q, k, v, layer, forward_batch, save_kv_cache, **extra)
 
     def forward_decode(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> Any:
-        attend = self._attend if self.is_plain(layer) else super().forward_decode
-        return attend(q, k, v, layer, forward_batch, save_kv_cache)
+        attend = self._attend if _is_causal(layer) else super().forward_decode
+        return attend(q, k, v, layer, forward_batch, save_kv_cache, **extra)
+
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """The length of a request that only pads a batch, as those of data-parallel attention are."""
+        return 1
 
     def is_plain(self, layer: Any) -> bool:
-        is_causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
-        return is_causal and (layer.sliding_window_size or -1) < 0 and not self.use_sliding_window_kv_pool
+        return _is_causal(layer) and not (any(self._reach(layer)) or layer.logit_cap or self.use_sliding_window_kv_pool)
+
+    def _reach(self, layer: Any) -> _Reach:
+        return _Reach(max(layer.sliding_window_size or 0, 0), self._chunk if layer.use_irope else 0)
 
     def _attend(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool
+        self,
+        q: torch.Tensor,
+        k: Any,
+        v: Any,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        pool = self.token_to_kv_pool
+        pool, reach = self.token_to_kv_pool, self._reach(layer)
         if save_kv_cache and k is not None:
-            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, None), k, v)
+            pool.set_kv_buffer(layer, KVWriteLoc.for_batch(forward_batch, swa_loc=self.swa_out_cache_loc), k, v)
         buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         q = q.reshape(len(q), -1)
-        if self._groups is None:
-            self._groups = self._make_groups()
-        if len(self._groups) == 1:
-            return _attend_group(q, buffers, self._groups[0], layer)
-        out = q.new_empty((len(q), layer.tp_q_head_num * layer.v_head_dim))
-        for group in self._groups:
-            out.index_copy_(0, group.queries, _attend_group(q.index_select(0, group.queries), buffers, group, layer))
+        if (groups := self._groups.get(reach)) is None:
+            groups = self._groups[reach] = self._make_groups(reach)
+        if self.use_sliding_window_kv_pool and pool.layers_mapping[layer.layer_id][1]:
+            groups = [each._replace(slots=pool.translate_loc_from_full_to_swa(each.slots)) for each in groups]
+        if len(groups) == 1 and len(groups[0].queries) == len(q):
+            return _attend_group(q, buffers, groups[0], layer, sinks)
+        out = q.new_zeros((len(q), layer.tp_q_head_num * layer.v_head_dim))
+        for group in groups:
+            own = _attend_group(q.index_select(0, group.queries), buffers, group, layer, sinks)
+            out.index_copy_(0, group.queries, own)
         return out
 
 
-def _attend_group(q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: _Group, layer: Any) -> torch.Tensor:
+def _is_causal(layer: Any) -> bool:
+    return layer.attn_type != AttentionType.ENCODER_ONLY and not layer.is_cross_attention
+
+
+def _attend_group(
+    q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: _Group, layer: Any, sinks: torch.Tensor | None
+) -> torch.Tensor:
     requests, _, width, context = group.mask.shape
     keys, values = [
         buffer.index_select(0, group.slots).view(requests, context, *buffer.shape[1:]).transpose(1, 2)
@@ -125,5 +161,16 @@ def _attend_group(q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: _Gr
     if keys.dtype is not q.dtype:
         keys, values = keys.to(q.dtype), values.to(q.dtype)
     queries = q.view(requests, width, -1, layer.qk_head_dim).transpose(1, 2)
-    out = scaled_dot_product_attention(queries, keys, values, group.mask, scale=layer.scaling, enable_gqa=True)
+    if sinks is None and not layer.logit_cap:
+        out = scaled_dot_product_attention(queries, keys, values, group.mask, scale=layer.scaling, enable_gqa=True)
+    else:
+        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+        out = _weights(queries @ keys.mT * layer.scaling, group.mask, layer.logit_cap, sinks) @ values
     return out.transpose(1, 2).reshape(len(q), -1)
+
+
+def _weights(scores: torch.Tensor, mask: torch.Tensor, cap: float, sinks: torch.Tensor | None) -> torch.Tensor:
+    """A *sink* is one more score for each head, which takes its share of the softmax and has no value."""
+    scores = (cap * (scores / cap).tanh() if cap else scores) + mask
+    total = scores.logsumexp(-1, keepdim=True)
+    return (scores - (total if sinks is None else total.logaddexp(sinks.to(total.dtype)[:, None, None]))).exp()

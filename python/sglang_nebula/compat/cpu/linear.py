@@ -98,7 +98,8 @@ def _pack(model: Any) -> None:
     by_weight: dict[int, list[Any]] = {}
     for layer in model.modules():
         is_plain = type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-        if is_plain and layer.weight.dtype == torch.float32:
+        # A convolution's weight has three axes, and models read that of a gate with one output themselves.
+        if is_plain and layer.weight.dtype == torch.float32 and layer.weight.dim() == 2 and len(layer.weight) > 1:
             by_weight.setdefault(id(layer.weight), []).append(layer)
     for layers in by_weight.values():
         packed = PackedWeight(layers[0])

@@ -25,8 +25,15 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
+        if server_args.dtype == "float32":  # SGLang's default is bfloat16, whatever the model's type
+            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")
         if server_args.attention_backend == "intel_amx":
             server_args.attention_backend = ATTENTION_BACKEND
+        # The defaults of these two are Triton's kernels.
+        if server_args.moe_runner_backend == "auto":
+            server_args.moe_runner_backend = "triton"  # whose layers have a path in torch
+        if server_args.lora_backend == "csgmv":
+            server_args.lora_backend = "torch_native"
         if server_args.chunked_prefill_size is None:
             server_args.chunked_prefill_size = _PREFILL_CHUNK
         if server_args.max_total_tokens is None:
@@ -38,8 +45,11 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
     def post_load_model(self, model: Any) -> None:
-        from sglang.srt.runtime_context import get_lora
+        import torch
+        from sglang.srt.runtime_context import get_exec, get_lora
 
+        if not get_exec().graph.enable_torch_compile:  # some layers ask for it, and it would need a C++ compiler
+            torch.compiler.set_stance("force_eager")
         # LoRA's layers read the weights themselves.
         if os.environ.get(STOCK_LAYERS) != "1" and not get_lora().enable_lora:
             from sglang_nebula.compat.cpu import program
@@ -55,6 +65,17 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> Any:
+        import torch
+
+        return torch.profiler.ProfilerActivity.CPU
 
     def is_pin_memory_available(self, device: Any = None) -> bool:
         return False

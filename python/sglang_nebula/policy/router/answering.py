@@ -29,6 +29,7 @@ class Answering:
         self.admission = Admission(limits)
         self.requests: dict[int, Request] = {}
         self.aborted: list[Request] = []  # whose clients no worker will tell
+        self.num_weight_updates = 0  # so that no device takes KV from before one for a cached prefix
         self._leases = leases
         self._drafting = drafting
         self._policy = policy
@@ -145,7 +146,7 @@ class Answering:
         lane = request.lane
         match = self.pool.cache.match(lane.hashes, request.tokens)
         request.num_uncached_tokens = len(request.tokens) - (match.num_tokens if request.reuses_prompt else 0)
-        lane.home = lane.ran_on or match.worker
+        lane.home = lane.ran_on or match.worker or self.pool.holder_of(request.adapter)
         return match.num_tokens
 
     def _begin(self, request: Request, now: float) -> None:
@@ -171,7 +172,10 @@ class Answering:
     def _grant(self, member: Member, request: Request, rounds: int | None, ready_in_s: float) -> LeaseRecord:
         record = self._leases.open(self.pool, member, request, request.lane)
         request.state = State.LEASED
+        if request.adapter:
+            self.pool.note_adapter(member, request.adapter)
         namespace = f"{request.namespace}/{record.id}" if self._policy.restore_full else request.namespace
+        namespace += f"@{self.num_weight_updates}" if self.num_weight_updates else ""
         about = request.tokens[:], request.max_length, request.sampling, record.reservation.describe()
         lease = Lease(record.id, request.id, *about, rounds, request.body, namespace, request.resume)
         self._outbox.grants[member.name].leases.append(lease)

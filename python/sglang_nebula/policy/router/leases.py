@@ -49,7 +49,10 @@ class LeaseTable:
     def update(self, lease: LeaseRecord, update: Update) -> None:
         lane, cache = lease.lane, lease.pool.cache
         lane.tokens += update.tokens[len(lane.tokens) - update.start :]
-        cache.publish(lease.reservation, lane.hashes, lane.tokens, update.num_host_tokens, lease.member.name)
+        where = lease.reservation, lane.hashes, lane.tokens
+        cache.publish(*where, update.num_host_tokens, lease.member.name, update.window_gap)
+        if update.has_state:
+            cache.publish_state(*where)
         if update.end:
             self.close(lease)
             cache.release(lease.reservation)

@@ -6,6 +6,9 @@ from sglang_nebula.protocol.leases import Abort, AddBlocks, DraftRoute, Grant, R
 from sglang_nebula.protocol.rounds import Asks, Proposals
 from sglang_nebula.protocol.routes import Outbox
 
+# Of the requests in one message. Only the features of images and videos come near it.
+MOST_BODY_BYTES = 1 << 28
+
 
 class RouterOutbox:
     def __init__(self) -> None:
@@ -28,7 +31,7 @@ class RouterOutbox:
         """A lease is granted before anything else is said about it."""
         messages, self.first = self.first, []
         if any(self._by_worker):
-            messages += self.grants.items()
+            messages += [(worker, part) for worker, grant in self.grants.items() for part in _in_parts(grant)]
             messages += [(worker, Revoke(leases)) for worker, leases in self.revokes.items()]
             messages += [(worker, Reroute(routes)) for worker, routes in self.routes.items()]
             messages += [(worker, AddBlocks(blocks)) for worker, blocks in self.blocks.items()]
@@ -36,3 +39,9 @@ class RouterOutbox:
             for gathered in self._by_worker:
                 gathered.clear()
         return messages
+
+
+def _in_parts(grant: Grant) -> list[Grant]:
+    if sum([len(each.body) for each in grant.leases]) <= MOST_BODY_BYTES:
+        return [grant]
+    return [Grant([], grant.draft_leases), *(Grant([each]) for each in grant.leases)]

@@ -42,6 +42,7 @@ class Pool:
         return chain(self._ready, self._pending)
 
     def join(self, name: str, generation: int, spec: Ready) -> Member:
+        self.cache.needs, self.cache.page_size = spec.needs, spec.page_size
         size = spec.batch_limit
         speed = size / max(spec.profile.compute_s(round_load(self.stage, size, self._policy.depth)), 1e-9)
         bound = DelayBound(self._policy, self.stage, spec.profile)
@@ -63,6 +64,19 @@ class Pool:
     def discard(self, request: Request) -> None:
         if self._ready.pop(request, None) is None:
             self._pending.pop(request, None)
+
+    def holder_of(self, adapter: str | None) -> str | None:
+        """The least busy of the workers that have it on their devices."""
+        holders = (each for each in self.members.values() if adapter in each.adapters) if adapter else ()
+        holder = min(holders, key=lambda each: len(each.leases), default=None)
+        return holder.name if holder else None
+
+    def note_adapter(self, member: Member, adapter: str) -> None:
+        """A worker loads it in place of the one that it has not used for longest."""
+        member.adapters.pop(adapter, None)
+        member.adapters[adapter] = None
+        if len(member.adapters) > self._policy.adapter_slots:
+            del member.adapters[next(iter(member.adapters))]
 
     def prefill_room(self) -> int:
         """Uncached tokens that the workers could use soon. Further requests are better off in the queue."""

@@ -54,6 +54,7 @@ class Request:
     rank: int = 0  # a lower one is served first
     order: float = 0.0  # in the queue, within a rank. Arrival breaks ties.
     routing_key: str | None = None  # for SGLang's gauges
+    adapter: str | None = None  # LoRA
 
     state: State = State.QUEUED
     since: float = 0.0  # when it was last queued or admitted
@@ -88,6 +89,7 @@ class Member:
     free_at: float = 0.0  # predicted end of its latest batch (NebulaSD, Eq. 4)
     granted_at: float = 0.0
     has_next_group: bool = False
+    adapters: dict[str, None] = field(default_factory=dict)  # on its device, the one used last at the end
 
 
 @dataclass(eq=False, slots=True)

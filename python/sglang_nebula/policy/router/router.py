@@ -36,8 +36,8 @@ class Router:
     ) -> None:
         """`limits` has a queue for each stage whose model has clients."""
         self.counters = Counters()
-        self.caches = {stage: HostCache(arena_tokens) for stage in Stage}
-        self.is_paused = False
+        self.caches = {DRAFT: HostCache(0 if policy.recurrent_draft else arena_tokens), TARGET: HostCache(arena_tokens)}
+        self._pausers: set[str] = set()
         self._relay = relay
         self._weight_version: str | None = None
         self._outbox = outbox = RouterOutbox()
@@ -73,6 +73,10 @@ class Router:
         self._review_at = 0.0
 
     @property
+    def is_paused(self) -> bool:
+        return bool(self._pausers)
+
+    @property
     def has_leases(self) -> bool:
         return bool(self._leases.by_id)
 
@@ -96,14 +100,22 @@ class Router:
                 self._outbox.first.append((RELAY, Forget([request.id for request in aborted])))
                 yield from aborted
 
-    def pause(self, now: float, *, retract: bool) -> None:
-        self.is_paused = self._is_reconfigured = True
+    def pause(self, now: float, *, retract: bool, by: str = "a client") -> None:
+        """Until all who have paused it resume."""
+        self._pausers.add(by)
+        self._is_reconfigured = True
         for model in self.models.values() if retract else ():
             for request in list(model.admission.running):
                 model.retract(request, now)
 
-    def resume(self) -> None:
-        self.is_paused, self._is_reconfigured = False, True
+    def resume(self, by: str = "a client") -> None:
+        self._pausers.discard(by)
+        self._is_reconfigured = True
+
+    def forget_target_kv(self) -> None:
+        """The weights are changing. Requests that hold KV keep it until they move, but no other gets it."""
+        self.caches[TARGET].clear()
+        self.models[TARGET].num_weight_updates += 1
 
     def relabel(self, weight_version: str) -> None:
         self._weight_version, self._is_reconfigured = weight_version, True

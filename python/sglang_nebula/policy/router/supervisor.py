@@ -5,9 +5,11 @@ starting ──READY──> ready ──drain──> draining
    │   └──────────────┴──> stopping <────┘
    └─────── waiting <─────────┤ the process is gone
                               └──> failed, if it has never been ready; or forgotten, if it was drained
+
+A worker that has loaded is *updating* before it is ready, for as long as it lacks its peers' adapters or weights.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import count
@@ -21,7 +23,7 @@ from sglang_nebula.protocol.workers import Heartbeat, Ready
 class Limits:
     silence_s: float = 10.0  # with no heartbeat from a worker
     batch_s: float = 300.0  # for one batch or copy
-    start_s: float = 900.0  # from a worker's start to its READY
+    start_s: float = 900.0  # without a sign of progress, until a worker has loaded
     outage_s: float = 300.0  # with no worker of a model, before its requests are refused
     # The wait before a restart doubles, until a worker has stayed up for `stable_s`.
     first_wait_s: float = 0.5
@@ -31,6 +33,7 @@ class Limits:
 
 class WorkerState(StrEnum):
     STARTING = "starting"
+    UPDATING = "updating"
     READY = "ready"
     DRAINING = "draining"
     STOPPING = "stopping"
@@ -39,6 +42,7 @@ class WorkerState(StrEnum):
 
 
 _SERVING = (WorkerState.READY, WorkerState.DRAINING)
+_LOADED = (WorkerState.UPDATING, *_SERVING)
 
 
 @dataclass(slots=True)
@@ -50,6 +54,7 @@ class WorkerRecord:
     since: float = 0.0
     wanted: bool = True
     spec: Ready | None = None  # of its latest process to have loaded
+    generation: int = 0  # of that one
     restarts: int = 0
     wait_s: float = 0.0
     last_failure: str | None = None
@@ -86,6 +91,7 @@ class Supervisor:
     def __init__(self, scheduler: Scheduler, limits: Limits, answering_stages: Iterable[Stage]) -> None:
         self.workers: dict[str, WorkerRecord] = {}
         self.limits = limits
+        self.needs_updates: Callable[[Stage], bool] = lambda stage: False  # of a worker that has just loaded
         self._scheduler = scheduler
         self._orders: list[Start | Kill] = []
         self._reviewed_at: float | None = None
@@ -97,6 +103,9 @@ class Supervisor:
 
     def is_serving(self, worker_id: str) -> bool:
         return worker_id in self.workers and self.workers[worker_id].state in _SERVING
+
+    def is_loaded(self, worker_id: str) -> bool:
+        return worker_id in self.workers and self.workers[worker_id].state in _LOADED
 
     def is_responsive(self, stage: Stage) -> bool:
         """Whether it has a worker that is not deep into a batch, and so cannot be hanging unnoticed."""
@@ -132,12 +141,28 @@ class Supervisor:
         if (worker := self.workers.get(worker_id)) is None:
             return False
         if isinstance(report, Ready) and worker.state is WorkerState.STARTING and worker.wanted:
-            worker.spec = report
-            self._enter(worker, WorkerState.READY)
-            self._scheduler.add_worker(worker_id, generation, report)
+            worker.spec, worker.generation = report, generation
+            self._enter(worker, WorkerState.UPDATING)
+            if not self.needs_updates(worker.stage):
+                self.admit(worker_id)
         worker.heard_at = self._clock
         worker.stalled_s = report.stalled_s if isinstance(report, Heartbeat) else 0.0
-        return worker.state in _SERVING
+        return worker.state in _LOADED
+
+    def progressed(self, worker_id: str) -> None:
+        if (worker := self.workers.get(worker_id)) and worker.state is WorkerState.STARTING:
+            worker.since = self._clock
+
+    def admit(self, worker_id: str) -> None:
+        """One that is updating has caught up."""
+        worker = self.workers[worker_id]
+        assert worker.spec
+        self._enter(worker, WorkerState.READY)
+        self._scheduler.add_worker(worker_id, worker.generation, worker.spec)
+
+    def restart(self, worker_id: str, reason: str, now: float) -> None:
+        self._fence(worker_id, reason, now)
+        self._orders.append(Kill(worker_id, reason))
 
     def exited(self, worker_id: str, reason: str, now: float) -> None:
         """The worker's process is gone, so it can no longer touch the arena. Call `review` next."""
@@ -163,20 +188,19 @@ class Supervisor:
                 self._enter(worker, WorkerState.STARTING)
                 self._orders.append(Start(worker_id))
             elif reason := next(self._reasons_to_kill(worker_id, worker), None):
-                self._fence(worker_id, reason, now)
-                self._orders.append(Kill(worker_id, reason))
+                self.restart(worker_id, reason, now)
         orders, self._orders = self._orders, []
         return orders
 
     def _reasons_to_kill(self, worker_id: str, worker: WorkerRecord) -> Iterator[str]:
         limits = self.limits
-        if worker.state is WorkerState.STARTING and not worker.wanted:
+        if worker.state in (WorkerState.STARTING, WorkerState.UPDATING) and not worker.wanted:
             yield "is drained"
         if worker.state is WorkerState.STARTING and self._clock - worker.since > limits.start_s:
-            yield f"did not load within {limits.start_s:g} s"
+            yield f"did not load, and made no progress for {limits.start_s:g} s"
         if worker.state is WorkerState.DRAINING and not self._scheduler.has_work(worker_id):
             yield "is drained"
-        if worker.state in _SERVING and self._clock - worker.heard_at > limits.silence_s:
+        if worker.state in _LOADED and self._clock - worker.heard_at > limits.silence_s:
             yield f"was silent for {limits.silence_s:g} s"
         if worker.state in _SERVING and worker.stalled_s > limits.batch_s:
             yield f"did not finish a batch within {limits.batch_s:g} s"

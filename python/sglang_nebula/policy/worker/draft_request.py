@@ -55,13 +55,14 @@ class DraftRequest(Holding):
     def of(cls, lease: DraftLease) -> "DraftRequest":
         return cls(lease.id, lease.request, lease.tokens, lease.kv, lease.rounds or math.inf, sampling=lease.sampling)
 
-    def keep_valid_kv(self) -> int:
+    def keep_valid_kv(self, *, all_or_none: bool = False) -> int:
         """Drop the KV of what has not come true, and of the last token, whose logits are needed. Returns the rest."""
         assert self.copy
         known, tokens, first = self.copy.tokens, self.tokens, self.num_kv_tokens
         valid = len(known) if len(known) < len(tokens) else len(tokens) - 1
         if known[first:valid] != tokens[first:valid]:
             valid = next(position for position in range(first, valid) if known[position] != tokens[position])
+        valid = 0 if all_or_none and valid < len(known) else valid
         del known[valid:]
         self.num_kv_tokens = valid
         return valid

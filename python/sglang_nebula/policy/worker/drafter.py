@@ -115,7 +115,7 @@ class DrafterPolicy:
             if not self._residency.reserve(request, len(request.tokens)):
                 break
             del self._cold[request]
-            start, end = request.keep_valid_kv(), min(request.num_restorable_tokens, len(request.tokens) - 1)
+            start, end = self._keep_valid_kv(request), min(request.num_restorable_tokens, len(request.tokens) - 1)
             if start < end:
                 request.state = RESTORING
                 spans.append(Span(request, start, end))
@@ -188,7 +188,8 @@ class DrafterPolicy:
                     del copy.tokens[request.num_kv_tokens :]
                     copy.tokens.fromlist(tokens[: -ask.depth])
                     del tokens[: -ask.depth]
-                copy.tokens.fromlist(tokens[:-1])  # the last proposal has no KV
+                if not self._policy.recurrent_draft:  # whose state has been put back to before the proposals
+                    copy.tokens.fromlist(tokens[:-1])  # the last proposal has no KV
                 self._replies[ask.sender].add(ask.lease, ask.number, tokens, confidences)
             if ask:
                 request.rounds_left, request.replied_at = request.rounds_left - 1, now
@@ -269,6 +270,9 @@ class DrafterPolicy:
         elif request.ask:
             self._cold[request] = None
 
+    def _keep_valid_kv(self, request: DraftRequest) -> int:
+        return request.keep_valid_kv(all_or_none=self._policy.recurrent_draft)
+
     def _batch_of(self, verdicts: dict[DraftRequest, int | None], now: float) -> DraftBatch | None:
         """Of as many of these requests as there is room for. Each comes with its `Job.verdict`."""
         jobs: list[Job] = []
@@ -295,7 +299,7 @@ class DrafterPolicy:
         num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth
         if not self._residency.reserve(request, num_slots, self._precedes):
             return None
-        start = request.keep_valid_kv() if verdict is None else request.keep_assumed_kv(ask.assumed)
+        start = self._keep_valid_kv(request) if verdict is None else request.keep_assumed_kv(ask.assumed)
         tokens = request.tokens[start:]
         if ask.assumed:
             tokens += ask.assumed[max(start - len(request.tokens), 0) :]

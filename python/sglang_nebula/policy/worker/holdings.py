@@ -29,6 +29,8 @@ class Holding:
     num_reported_tokens: int = field(init=False)  # that the router has
     end: End | None = None
     resume: Resume | None = None
+    window_gap: int = 0  # as far as the write-backs that have ended show
+    saves_state: bool = False  # it has been closed, and its recurrent state is to be written back
 
     def __post_init__(self) -> None:
         self.num_queued_tokens, self.num_reported_tokens = self.kv.num_host_tokens, len(self.tokens)
@@ -36,6 +38,14 @@ class Holding:
     @property
     def num_restorable_tokens(self) -> int:
         return self.kv.num_host_tokens + self.kv.num_borrowed_tokens
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its snapshot is, or will be, the one to go on from."""
+        return 0 < self.kv.num_state_tokens == len(self.tokens) - 1
+
+    def pages_of_state(self, count: int) -> list[int]:
+        return [page for block in self.kv.state_blocks for page in _pages(block, 0, BLOCK_TOKENS)][:count]
 
     def pages_to_write(self, start: int, end: int) -> list[int]:
         pages: list[int] = []
@@ -77,8 +87,9 @@ def pages_of(spans: Iterable[Span[H]]) -> list[int]:
 class Holdings(Generic[H]):
     """A write-back takes its KV off the pool before any later pass runs, so slots are free once it has been planned."""
 
-    def __init__(self) -> None:
+    def __init__(self, state_pages: int = 0) -> None:
         self.by_lease: dict[int, H] = {}
+        self._state_pages = state_pages
         self._started: list[Started] = []
         self._due: dict[H, bool] = {}  # with whether it can wait for room in the staging buffers
         # Each after the number of write-backs that must end first: a lease, its tokens on the host, and its end.
@@ -114,9 +125,14 @@ class Holdings(Generic[H]):
         del self.by_lease[holding.lease]
         holding.end, holding.resume = end, resume
         self._due[holding] = keeps_slots
+        if holding.kv.state_blocks and keeps_slots and end is not End.FINISHED:
+            holding.saves_state = 0 < holding.num_kv_tokens == len(holding.tokens) - 1 and not holding.has_state
 
     def plan_write_back(self, now: float, room: int) -> tuple[list[Span[H]], list[H]]:
-        """One copy of `room` tokens at most, and the closed leases that need their slots no longer."""
+        """One copy of `room` tokens at most, and the closed leases that need their slots no longer.
+
+        Each of those that `saves_state` then takes a copy of its own, out of the same room.
+        """
         sweeps = now >= self._sweep_at
         if not (sweeps or self._due):
             return [], []
@@ -136,6 +152,9 @@ class Holdings(Generic[H]):
                 spans.append(Span(holding, start, start + count))
                 holding.num_queued_tokens, room = start + count, room - count
             is_complete = holding.num_queued_tokens >= end or self._due.get(holding) is False
+            if is_complete and holding.saves_state and (is_complete := room >= self._state_pages):
+                holding.kv.num_state_tokens, room = holding.num_kv_tokens, room - self._state_pages
+                self._num_write_backs += 1
             if not is_complete:
                 self._due[holding] = True
             elif self._due.pop(holding, None) is not None and holding.end:
@@ -159,8 +178,11 @@ class Holdings(Generic[H]):
                 if num_host_tokens > kv.num_host_tokens:
                     kv.num_borrowed_tokens = 0  # its own block has taken that one's place
                 kv.num_host_tokens, holding.num_reported_tokens = num_host_tokens, len(holding.tokens)
-                resume = holding.resume if end else None
-                updates.append(Update(holding.lease, start, holding.tokens[start:], num_host_tokens, end, resume))
+                update = Update(holding.lease, start, holding.tokens[start:], num_host_tokens, end)
+                update.window_gap = holding.window_gap
+                if end:
+                    update.resume, update.has_state = holding.resume, holding.has_state
+                updates.append(update)
         if not (updates or self._started):
             return None
         started, self._started = self._started, []

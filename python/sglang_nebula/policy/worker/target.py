@@ -43,7 +43,7 @@ class Batch:
 
 class TargetPolicy:
     def __init__(self, policy: Policy, spec: Ready, usage: Usage) -> None:
-        self.holdings: Holdings[TargetRequest] = Holdings()
+        self.holdings: Holdings[TargetRequest] = Holdings(spec.needs.state_pages)
         self.is_paused = False
         self._policy = policy
         self._spec = spec

@@ -21,6 +21,7 @@ from sglang.srt.mem_cache.common import checkpoint_kv_cache, evict_from_tree_cac
 
 from sglang_nebula.compat.admission import gated
 from sglang_nebula.compat.front_end import RouteCalls
+from sglang_nebula.compat.moving import new_batch
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.router.admin import Admin
 from sglang_nebula.router.metrics import Metrics
@@ -58,15 +59,7 @@ class Coordinator(BoundedScheduler):
         super().__init__(server_args, port_args)
         self._adder_class = gated(super().get_prefill_adder_class(), self._admits_by_length)
         self._seeds = Random(self.random_seed)
-        self.running_batch = LiveBatch.init_new(
-            [],
-            self.req_to_token_pool,
-            self.token_to_kv_pool_allocator,
-            self.tree_cache,
-            self.model_config,
-            False,
-            self.spec_algorithm,
-        )
+        self.running_batch = new_batch(LiveBatch, [], self)
         self.max_prefill_tokens = self.pipeline.policy.prefill_chunk
         self._routes = RouteCalls(port_args)
         self._admin = Admin(fleet, self._describe)

@@ -7,11 +7,12 @@ import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.memory_pool import KVCache, ReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import KVCache
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.layer_setup import ModelLayerInfo
 
 from sglang_nebula.cluster.budget import GIB
+from sglang_nebula.compat.moving import slot_table_on_host
 from sglang_nebula.launch.deployment import Deployment
 from sglang_nebula.protocol.stage import TARGET
 from sglang_nebula.spexis.slots import FilledSlots
@@ -77,7 +78,7 @@ class HeadlessRunner(ModelRunner):
         self.max_total_num_tokens = deployment.arena_tokens
         self.max_running_requests = deployment.max_running_requests
         longest = min(config.context_len, deployment.arena_tokens)
-        self.req_to_token_pool = ReqToTokenPool(self.max_running_requests, longest, "cpu", False)
+        self.req_to_token_pool = slot_table_on_host(self.max_running_requests, longest)
         self.token_to_kv_pool = PoolDescription(deployment, config.dtype)
         self.token_to_kv_pool_allocator = SlotAllocator(self.token_to_kv_pool, self._filled)
         self.init_ngram_embedding_manager()

@@ -5,8 +5,9 @@ from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-from sglang.srt.managers.schedule_batch import FINISH_ABORT, FINISH_LENGTH
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
+from sglang_nebula.compat.moving import FINISH_LENGTH
 from sglang_nebula.policy.forecast import Forecast, Outlook
 from sglang_nebula.policy.length_aware import LengthAwareAdmission
 from sglang_nebula.spexis.fleet import PipelineFleet

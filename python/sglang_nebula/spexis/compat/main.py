@@ -11,6 +11,7 @@ from sglang.srt.managers import scheduler
 
 from sglang_nebula.compat import rendezvous
 from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.compat.moving import MAKES_SAMPLING_INFO
 from sglang_nebula.protocol.stage import TARGET, Stage
 from sglang_nebula.spexis.compat.coordinator import Coordinator
 from sglang_nebula.spexis.fleet import PipelineFleet
@@ -24,7 +25,7 @@ HOOKS = {
     # The launcher has checked the quantisation. Without a GPU in sight, SGLang would reject GPTQ and Marlin here.
     "configs.model_config.ModelConfig._verify_quantization": _skip,
     # Workers sample. This builds tensors of the vocabulary's size, and fails on a stop token outside it.
-    "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": _skip,
+    MAKES_SAMPLING_INFO: _skip,
 }
 
 

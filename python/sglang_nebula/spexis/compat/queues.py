@@ -4,7 +4,9 @@ from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.managers.io_struct import AbortReq
-from sglang.srt.managers.scheduler import Scheduler, _make_abort_req
+from sglang.srt.managers.scheduler import Scheduler
+
+from sglang_nebula.compat.moving import abort_message
 
 _FULL = "The request queue is full."
 
@@ -45,4 +47,4 @@ class BoundedScheduler(Scheduler):
         self._refuse(req, message)
 
     def _refuse(self, req: Any, message: str) -> None:
-        self.send_abort_output(_make_abort_req(req, _unavailable(message)), req)
+        self.send_abort_output(abort_message(req, _unavailable(message)), req)

@@ -30,6 +30,7 @@ from sglang_nebula.spexis.sequences import Job
 from sglang_nebula.spexis.settings import of_pipeline
 from sglang_nebula.spexis.stage import StageWorker
 from sglang_nebula.worker.calibration import AT_START_UP, PassTimer
+from sglang_nebula.worker.heartbeat import report_loading
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ _EFFORT = AT_START_UP._replace(repeats=3)  # the selector goes by this curve for
 def run_stage(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None:
     """One rank. Those of a stage are numbered together."""
     assignment, info = argument
+    report_loading(info.address, info.rank)
     deployment = assignment.deployment
     plan, stages = deployment.stages[TARGET], of_pipeline(deployment.policy).stages
     stage, peer = divmod(info.rank, plan.ranks // stages)

@@ -13,7 +13,7 @@ from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import Reroute
 from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import ROUTER, Outbox, ToWorker
-from sglang_nebula.protocol.workers import Ready
+from sglang_nebula.protocol.workers import Call, Ready
 from sglang_nebula.tools.sim.device import Hardware
 from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG, count_accepted
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Workload, draw_chance
@@ -31,7 +31,7 @@ class ModelledDrafter:
         self._rng = Random(f"{workload.seed} {name}")
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
-        if not isinstance(message, Reroute | Proposals):
+        if not isinstance(message, Reroute | Proposals | Call):
             self.policy.receive(sender, message, now)
 
     def start_copies(self, now: float) -> None:

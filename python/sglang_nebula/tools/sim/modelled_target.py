@@ -15,7 +15,7 @@ from sglang_nebula.protocol.rounds import Asks
 from sglang_nebula.protocol.routes import RELAY, Outbox, ToWorker
 from sglang_nebula.protocol.streams import Output
 from sglang_nebula.protocol.tokens import pack
-from sglang_nebula.protocol.workers import Flush, Ready
+from sglang_nebula.protocol.workers import Call, Flush, Ready
 from sglang_nebula.tools.sim.device import Hardware
 from sglang_nebula.tools.sim.memory import Memory
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario
@@ -51,7 +51,7 @@ class ModelledTarget:
         elif isinstance(message, Revoke):
             for request in filter(None, map(self.policy.holdings.by_lease.get, message.leases)):
                 self._revoke(request)
-        elif not isinstance(message, Asks | Flush):
+        elif not isinstance(message, Asks | Flush | Call):
             self.policy.receive(message, now)
 
     def start_copies(self, now: float) -> None:

@@ -1,0 +1,73 @@
+"""What some of SGLang's flags need before they work on our CPU platform."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sglang_nebula.compat.hooks import install_hooks
+
+
+def prepare() -> None:
+    """In a process that is about to load a model."""
+    from sglang.srt.runtime_context import get_lora, get_memory, get_parallel
+
+    if get_parallel().ep_size > 1:
+        install_hooks({"layers.moe.fused_moe_native.moe_forward_native": _own_experts})
+    if get_parallel().attn_dp_size > 1:
+        _prepare_data_parallel_attention()
+    if get_lora().enable_lora:
+        _pin_nothing()
+    if get_memory().enable_hierarchical_cache:
+        install_hooks(_HIERARCHICAL_CACHE)
+
+
+def _pin_nothing() -> None:
+    """LoRA's layers ask for pinned memory, which needs a GPU's driver."""
+
+    def unpinned(create: Callable[..., torch.Tensor]) -> Any:
+        return lambda *args, pin_memory=False, **options: create(*args, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = torch.Tensor.cpu  # type: ignore[method-assign, assignment]
+
+
+def _own_experts(original: Callable[..., Any], layer: Any, x: torch.Tensor, choices: Any, config: Any) -> torch.Tensor:
+    """An expert of another rank is numbered -1, which SGLang's layer in torch does not expect."""
+    out = torch.zeros_like(x)
+    for weights, experts in zip(choices.topk_weights.split(1, 1), choices.topk_ids.split(1, 1), strict=True):
+        own = choices._replace(topk_weights=weights * (experts >= 0), topk_ids=experts.clamp(min=0))
+        out += original(layer, x, own, config)
+    return out
+
+
+def _prepare_data_parallel_attention() -> None:
+    """SGLang has plain torch for it, but takes that only with its own CPU kernels installed."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.model_executor import forward_batch_info
+
+    dp_attention.memcpy_func, forward_batch_info._is_cpu = dp_attention.memcpy_cpu, True
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    install_hooks({"layers.moe.utils.should_use_dp_reduce_scatterv": lambda original: False})  # only NCCL has it
+
+
+def _back_up(original: Any, host: Any, pool: Any, host_slots: torch.Tensor, slots: torch.Tensor, *args: Any) -> None:
+    for copy, layer in zip(host.host_kv_data_refs, host.device_k_buffers + host.device_v_buffers, strict=True):
+        copy[host_slots] = layer[slots]
+
+
+def _load_back(
+    original: Any, host: Any, pool: Any, host_slots: torch.Tensor, slots: torch.Tensor, layer: int, *args: Any, **_: Any
+) -> None:
+    host.device_k_buffers[layer][slots] = host.k_data_refs[layer][host_slots]
+    host.device_v_buffers[layer][slots] = host.v_data_refs[layer][host_slots]
+
+
+# For pools of keys and values, in the default layout.
+_HIERARCHICAL_CACHE: dict[str, Callable[..., Any]] = {
+    "mem_cache.pool_host.common._cuda_host_register": lambda *args: None,
+    "mem_cache.pool_host.mha.MHATokenToKVPoolHost.backup_from_device_all_layer": _back_up,
+    "mem_cache.pool_host.mha.MHATokenToKVPoolHost.load_to_device_per_layer": _load_back,
+}

@@ -1,0 +1,112 @@
+"""The flags of SGLang's that we refuse, and why. We honour every other one."""
+
+from typing import NamedTuple
+
+from sglang_nebula.compat.flags import NebulaServerArgs
+
+
+class Refusal(NamedTuple):
+    reason: str
+    names: tuple[str, ...]  # the beginnings of flags' names, or whole groups of flags as `group:`
+
+
+_SPEC_FLAGS = (
+    *(f"speculative_draft_{name}" for name in ("model_", "load_format", "kv_cache_dtype", "attention_backend")),
+    *("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk"),
+)
+REFUSALS = (
+    Refusal("it belongs to SGLang's own drafters", ("spec:",)),
+    Refusal("the router, not a second server, decides where a request's KV goes", ("disagg:",)),
+    Refusal(
+        "there is no next token to propose",
+        ("exec.dllm:", "is_embedding", "prefill_only_disable_kv_cache", "enable_mis"),
+    ),
+    Refusal(
+        "our sampler chooses the tokens",
+        ("exec.deterministic:", "enable_watermark", "watermark_", "sampling_mask_max_tokens"),
+    ),
+    Refusal(
+        "it is recorded by KV slot or for SGLang's own decode batches, and would not follow a request",
+        (
+            *("enable_return_routed_experts", "enable_return_indexer_topk", "enable_return_aux_hidden_states"),
+            *("aux_hidden_state_capture", "return_aux_hidden_state_layer_ids", "enable_mfu_metrics"),
+            *("enable_forward_pass_metrics", "kv_canary", "debug_tensor_dump_", "msprobe_dump_config"),
+        ),
+    ),
+    Refusal(
+        "the arenas need each token's KV in rows of its own, whole on a rank",
+        (
+            *("enable_page_major_kv_layout", "enable_unified_memory", "enable_hisparse", "hisparse_", "c128_page_size"),
+            *("dcp_", "attn_cp_size", "enable_prefill_cp", "cp_strategy", "enable_cp_", "enable_kv_cache_sharding"),
+            *("enable_dsa_cache_layer_split", "enable_encoder_swa_", "enable_decoder_swa_", "swa_prefix_tails"),
+        ),
+    ),
+    Refusal(
+        "a snapshot needs a request's whole recurrent state in one slot",
+        ("enable_linear_replayssm", "linear_replayssm_", "mamba_radix_cache_strategy", "uses_mamba_radix_cache"),
+    ),
+    Refusal(
+        "restored KV reaches a prefill through SGLang's own radix cache",
+        (
+            *("radix_cache_backend", "enable_lmcache", "lmcache_", "enable_flexkv", "flexkv_", "enable_linker_"),
+            *("enable_unified_cache_external_linker", "unified_cache_external_linker", "enable_session_radix_cache"),
+        ),
+    ),
+    Refusal(
+        "a target chooses its own batches, from the requests that are ready",
+        (
+            *("prefill_decode_interval", "enable_dynamic_chunking", "num_continuous_decode_steps"),
+            *("scheduler_recv_interval", "enable_prefill_delayer", "prefill_delayer_", "min_free_slots_delay"),
+            *("enable_two_batch_overlap", "tbo_", "pp_max_micro_batch_size", "pp_async_batch_depth"),
+            *("enable_lora_overlap_loading", "lora_drain_wait_threshold"),
+        ),
+    ),
+    Refusal(
+        "the router starts, replaces and resizes workers, each on one machine; use --use-ray for several machines",
+        (
+            *("nnodes", "node_rank", "dist_init_addr", "nccl_port", "gated_launch_port", "dwdp_size"),
+            *("elastic_ep_", "ep_join_", "max_ep_size", "enable_dp_attention_local_control_broadcast"),
+        ),
+    ),
+    Refusal(
+        "a worker must be able to load its model again, alone and at any time",
+        (
+            *("weight_cache_mode", "startup_weight_load_mode", "delete_ckpt_after_loading"),
+            *("checkpoint_engine_wait_weights_before_ready", "remote_instance_weight_loader_start_seed"),
+        ),
+    ),
+    Refusal(
+        "an image's features wait in the router, which sees no GPU, and may be sent to any target",
+        ("mm_feature_transport", "enable_mm_global_cache", "mm_global_cache_backend"),
+    ),
+    Refusal("that server talks to a Scheduler directly", ("grpc_mode", "smg_grpc_mode", "grpc_port")),
+)
+# A pipeline's stages are bare runners with one Scheduler among them. Of these groups it honours only the listed flags.
+_IN_A_PIPELINE: dict[str, tuple[str, ...]] = {
+    "schedule": (
+        *("mem_fraction_static", "max_running_requests", "max_queued_requests", "max_total_tokens"),
+        *("chunked_prefill_size", "max_prefill_tokens", "schedule_", "retraction_policy", "priority_scheduling_"),
+        *("enable_priority_scheduling", "disable_", "default_priority_value", "abort_on_", "enable_mixed_chunk"),
+    ),
+    "memory": ("disable_radix_cache", "radix_eviction_policy"),
+    "exec.features": ("enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"),
+    "parallel": ("tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"),
+    **dict.fromkeys(("lora", "mm", "exec.mamba", "exec.overlap"), ()),
+}
+_NOT_IN_A_PIPELINE = (
+    *("enable_streaming_session", "numa_node", "prefill_attention_backend", "decode_attention_backend"),
+    *("enable_eplb", "expert_distribution_recorder_mode"),
+)
+
+
+def flag_group(name: str) -> str:
+    return str(NebulaServerArgs._NS_BY_FIELD.get(name, "nebula"))
+
+
+def reason_to_refuse(name: str, mode: str) -> str | None:
+    group = flag_group(name)
+    for reason, names in () if name.startswith(_SPEC_FLAGS) else REFUSALS:
+        if name.startswith(names) or f"{group}:" in names:
+            return reason
+    is_pooled = name in _NOT_IN_A_PIPELINE or not name.startswith(_IN_A_PIPELINE.get(group, ""))
+    return "it is for --spec-mode nebula" if mode == "spexis" and is_pooled else None
