@@ -19,12 +19,12 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these plan fo
 
 @pytest.fixture
 def on_gpus(models, monkeypatch):
-    def plan(count, late=None, **flags):
+    def plan(count, late=None, backend="fa3", **flags):
         """`late` has the flags that a CPU would refuse."""
         with monkeypatch.context() as patch:
             server_args = resolver(models)(**flags)
             server_args._resolved_overrides.append(("test", late or {}))
-            pretend_gpus(patch, server_args, count, "fa3")
+            pretend_gpus(patch, server_args, count, backend)
             return planning.plan_deployment(server_args, 4, {DRAFT: 1, TARGET: flags.get("tp_size", 1)})
 
     return plan
@@ -50,6 +50,15 @@ def test_the_flags_for_experts_are_only_the_targets(on_gpus, families):
     flags = {"model_path": target, "speculative_draft_model_path": draft, "tp_size": 2, "nebula_draft_workers": 1}
     deployment = on_gpus(3, **flags, ep_size=2, moe_a2a_backend="deepep")
     assert [of_stages(deployment, name) for name in ("ep_size", "moe_a2a_backend")] == [[None, 2], [None, "deepep"]]
+    # DeepEP takes 128 tokens from each rank, in a pass of plain steps or of chains.
+    plan = deployment.stages[TARGET]
+    assert (plan.server_args["max_running_requests"], plan.max_batch) == (2 * 128, 2 * 128 // 9)
+
+
+@pytest.mark.parametrize(("chosen", "used"), [("flashinfer", "triton"), ("fa3", None)])
+def test_a_sliding_window_is_never_verified_by_flashinfer(on_gpus, families, chosen, used):
+    flags = dict(zip(("model_path", "speculative_draft_model_path"), families.pair("gemma3_text"), strict=True))
+    assert of_stages(on_gpus(2, backend=chosen, nebula_draft_workers=1, **flags), "attention_backend")[1] == used
 
 
 def test_base_gpu_id_and_numa_nodes_count_within_the_visible_gpus(on_gpus):

@@ -33,13 +33,19 @@ def algorithm_flags(depth: int) -> dict[str, Any]:
     }
 
 
-def _allow_lora(original: Callable[[Any], None], server_args: Any) -> None:
-    """SGLang has a list of the algorithms that adapters work with. They need chains of one width in a batch."""
+def _unless_ours(original: Callable[[Any], None], server_args: Any) -> None:
     if resolving_view(server_args).speculative_algorithm != NAME:
         original(server_args)
 
 
-HOOKS: dict[str, Callable[..., Any]] = {"arg_groups.lora_hook.check_lora_speculative_compatibility": _allow_lora}
+# Checks that are about SGLang's own drafters, but that it makes of every algorithm that it does not know.
+HOOKS: dict[str, Callable[..., Any]] = dict.fromkeys(
+    (
+        "arg_groups.lora_hook.check_lora_speculative_compatibility",
+        "arg_groups.moe_hook.validate_deepep_v2_speculative_draft",
+    ),
+    _unless_ours,
+)
 
 
 def register_algorithm() -> None:

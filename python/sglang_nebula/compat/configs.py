@@ -3,6 +3,7 @@
 from typing import Any
 
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.environ import envs
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from sglang_nebula.cluster.budget import Footprint
@@ -27,6 +28,20 @@ def has_only_full_attention(config: Any) -> bool:
     layer_types = {*(getattr(config.hf_text_config, "layer_types", None) or ())} - {"full_attention"}
     is_local = config.is_hybrid_swa or config.attention_chunk_size
     return not (is_latent(config) or is_recurrent(config) or is_local or layer_types)
+
+
+def has_sliding_window(config: Any) -> bool:
+    return bool(
+        config.is_hybrid_swa or "sliding_attention" in (getattr(config.hf_text_config, "layer_types", None) or ())
+    )
+
+
+def most_dispatched_tokens(flags: dict[str, Any]) -> int | None:
+    """In one rank's part of a decode or verify pass, if its experts' all-to-all backend has buffers of a fixed size."""
+    name = {"nixl": "nixl_ep"}.get(backend := flags.get("moe_a2a_backend", "none"), backend)
+    if name not in ("deepep", "deepep_v2", "nixl_ep", "pplx") or flags.get("deepep_mode") == "normal":
+        return None
+    return int(getattr(envs, f"SGLANG_{name.upper()}_NUM_MAX_DISPATCH_TOKENS_PER_RANK").get())
 
 
 def can_split(config: Any, ranks: int) -> bool:

@@ -59,11 +59,12 @@ class GraphSet:
         self._parts: list[list[Any]] = [[runner, name, None] for name in ("attn_backend", "decode_cuda_graph_runner")]
         self._parts.append([runner, "spec_algorithm", algorithm])
         if lora := runner.lora_manager:  # a capture replaces the tensors from which graphs read each token's adapter
+            lora.lora_backend.resize_cuda_graph_moe_buffers = lambda tokens: False  # earlier graphs use all of those
             self._parts += [
                 [owner, name, value]
                 for owner in (lora, lora.lora_backend)
                 for name, value in vars(owner).items()
-                if "cuda_graph" in name and "prefill" not in name
+                if "cuda_graph" in name and "prefill" not in name and not callable(value)
             ]
         # Up to the rows of the largest verification, which is what SGLang's shared buffer of logits holds.
         config = get_exec().graph.cuda_graph_config

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate, repeat
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -50,7 +51,8 @@ class SrtModel:
         with self._decoding:
             self._plan_buffers = PlanBuffers(runner.attn_backend, 2 * (depth + 1))
         self._verifying: dict[int, tuple[AbstractContextManager[None], PlanBuffers]] = {}
-        for width in verify_widths(depth + 1) if self._verifies else ():
+        widths = [depth + 1] if self.has_state else verify_widths(depth + 1)
+        for width in widths if self._verifies else ():
             with (graphs := GraphSet(runner, width, depth + 1) if width <= depth else nullcontext()):
                 self._verifying[width] = graphs, PlanBuffers(runner.attn_backend, 2, verifies=True)
 
@@ -119,7 +121,7 @@ class SrtModel:
     def verify(self, segments: Segments, shifts: torch.Tensor | None = None) -> torch.Tensor:
         graphs, plan_buffers = self._verifying[segments.widths[0]]
         plan_buffers.rotate()
-        with graphs:
+        with graphs, self._within_reach_of_graphs(max(segments.starts) + 2 * self.verify_width):
             self._verified_by = self._runner.attn_backend
             return self._verify(segments, shifts)
 
@@ -127,7 +129,7 @@ class SrtModel:
         nothing = torch.empty(0, dtype=torch.int64, device=self.device)
         graphs, plan_buffers = self._verifying[width] if width > 1 else (self._decoding, self._plan_buffers)
         plan_buffers.rotate()
-        with graphs:
+        with graphs, self._within_reach_of_graphs(0) if width > 1 else nullcontext():
             self._runner.forward(
                 self._batches.for_idle_replica(verify_input(width, nothing, nothing) if width > 1 else None)
             )
@@ -138,6 +140,13 @@ class SrtModel:
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         agreed: torch.Tensor = self._ranks.broadcast(values.contiguous()) if self._ranks.world_size > 1 else values
         return agreed
+
+    def _within_reach_of_graphs(self, end: int) -> AbstractContextManager[object]:
+        """SGLang's verify graphs ignore the chunks of chunked attention. Replicas must all use a graph, or none."""
+        chunk = self._runner.attention_chunk_size
+        if chunk and (end > chunk or get_parallel().attn_dp_size > 1):
+            return patch.object(self._runner, "decode_cuda_graph_runner", None)
+        return nullcontext()
 
     def _verify(self, segments: Segments, shifts: torch.Tensor | None) -> torch.Tensor:
         width, size, tokens = segments.widths[0], len(segments.rows), segments.tokens

@@ -5,8 +5,16 @@ from functools import cached_property
 from typing import Any
 
 from sglang_nebula.cluster.budget import GIB, Footprint
-from sglang_nebula.compat.configs import footprint, has_only_full_attention, load_config
+from sglang_nebula.compat.configs import (
+    footprint,
+    has_only_full_attention,
+    has_sliding_window,
+    load_config,
+    most_dispatched_tokens,
+)
+from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.compat.layouts import keeps_checkpoints_apart, layout_of
+from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.layout import Kept, Layout
 from sglang_nebula.launch.settings import plain_backend
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
@@ -26,11 +34,22 @@ def read_model(stage: Stage, args: Any, given: dict[str, Any], flags: dict[str, 
     if stage is DRAFT and has_only_full_attention(config):
         # Our rounds are fastest with pages of one token, which the newest backends do not have.
         flags = {"attention_backend": plain_backend(args, given)} | flags
+    if stage is TARGET and has_sliding_window(config) and args.device != "cpu":
+        flags = flags | _backend_for_windows(args, given)
     if stage is TARGET and (is_apart := keeps_checkpoints_apart(config, args)) is not None:
         # Otherwise the radix cache copies a request's own state, which the next step must not have moved on.
         strategy = {"mamba_radix_cache_strategy": "extra_buffer" if is_apart else "no_buffer"}
         flags = flags | strategy | ({} if is_apart else {"disable_overlap_schedule": True})
     return load_config(flags), flags
+
+
+def _backend_for_windows(args: Any, given: dict[str, Any]) -> dict[str, str]:
+    """In a verification, SGLang's FlashInfer backend lets the later tokens see further back than their window."""
+    names = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
+    for name in (each for each in names if given.get(each) == "flashinfer"):
+        raise LaunchError(f"{flag_name(name)} flashinfer cannot verify a sliding window exactly: use triton or fa3")
+    may_be_chosen = args.attention_backend == "flashinfer" or "use_ray" in given
+    return {"attention_backend": "triton"} if may_be_chosen and "attention_backend" not in given else {}
 
 
 @dataclass(frozen=True)
@@ -87,10 +106,12 @@ class PlannedModel:
 
     def most_rows(self, pool_tokens: int) -> int:
         """SGLang gives a pool one row for every two tokens at most, and each row needs its recurrent state."""
+        most = pool_tokens // 2
+        if dispatched := most_dispatched_tokens(self.flags):  # a pass has a token for each row, or a chain with state
+            most = min(most, dispatched * self.ranks // self.replicas // (self.width if self.request_bytes else 1))
         if not self.request_bytes:
-            return pool_tokens // 2
-        fitting = self._stated_rows or max(pool_tokens * self._state_bytes_per_token // self.request_bytes, 1)
-        return min(fitting, pool_tokens // 2)
+            return most
+        return min(self._stated_rows or max(pool_tokens * self._state_bytes_per_token // self.request_bytes, 1), most)
 
     def row_flags(self, rows: int) -> dict[str, Any]:
         """SGLang divides these among the replicas."""

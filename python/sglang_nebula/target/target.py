@@ -11,7 +11,6 @@ import torch
 
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
-from sglang_nebula.policy.costs import padded_width
 from sglang_nebula.policy.labels import Labeller
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
@@ -25,6 +24,7 @@ from sglang_nebula.target.arrivals import Arrivals
 from sglang_nebula.target.lengths import Lengths
 from sglang_nebula.target.verifier import UNREAD, Extras, Result, Rounds, Verifier
 from sglang_nebula.target.write_backs import WriteBacks
+from sglang_nebula.worker.model import width_for
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.services import Services
 
@@ -288,7 +288,7 @@ class Target:
     def _agree_on_width(self, requests: list[TargetRequest]) -> int:
         """All replicas run the same kind of pass, since they share the experts. One with no requests does so here."""
         longest = max(self._mailbox.gather(max((1 + len(each.proposals) for each in requests), default=0)))
-        width = padded_width(longest, self._model.verify_width) if longest > 1 else longest
+        width = width_for(self._model, longest) if longest > 1 else longest
         if width and not requests:
             with self._scheduler.computing():
                 self._model.take_part(width)

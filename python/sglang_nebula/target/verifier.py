@@ -11,7 +11,7 @@ import torch
 from sgl_kernel_nebula.sampling import NO_PROPOSAL
 from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.kv.streams import Stopwatch, download, upload
-from sglang_nebula.policy.costs import Load, Profile, padded_width
+from sglang_nebula.policy.costs import Load, Profile
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.protocol.rounds import PROMISED, Chain
 from sglang_nebula.protocol.sampling import Sampling
@@ -20,7 +20,7 @@ from sglang_nebula.sampling.noise import Shifts
 from sglang_nebula.sampling.rows import SamplingRows
 from sglang_nebula.sampling.sampler import Processors, Sampler
 from sglang_nebula.sampling.transfer import upload_array, upload_arrays
-from sglang_nebula.worker.model import Model, Segments
+from sglang_nebula.worker.model import Model, Segments, width_for
 from sglang_nebula.worker.ranges import marked
 
 # In place of a request's last token, while that is still on the device in the latest verdicts.
@@ -116,7 +116,7 @@ class Verifier:
         """
         model, rows = self._model, self._latest_rows
         depth = max((len(each.tokens) for table in tables for each in table), default=1)
-        width = padded_width(1 + depth, model.verify_width)
+        width = width_for(model, 1 + depth)
         stopwatch = Stopwatch(model.device)
         # Each line is an outcome and its chain. The last of each table is padding, and every outcome matches it.
         lines = np.full((len(rows), 1 + max(map(len, tables)), 1 + width), NO_PROPOSAL, np.int64)
@@ -183,7 +183,7 @@ class Verifier:
     def _chain_logits(self, rounds: Rounds, starts: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """`[requests, width, vocab]`, and the proposals, padded to one column less."""
         model, rows, widths = self._model, rounds.rows, [1 + len(each) for each in rounds.proposals]
-        width = rounds.width or padded_width(max(widths), model.verify_width)
+        width = rounds.width or width_for(model, max(widths))
         if not (is_whole := bool(rounds.width) or self._suits_verify_pass(starts, widths, width)):
             width = max(widths)
         is_padded = sum(widths) < width * len(rows)

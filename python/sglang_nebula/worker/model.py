@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sglang_nebula.kv.records import PoolRecords
+from sglang_nebula.policy.costs import padded_width
 from sglang_nebula.policy.worker.slots import Row
 from sglang_nebula.sampling.transfer import Column
 
@@ -122,6 +123,11 @@ class Model(Protocol):
 
     def agree(self, values: torch.Tensor) -> torch.Tensor:
         """The first rank's values, on every rank of its replica."""
+
+
+def width_for(model: Model, longest: int) -> int:
+    """To which a verification pads its chains. Some kernels note recurrent state correctly only at the largest."""
+    return model.verify_width if model.has_state else padded_width(longest, model.verify_width)
 
 
 def by_token(rows: list[int], starts: list[int], widths: list[int]) -> tuple[Column, Column]:
