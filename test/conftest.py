@@ -34,6 +34,13 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    from support.heads import Heads
+
+    return Heads(tmp_path_factory.mktemp("heads"))
+
+
+@pytest.fixture(scope="session")
 def families(tmp_path_factory):
     from support.families import Families
 

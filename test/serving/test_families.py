@@ -1,13 +1,10 @@
 """A tiny checkpoint of each kind of model, as the target and as its draft, against float32 `transformers`."""
 
-import os
-import signal
-
 import pytest
 
 from support.families import IMAGE, WINDOW, assert_target_saw, picture
 from support.models import assert_target_chose, small_prompt
-from support.server import concurrently, launch, nebula_flags, wait_for
+from support.server import concurrently, launch, nebula_flags, stream_through_a_kill
 
 KINDS = ("deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_moe", "qwen3_next", "qwen2_vl")
 # Shorter and longer than a window, than a block of the arena, and than a chunk of a prefill.
@@ -51,24 +48,6 @@ def check_two_turns(server, target):
 def decoded_tokens(server):
     totals = server.status()["scheduler"]
     return totals["rounds"] + totals["accepted"]
-
-
-def stream_through_a_kill(server, prompt, new_tokens, fields=None):
-    """Kills whichever target answers it, once that has written some of its KV back."""
-    written, is_killed = server.status()["kv"]["written_back_bytes"], False
-
-    def find_victim():
-        now = server.status()
-        busy = [each for each in now["workers"] if each["role"] == "target" and each["kv_tokens_in_use"]]
-        return now["kv"]["written_back_bytes"] > written and busy
-
-    for chunk in server.stream(prompt, new_tokens, fields, ignore_eos=True):
-        if not is_killed and len(chunk["output_ids"]) > 2 * WINDOW:
-            os.kill(wait_for(find_victim)[0]["pid"], signal.SIGKILL)
-            is_killed = True
-    assert len(chunk["output_ids"]) == new_tokens
-    assert server.status()["kv"]["migrations"] > 0
-    return chunk["output_ids"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -59,13 +59,12 @@ class Families:
         self.pair = functools.cache(functools.partial(_pair, directory))
 
 
-def _pair(directory, kind):
-    """The folders of a target and of its draft."""
+def random_model(kind, **settings):
     torch.manual_seed(0)
     if kind == "qwen2_vl":
         model = _vision_language_model()
     else:
-        config = transformers.AutoConfig.for_model(kind, **_COMMON | _SETTINGS[kind])
+        config = transformers.AutoConfig.for_model(kind, **_COMMON | _SETTINGS.get(kind, {}) | settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         model.lm_head.weight *= 2
@@ -74,6 +73,12 @@ def _pair(directory, kind):
                 weight.uniform_(-4, -2)  # so that the state remembers dozens of tokens
             elif name.endswith(("sinks", "bias")):
                 weight.normal_(std=1.0 if name.endswith("sinks") else 0.1)
+    return model
+
+
+def _pair(directory, kind):
+    """The folders of a target and of its draft."""
+    model = random_model(kind)
     folders = [Path(directory, name) for name in (kind, f"{kind}-draft")]
     for folder, each in zip(folders, (model, disturbed(model)), strict=True):
         each.save_pretrained(folder)

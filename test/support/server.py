@@ -143,3 +143,23 @@ def concurrently(function, items, stagger_s=0.0):
     items = list(items)
     with ThreadPoolExecutor(len(items)) as threads:
         return list(threads.map(call, range(len(items)), items))
+
+
+def stream_through_a_kill(server, prompt, new_tokens, fields=None):
+    """Kills whichever target answers it, once that has written some of its KV back."""
+    written, is_killed = server.status()["kv"]["written_back_bytes"], False
+
+    def find_victim():
+        now = server.status()
+        busy = [each for each in now["workers"] if each["role"] == "target" and each["kv_tokens_in_use"]]
+        return now["kv"]["written_back_bytes"] > written and busy
+
+    for chunk in server.stream(prompt, new_tokens, fields, ignore_eos=True):
+        if not is_killed and len(chunk["output_ids"]) > 48:
+            server.post("/pause_generation", {"mode": "in_place"})  # or it might end before its target is found
+            os.kill(wait_for(find_victim)[0]["pid"], signal.SIGKILL)
+            server.post("/continue_generation", {})
+            is_killed = True
+    assert len(chunk["output_ids"]) == new_tokens
+    assert server.status()["kv"]["migrations"] > 0
+    return chunk["output_ids"]

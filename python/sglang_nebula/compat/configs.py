@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
 from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+from transformers import PretrainedConfig
 
 from sglang_nebula.cluster.budget import Footprint
 from sglang_nebula.compat.flags import NebulaServerArgs
@@ -22,6 +23,22 @@ def load_config(flags: dict[str, Any]) -> Any:
     if not config.is_generation:
         raise LaunchError(f"{path} is not a text generation model, which --spec-mode needs")
     return config
+
+
+def read_draft_config(args: Any) -> dict[str, Any]:
+    """As it is stored, or nothing if it cannot be read. SGLang then says why."""
+    options = {"revision": args.speculative_draft_model_revision, "cache_dir": args.download_dir}
+    try:
+        return dict(PretrainedConfig.get_config_dict(args.speculative_draft_model_path, **options)[0])
+    except (OSError, ValueError):
+        return {}
+
+
+def load_head_config(flags: dict[str, Any], args: Any) -> Any:
+    """Of the model that one of SGLang's own drafters would load. An MTP head may lie in the target's checkpoint."""
+    path, revision = args.speculative_draft_model_path or flags["model_path"], args.speculative_draft_model_revision
+    with as_launch_error(f"cannot read the config of {path}"):
+        return ModelConfig.from_server_args(NebulaServerArgs(**flags), path, revision, is_draft_model=True)
 
 
 def has_only_full_attention(config: Any) -> bool:

@@ -46,10 +46,25 @@ def layout_of(config: Any, flags: dict[str, Any], ranks: int = 1) -> Layout:
         groups.append(LayerGroup(Kept.WINDOW, len(config.swa_attention_layer_ids), row_bytes))
     if not layers:
         raise LaunchError(f"{path} has an unsupported KV layout: an arena needs a layer that keeps every token")
+    whole = LayerGroup(Kept.ALL, layers, _row_bytes(config, element_bytes, ranks))
+    return Layout((whole, *groups), bool(groups) or not is_latent(config))
+
+
+def with_head(layout: Layout, head: Any, flags: dict[str, Any], ranks: int) -> Layout:
+    """With the KV of the model that one of SGLang's own drafters runs. It is an upper bound for an MTP head."""
+    own = flags | {
+        "kv_cache_dtype": flags.get("speculative_draft_kv_cache_dtype") or flags.get("kv_cache_dtype", "auto")
+    }
+    layers = head.num_nextn_predict_layers or head.num_hidden_layers
+    layers *= flags.get("speculative_num_steps", 1) if flags.get("enable_multi_layer_eagle") else 1
+    group = LayerGroup(Kept.ALL, layers, _row_bytes(head, _element_bytes(head, own), ranks))
+    return Layout((*layout.groups, group), layout.is_split or not is_latent(head))
+
+
+def _row_bytes(config: Any, element_bytes: int, ranks: int) -> int:
     if is_latent(config):
-        return Layout((LayerGroup(Kept.ALL, layers, _latent_bytes(config, element_bytes)), *groups), bool(groups))
-    row_bytes = max(config.get_total_num_kv_heads() // ranks, 1) * (config.head_dim + config.v_head_dim) * element_bytes
-    return Layout((LayerGroup(Kept.ALL, layers, row_bytes), *groups))
+        return _latent_bytes(config, element_bytes)
+    return int(max(config.get_total_num_kv_heads() // ranks, 1) * (config.head_dim + config.v_head_dim) * element_bytes)
 
 
 def _element_bytes(config: Any, flags: dict[str, Any]) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import setproctitle
@@ -30,26 +30,32 @@ from sglang.srt.runtime_context import (
     get_device,
     get_observability,
     get_parallel,
+    get_spec,
     use_context,
 )
 from sglang.srt.utils.numa_utils import get_numa_node_if_available, numa_bind_to_node
 
 from sglang_nebula.cluster.budget import GIB
-from sglang_nebula.compat import graphs, process, rendezvous, scheduler
+from sglang_nebula.compat import graphs, process, rendezvous
 from sglang_nebula.compat.cpu import slots
 from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
 from sglang_nebula.compat.ranks import own_ranks
+from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.compat.server_state import Details
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import StagePlan, WorkerPlan
 
+Loaded = TypeVar("Loaded", bound=TargetScheduler)
 Scope = Callable[[], AbstractContextManager[object]]
 
 
 def _skip_kv_mover(original: Any, pool: Any) -> None:
     """SGLang warms up a Triton kernel that moves accepted KV out of a tree. A chain's is already in place."""
-    pool._kv_copy_config = None
+    if get_spec().speculative_eagle_topk in (None, 1) and get_spec().speculative_algorithm != "NGRAM":
+        pool._kv_copy_config = None
+    else:
+        original(pool)
 
 
 HOOKS: dict[str, Callable[..., Any]] = {
@@ -135,13 +141,14 @@ def load_scheduler(
     size_flag: str,
     rank: int,
     meeting_place: int | None,
-    before_graphs: Callable[[Any], None],
-) -> scheduler.TargetScheduler:
+    kind: type[Loaded],
+    before_graphs: Callable[[Any], None] = lambda runner: None,
+) -> Loaded:
     """As `load_plan`, but with SGLang's Scheduler around the runner."""
     setproctitle.setproctitle(f"sglang::nebula_{name}")
-    install_hooks(scheduler.HOOKS | (slots.HOOKS if plan.server_args["device"] == "cpu" else {}))
+    install_hooks(kind.hooks | (slots.HOOKS if plan.server_args["device"] == "cpu" else {}))
     server_args = _enter_sglang(_with_own_event_ports(plan.server_args, name), f" {name}", rank, meeting_place)
-    loaded = scheduler.TargetScheduler(server_args, partial(_fit_pool, plan, name), before_graphs)
+    loaded = kind(server_args, partial(_fit_pool, plan, name), before_graphs)
     if not plan.slot_bytes:
         _check_pool(loaded.runner, plan, name, size_flag)
     return loaded

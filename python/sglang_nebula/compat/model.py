@@ -26,9 +26,12 @@ from sglang_nebula.worker.model import Decodes, Pass, RoundProgram, RoundReplay,
 
 
 class SrtModel:
-    def __init__(self, runner: Any, depth: int, *, verifies: bool | None = None) -> None:
-        """A runner that SGLang has set up to verify is given a second set of graphs, for decode passes."""
-        self._runner = runner
+    def __init__(self, runner: Any, depth: int, *, verifies: bool | None = None, heads: Sequence[Any] = ()) -> None:
+        """A runner that SGLang has set up to verify is given a second set of graphs, for decode passes.
+
+        The KV of `heads`, the runners of one of SGLang's own drafters, moves with this one's.
+        """
+        self._runner, self._heads = runner, heads
         self._verifies = runner.spec_algorithm.is_speculative() if verifies is None else verifies
         self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
         self._row_cells: int = self.slot_table.shape[1]
@@ -57,7 +60,7 @@ class SrtModel:
                 self._verifying[width] = graphs, PlanBuffers(runner.attn_backend, 2, verifies=True)
 
     def records(self) -> PoolRecords:
-        return records_of(self._runner)
+        return records_of(self._runner, self._heads)
 
     def row_states(self) -> RowStates:
         return RowStates(self._runner)

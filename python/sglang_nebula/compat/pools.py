@@ -1,5 +1,6 @@
 """SGLang's pools as records that the DMA worker can move, and a drafter's recurrent state."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,23 @@ from sglang_nebula.kv.records import Locate, PoolRecords, Records, Rows, rows_of
 _SCALE_BYTES = 4
 
 
-def records_of(runner: Any) -> PoolRecords:
+def records_of(runner: Any, heads: Sequence[Any] = ()) -> PoolRecords:
+    """`heads` are further runners, whose KV for a token lies at the same slot."""
     pool, rows, states = runner.token_to_kv_pool, runner.req_to_token_pool, None
-    if type(pool) is pools.HybridLinearKVPool:
+    if type(pool) is pools.HybridLinearKVPool and not heads:  # with one, a moved request has a prefill anyway
         buffers = (buffer for _, buffer, _, _ in pool.mamba_pool._iter_transfer_state_entries())
-        pool, states = pool.full_kv_pool, Records(rows_of(buffers, lambda own: rows.get_mamba_indices(own).long()))
+        states = Records(rows_of(buffers, lambda own: rows.get_mamba_indices(own).long()))
+    tokens = Records([group for each in (runner, *heads) for group in _token_rows(each.token_to_kv_pool)])
     if type(pool) is not SWAKVPool:
-        return PoolRecords(Records(_rows(pool)), states)
+        return PoolRecords(tokens, states)
     translate = pool.translate_loc_from_full_to_swa  # to slot 0, the padding, once a row has been freed
-    tokens = Records(_rows(pool.full_kv_pool) + _rows(pool.swa_kv_pool, translate))
     return PoolRecords(tokens, states, runner.sliding_window_size, lambda slots: translate(slots) == 0)
+
+
+def _token_rows(pool: Any) -> list[Rows]:
+    if type(pool) is SWAKVPool:
+        return _rows(pool.full_kv_pool) + _rows(pool.swa_kv_pool, pool.translate_loc_from_full_to_swa)
+    return _rows(pool.full_kv_pool if type(pool) is pools.HybridLinearKVPool else pool)
 
 
 class RowStates:

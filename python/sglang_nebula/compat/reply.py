@@ -107,6 +107,10 @@ class Reply(Req):
         return masks_along(self.grammar, proposals, self.vocab_size)
 
     @property
+    def is_short_of_minimum(self) -> bool:
+        return bool(len(self.output_ids) < self.sampling_params.min_new_tokens)
+
+    @property
     def position_offset(self) -> int:
         """An image takes fewer rotary positions than tokens, in a model whose positions have three axes."""
         shift = self.multimodal_inputs and self.multimodal_inputs.mrope_position_delta

@@ -48,17 +48,17 @@ class Prefill(NamedTuple):
     scores_prompts: bool
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
-    MAKES_SAMPLING_INFO: lambda *args: UNUSED,
-    **decode_slots.HOOKS,
-    # The router watches over workers, and SGLang's watchdog would signal it to stop.
-    "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
-}
-
-
 class TargetScheduler(Scheduler):
+    hooks: dict[str, Callable[..., Any]] = {  # noqa: RUF012
+        MAKES_SAMPLING_INFO: lambda *args: UNUSED,
+        **decode_slots.HOOKS,
+        # The router watches over workers, and SGLang's watchdog would signal it to stop.
+        "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
+    }
+    joins_without_prefill = True  # a request whose KV has all been restored
     running_batch: Any
     last_batch: Any
+    draft_worker: Any
     chunked_req: Reply | None
     waiting_queue: list[Reply]
 
@@ -86,8 +86,11 @@ class TargetScheduler(Scheduler):
     def serve(self, driver: Driver, used_graph: Callable[[], bool]) -> None:
         self._driver, self._used_graph = driver, used_graph
         self._adder_class = gated(super().get_prefill_adder_class(), driver.admits)
-        self.model_worker = SpeculativeWorker(self.tp_worker, driver)
+        self.model_worker = self._make_worker(driver)
         self.run_event_loop()
+
+    def _make_worker(self, driver: Driver) -> Any:
+        return SpeculativeWorker(self.tp_worker, driver)
 
     def describe(self) -> bytes:
         """For `Ready.details`."""
@@ -219,7 +222,7 @@ class TargetScheduler(Scheduler):
         return chain(self.running(), (each for each in self._last_prefilled() if not each.is_finished))
 
     def _last_prefilled(self) -> list[Reply]:
-        return [] if self._unmerged is None or type(self._unmerged) is RoundsBatch else self._unmerged.reqs
+        return self._unmerged.reqs if self._unmerged is not None and self._unmerged.forward_mode.is_extend() else []
 
     # Batches.
 
@@ -229,16 +232,20 @@ class TargetScheduler(Scheduler):
         if not (has_prompts or self._has_ended_requests or self._last_prefilled() or self.has_replicas):
             self._process_hicache_events()
             return None
-        self._may_admit, self._has_ended_requests = may_admit, False
-        plan = super().get_next_batch_to_run(self.running_batch, self._unmerged)
-        self.running_batch, self._planned = plan.running_batch, plan.batch_to_run
-        batch = plan.batch_to_run
+        batch = self._next_of_sglang(may_admit=may_admit)
         self.has_joined_prefill = batch is not None and batch.forward_mode.is_idle()
         if self.has_joined_prefill:
             with self.computing():
                 self.tp_worker.forward_batch_generation(batch, is_verify=True)
-        if batch is None or self.has_joined_prefill:
-            return None
+        return None if batch is None or self.has_joined_prefill else self._describe_prefill(batch)
+
+    def _next_of_sglang(self, *, may_admit: bool) -> Any:
+        self._may_admit, self._has_ended_requests = may_admit, False
+        plan = super().get_next_batch_to_run(self.running_batch, self._unmerged)
+        self.running_batch, self._planned = plan.running_batch, plan.batch_to_run
+        return plan.batch_to_run
+
+    def _describe_prefill(self, batch: Any) -> Prefill:
         for reply in batch.reqs:
             reply.row = reply.kv.req_pool_idx
         ends = [reply.extend_end for reply in batch.reqs]
@@ -333,7 +340,7 @@ class TargetScheduler(Scheduler):
     def get_prefill_adder_class(self) -> Any:
         return self._adder_class
 
-    def update_running_batch(self, batch: Any) -> None:
+    def update_running_batch(self, batch: Any) -> Any:
         """Only the requests that are ready run, and the driver chooses them."""
 
     def is_disable_overlap_for_batch(self, batch: Any, last_batch: Any) -> bool:

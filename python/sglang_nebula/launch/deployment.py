@@ -95,7 +95,7 @@ class Deployment:
 
     def models_of(self, stage: Stage) -> tuple[Stage, ...]:
         """The stages whose models a worker of this stage holds, its own first."""
-        holds_drafter = stage is Stage.TARGET and self.policy.draft_placement != "pool"
+        holds_drafter = stage is Stage.TARGET and self.policy.draft_placement != "pool" and Stage.DRAFT in self.stages
         return (stage, Stage.DRAFT) if holds_drafter else (stage,)
 
     def running_limit(self, stage: Stage) -> int:

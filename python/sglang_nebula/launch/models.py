@@ -13,7 +13,7 @@ from sglang_nebula.compat.configs import (
     most_dispatched_tokens,
 )
 from sglang_nebula.compat.flags import flag_name
-from sglang_nebula.compat.layouts import keeps_checkpoints_apart, layout_of
+from sglang_nebula.compat.layouts import keeps_checkpoints_apart, layout_of, with_head
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.layout import Kept, Layout
 from sglang_nebula.launch.settings import plain_backend
@@ -59,6 +59,7 @@ class PlannedModel:
     flags: dict[str, Any]
     ranks: int
     width: int  # of a verification
+    head: Any = None  # the config of the model of one of SGLang's own drafters, inside this one's workers
 
     @property
     def replicas(self) -> int:
@@ -67,7 +68,8 @@ class PlannedModel:
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_of(self.config, self.flags, self.ranks // self.replicas)
+        own = layout_of(self.config, self.flags, ranks := self.ranks // self.replicas)
+        return own if self.head is None else with_head(own, self.head, self.flags, ranks)
 
     @property
     def num_arenas(self) -> int:

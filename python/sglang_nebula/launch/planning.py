@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, cast
 
 from sglang_nebula.cluster.budget import MIN_TOKENS, PROCESS_BYTES, Footprint, Placement
-from sglang_nebula.compat.configs import can_split, check_split, check_tokenizers, footprint
+from sglang_nebula.compat.algorithm import NAME
+from sglang_nebula.compat.configs import can_split, check_split, check_tokenizers, footprint, load_head_config
 from sglang_nebula.compat.flags import resolved
 from sglang_nebula.compat.machine import memory_saver_environment
 from sglang_nebula.draft import lookup
@@ -49,6 +50,8 @@ def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other
     """
     args = resolved(server_args)
     plan = partial(_plan_placed, server_args, depth, ranks, other_processes)
+    if args.speculative_algorithm != NAME:
+        return plan("target")
     return plan_with_best_placement(args, given_flags(server_args), len(checked_gpus(args)), ranks[Stage.TARGET], plan)
 
 
@@ -58,7 +61,8 @@ def _plan_placed(
     args, given = resolved(server_args), given_flags(server_args)
     visible = checked_gpus(args)
     lookups = (args.nebula_draft_workers or 1) if args.nebula_drafter == "ngram" else 0
-    modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not lookups}
+    is_stock = args.speculative_algorithm != NAME
+    modelled = {stage: size for stage, size in ranks.items() if stage is Stage.TARGET or not (lookups or is_stock)}
     separate = modelled if placement == "pool" else {Stage.TARGET: ranks[Stage.TARGET]}  # those with processes
     flags = {stage: model_flags(stage, args, given) for stage in modelled}
     flags[Stage.TARGET] |= scheduler_flags(Stage.TARGET, args, given, depth)
@@ -73,10 +77,10 @@ def _plan_placed(
     configs = {}
     for stage in reversed(modelled):
         configs[stage], flags[stage] = read_model(stage, args, given, flags[stage])
-    if not (args.skip_tokenizer_init or lookups):
+    if Stage.DRAFT in modelled and not args.skip_tokenizer_init:
         check_tokenizers(args)
     inside = []
-    if placement != "pool":
+    if placement != "pool" and not is_stock:
         size, is_one_group = ranks[Stage.TARGET], flags[Stage.TARGET].get("attn_dp_size", 1) == 1
         modelled[Stage.DRAFT] = size if can_split(configs[Stage.DRAFT], size) and is_one_group else 1  # or each has all
         inside = [Placement(Stage.DRAFT, each.gpu, has_process=False) for each in placements]
@@ -86,6 +90,8 @@ def _plan_placed(
     models = {
         stage: PlannedModel(stage, configs[stage], flags[stage], size, depth + 1) for stage, size in modelled.items()
     }
+    if is_stock and args.speculative_algorithm != "NGRAM":
+        models[Stage.TARGET] = replace(models[Stage.TARGET], head=load_head_config(flags[Stage.TARGET], args))
     for model in models.values():
         check_split(model.config, model.ranks // model.replicas)
     footprints = {stage: each.footprint(getattr(args, f"nebula_{stage}_kv_tokens")) for stage, each in models.items()}
@@ -102,12 +108,17 @@ def _plan_placed(
         raise LaunchError(f"--max-total-tokens must be at least {MIN_TOKENS}")
 
     # SGLang allows one request for every two tokens at most.
-    max_running = min(args.max_running_requests or MAX_RUNNING_REQUESTS, budget.arena_tokens // 2)
+    num_targets = sum(each.stage is Stage.TARGET for each in placements) // ranks[Stage.TARGET]
+    # SGLang has a default for one Scheduler with a drafter of its own.
+    default = num_targets * args.max_running_requests if args.max_running_requests else MAX_RUNNING_REQUESTS
+    max_running = min(given.get("max_running_requests") or default, budget.arena_tokens // 2)
     context = configs[Stage.TARGET].context_len
     stages = {
         stage: _plan_stage(model, args, context, budget.pool_tokens[stage], max_running, costs.get(stage))
         for stage, model in models.items()
     }
+    if is_stock:
+        stages[Stage.TARGET] = _with_stock_drafter(stages[Stage.TARGET], models[Stage.TARGET], max_running, num_targets)
     if inside:
         stages[Stage.TARGET] = replace(stages[Stage.TARGET], function="sglang_nebula.colocated.main:run")
     workers = plan_workers(placements, visible, separate, stages_apart=args.nebula_overlap == "on" and not lookups)
@@ -136,6 +147,7 @@ def _plan_placed(
     return Deployment(
         policy=Policy(
             depth=depth,
+            stock_proposals=args.speculative_num_draft_tokens - 1 if is_stock else 0,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=overlap,
@@ -145,7 +157,7 @@ def _plan_placed(
             may_queue=not (overlap == "off" or args.nebula_selective == "on" or is_serial),
             # A worker that only drafted for others would have to keep its replicas in step for nothing.
             draft_placement="target" if inside and models[Stage.TARGET].replicas > 1 else placement,
-            draft_context=stages[Stage.DRAFT].max_length,
+            draft_context=stages[Stage.DRAFT].max_length if Stage.DRAFT in stages else 0,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
             length_aware=args.nebula_length_aware == "on",
@@ -189,6 +201,16 @@ def longest_request(flags: dict[str, Any], pool_tokens: int, depth: int, size_fl
     if pool_tokens < (least := max(MIN_TOKENS, 2 * spare)):
         raise LaunchError(f"{size_flag} must be at least {least} in whole pages, not {pool_tokens}")
     return int(min(flags["context_length"], pool_tokens - spare))
+
+
+def _with_stock_drafter(plan: StagePlan, model: PlannedModel, max_running: int, num_targets: int) -> StagePlan:
+    """All of a target's running requests are one batch, for which SGLang chooses the graphs."""
+    rows = max(min(-(-max_running // num_targets // model.replicas), model.most_rows(plan.pool_tokens)), 1)
+    graphs = {"cuda_graph_max_bs_decode": model.flags.get("cuda_graph_max_bs_decode")}
+    flags = plan.server_args | model.row_flags(rows) | graphs
+    return replace(
+        plan, function="sglang_nebula.stock.main:run", server_args=flags, max_batch=min(plan.max_batch, rows)
+    )
 
 
 def _plan_lookup(args: Any, target: StagePlan, num_targets: int, max_running: int) -> StagePlan:
@@ -242,7 +264,7 @@ def _profiled_costs(
 def _plan_stage(
     model: PlannedModel, args: Any, context: int, pool_tokens: int, max_running: int, costs: Profile | None
 ) -> StagePlan:
-    stage, depth = model.stage, args.speculative_num_steps
+    stage, depth = model.stage, model.width - 1
     flags = {"page_size": 1} | model.flags | {"context_length": min(context, model.config.context_len)}
     pool_tokens -= pool_tokens % flags["page_size"]
     max_length = longest_request(flags, pool_tokens, depth, f"--nebula-{stage}-kv-tokens")

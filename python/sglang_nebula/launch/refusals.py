@@ -13,9 +13,10 @@ class Refusal(NamedTuple):
 _SPEC_FLAGS = (
     *(f"speculative_draft_{name}" for name in ("model_", "load_format", "kv_cache_dtype", "attention_backend")),
     *("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk"),
+    "speculative_algorithm",
 )
 REFUSALS = (
-    Refusal("it belongs to SGLang's own drafters", ("spec:",)),
+    Refusal("it is for one of SGLang's own drafters: name that with --speculative-algorithm", ("spec:",)),
     Refusal("the router, not a second server, decides where a request's KV goes", ("disagg:",)),
     Refusal(
         "there is no next token to propose",

@@ -12,7 +12,7 @@ from sglang_nebula.cluster.budget import (
     split_memory,
 )
 from sglang_nebula.cluster.host_memory import free_host_bytes
-from sglang_nebula.compat.algorithm import algorithm_flags
+from sglang_nebula.compat.algorithm import NAME, algorithm_flags
 from sglang_nebula.compat.cpu.platform import ATTENTION_BACKEND, POOL_TOKENS
 from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.errors import LaunchError
@@ -125,7 +125,20 @@ def scheduler_flags(stage: Stage, args: Any, given: dict[str, Any], depth: int) 
     flags |= {name: getattr(args, name) for name in _SCHEDULER_FLAGS}
     if "use_ray" in given and os.path.exists(args.tokenizer_path):
         flags["tokenizer_path"] = os.path.abspath(args.tokenizer_path)
-    return flags | algorithm_flags(depth) | {"disable_overlap_schedule": "disable_overlap_schedule" in given}
+    return (
+        flags
+        | _speculation_flags(args, given, depth)
+        | {"disable_overlap_schedule": "disable_overlap_schedule" in given}
+    )
+
+
+def _speculation_flags(args: Any, given: dict[str, Any], depth: int) -> dict[str, Any]:
+    if args.speculative_algorithm == NAME:
+        return algorithm_flags(depth)
+    flags = {name: value for name, value in given.items() if flag_group(name) == "spec"}
+    if "use_ray" in given and os.path.exists(path := flags.get("speculative_draft_model_path", "")):
+        flags["speculative_draft_model_path"] = os.path.abspath(path)
+    return flags | {name: getattr(args, name) for name in algorithm_flags(depth)}
 
 
 def limits(args: Any) -> Limits:

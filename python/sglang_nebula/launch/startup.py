@@ -6,13 +6,14 @@ from typing import Any
 
 from sglang_nebula.compat import launcher
 from sglang_nebula.compat.algorithm import algorithm_flags
-from sglang_nebula.compat.flags import NebulaServerArgs, settle
+from sglang_nebula.compat.flags import NebulaServerArgs, resolved, settle
 from sglang_nebula.draft_port.plan import plan_with_draft_port
 from sglang_nebula.errors import as_launch_error
 from sglang_nebula.launch import ray_cluster
 from sglang_nebula.launch.planning import plan_deployment
 from sglang_nebula.launch.refusals import flag_group
-from sglang_nebula.launch.supported import check_flags, given_flags, stated_targets
+from sglang_nebula.launch.stock import most_proposals, stock_algorithm
+from sglang_nebula.launch.supported import chain_depth, check_flags, given_flags, stated_targets
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.spexis import launch as pipeline
 
@@ -26,14 +27,17 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     """Raise LaunchError, or leave `server_args` resolved and carrying its Deployment."""
     mode, ranks = server_args.spec_mode, {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
     launcher.take_over(mode)
-    depth = check_flags(server_args)
+    stock = stock_algorithm(server_args) if mode == "nebula" else None
+    check_flags(server_args, stock)
+    depth = 0 if stock else chain_depth(server_args)
     if server_args.use_ray:
         ray_cluster.check_installed()
     # SGLang's own processes have no model to split, and so nothing to put on Ray. An image's features go to the router.
     defaults = NebulaServerArgs(model_path="")
     splits = [name for name in given_flags(server_args) if flag_group(name) in ("parallel", "exec.moe")]
     settle(server_args, **{name: getattr(defaults, name) for name in splits if name not in _NOT_ABOUT_SPLITS})
-    settle(server_args, use_ray=False, mm_feature_transport="cpu", enable_mixed_chunk=False, **algorithm_flags(depth))
+    settle(server_args, use_ray=False, mm_feature_transport="cpu", enable_mixed_chunk=False)
+    settle(server_args, **{"speculative_algorithm": stock} if stock else algorithm_flags(depth))
     if mode == "spexis":
         settle(server_args, nebula_target_workers=1, disable_overlap_schedule=True)
     else:
@@ -45,7 +49,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         logger.info("spexis: %d stages, with KV for %d tokens", depth + 1, deployment.arena_tokens)
     else:
         plan = plan_with_draft_port if server_args.nebula_draft_port else plan_deployment
-        deployment = plan(server_args, depth, ranks)
+        deployment = plan(server_args, most_proposals(resolved(server_args)) if stock else depth, ranks)
         settle(server_args, nebula_draft_placement=deployment.policy.draft_placement)
         for stage, each in deployment.stages.items():
             count = sum(worker.stage is stage for worker in deployment.workers)

@@ -7,7 +7,8 @@ import msgspec
 
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
 from sglang_nebula.errors import LaunchError
-from sglang_nebula.launch.refusals import reason_to_refuse
+from sglang_nebula.launch.refusals import flag_group, reason_to_refuse
+from sglang_nebula.launch.stock import check_stock_flags
 
 _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
@@ -40,13 +41,15 @@ def given_flags(server_args: Any) -> dict[str, Any]:
     }
 
 
-def check_flags(server_args: Any) -> int:
-    """Refuse what cannot be honoured, before SGLang acts on it. Returns the depth."""
+def check_flags(server_args: Any, stock: str | None) -> None:
+    """Refuse what cannot be honoured, before SGLang acts on it. `stock` names SGLang's drafter, if one is to run."""
     given, mode = given_flags(server_args), server_args.spec_mode
     _check_value("spec_mode", mode)
+    if stock:
+        check_stock_flags(stock, given)
     of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
     for name, value in given.items():
-        reason = reason_to_refuse(name, mode)
+        reason = None if stock and flag_group(name) == "spec" else reason_to_refuse(name, mode)
         if reason is None and name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH):
             reason = f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}"
         if reason:
@@ -71,7 +74,8 @@ def check_flags(server_args: Any) -> int:
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
         raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
-    if mode == "nebula" and server_args.nebula_drafter == "model" and not server_args.speculative_draft_model_path:
+    needs_model = mode == "nebula" and server_args.nebula_drafter == "model" and not stock
+    if needs_model and not server_args.speculative_draft_model_path:
         raise LaunchError(
             "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
         )
@@ -81,12 +85,17 @@ def check_flags(server_args: Any) -> int:
             raise LaunchError(f"{flag_name(name)} {path} does not exist")
     if server_args.grammar_backend == "outlines":
         raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
-    if mode == "spexis":
+
+
+def chain_depth(server_args: Any) -> int:
+    """The most proposals in a round of our own."""
+    given = given_flags(server_args)
+    if server_args.spec_mode == "spexis":
         if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
             raise LaunchError(f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}")
         return server_args.pp_size - 1
     if given.get("speculative_eagle_topk", 1) != 1:
-        raise LaunchError("--speculative-eagle-topk must be 1: proposals form a chain, not a tree")
+        raise LaunchError("--speculative-eagle-topk must be 1: a lookup proposes a chain, not a tree")
 
     width = given.get("speculative_num_draft_tokens")
     default = DEFAULT_DEPTH if given.get("nebula_depth") == "fixed" else ADAPTIVE_DEPTH

@@ -18,6 +18,7 @@ class Policy:
     adaptive: bool = False  # choose each round's depth, from 0 up
     selective: bool = False  # drop the proposals that are not worth verifying
     overlap: Overlap = "off"  # draft during verification
+    stock_proposals: int = 0  # in each round, if one of SGLang's own drafters runs inside the targets
     adapter_slots: int = 0  # the LoRA adapters that a target holds on its device
     recurrent_draft: bool = False  # its state cannot be cut back to a prefix, and so has no use for an arena
     may_queue: bool = False  # a drafter inside a target may launch its drafts behind verifications that are running

@@ -35,6 +35,11 @@ class Sampler:
         self._noise = noise
         self._questions = questions
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it only takes the argmax of the logits as they are."""
+        return not (self._adjustments or self._noise or self._questions)
+
     def sample(
         self, logits: torch.Tensor, proposals: torch.Tensor, processors: Processors | None = None
     ) -> torch.Tensor:

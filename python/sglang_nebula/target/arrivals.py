@@ -39,7 +39,7 @@ class Arrivals:
                 others = [*self._scheduler.admitted(), *self.restoring] if group is None else []
                 group = group or RestoreGroup(self._scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
-                if start < end or _needs_no_prefill(reply, start):
+                if start < end or self._needs_no_prefill(reply, start):
                     if not group.add(reply, max(start, end)):
                         break
                     self.restoring[self.waiting.popleft()] = None
@@ -53,7 +53,7 @@ class Arrivals:
         request = reply.request
         end = min(request.num_restorable_tokens, reply.most_reusable_tokens)
         if self._model.has_state:
-            return end if request.has_state and _needs_no_prefill(reply, end) else 0
+            return end if request.has_state and self._needs_no_prefill(reply, end) else 0
         return 0 if self._needs.window and end < request.num_restorable_tokens else end
 
     def _restore(self, group: RestoreGroup, now: float) -> None:
@@ -76,15 +76,15 @@ class Arrivals:
             self._transfers.restore(pages, slots, self._scheduler.compute_stream, on_end, of_states=of_states)
 
     def _finish(self, group: RestoreGroup, now: float) -> None:
-        group.finish([reply for reply, _, end in group.members if _needs_no_prefill(reply, end)])
+        group.finish([reply for reply, _, end in group.members if self._needs_no_prefill(reply, end)])
         for reply, start, end in group.members:
             del self.restoring[reply]
-            self._on_arrival(reply, start < end, _needs_no_prefill(reply, end), now)
+            self._on_arrival(reply, start < end, self._needs_no_prefill(reply, end), now)
+
+    def _needs_no_prefill(self, reply: Reply, num_kv_tokens: int) -> bool:
+        is_whole = _has_output(reply) and num_kv_tokens == len(reply.request.tokens) - 1
+        return is_whole and self._scheduler.joins_without_prefill
 
 
 def _has_output(reply: Reply) -> bool:
     return len(reply.request.tokens) > reply.request.sampling.prompt_length
-
-
-def _needs_no_prefill(reply: Reply, num_kv_tokens: int) -> bool:
-    return _has_output(reply) and num_kv_tokens == len(reply.request.tokens) - 1

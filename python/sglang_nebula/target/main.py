@@ -36,7 +36,9 @@ def load(
     use_threads(assignment.worker)
     plan = assignment.plan_of(stage)
     size_flag = f"--nebula-{stage}-kv-tokens"
-    scheduler = load_scheduler(plan, worker_name(plan, name, rank), size_flag, rank, meeting_place, tap)
+    scheduler = load_scheduler(
+        plan, worker_name(plan, name, rank), size_flag, rank, meeting_place, TargetScheduler, tap
+    )
     model = SrtModel(scheduler.runner, deployment.policy.depth)
     if scheduler.require_mlp_sync:
         model.plan_across_ranks(scheduler.dp_attn_adapter.prepare_mlp_sync_batch)

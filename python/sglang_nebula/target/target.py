@@ -36,7 +36,7 @@ _PROPOSALS = attrgetter("proposals")
 
 
 @dataclass(slots=True)
-class _Launch:
+class Launch:
     """A batch, from its planning to its commit."""
 
     batch: Batch
@@ -73,7 +73,7 @@ class Target:
         self._write_backs = WriteBacks(scheduler, self._model, self._transfers, self.policy.holdings, self._replies)
         self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
-        self._launches: deque[_Launch] = deque()
+        self._launches: deque[Launch] = deque()
         self._has_progressed = self._rounds_are_due = False
         self._now = 0.0  # of this step, and the same on all ranks
         self._send_all_at = self._gauge_at = 0.0
@@ -224,7 +224,7 @@ class Target:
         if self._launches and self._needs_result(self._launches[0]):
             self._scheduler.commit_now()
 
-    def _needs_result(self, launch: _Launch) -> bool:
+    def _needs_result(self, launch: Launch) -> bool:
         """Whether to commit a batch before the next is planned, and not beside it."""
         work = launch.work
         if work.masks or (work.extras and work.extras.processors) or (launch.prefill and launch.prefill.scores_prompts):
@@ -273,7 +273,7 @@ class Target:
         work = Rounds(
             [each.row for each in replies], prefill.ends, [], [], masks, None, self._extras(replies, unfinished)
         )
-        self._launches.append(_Launch(batch, replies, work, prefill))
+        self._launches.append(Launch(batch, replies, work, prefill))
         self._rounds_are_due = unfinished is not None
 
     def _choose_rounds(self, now: float, *, may_compute: bool) -> list[TargetRequest]:
@@ -283,7 +283,7 @@ class Target:
         width = self._model.verify_width if self._scheduler.has_replicas or any(map(_PROPOSALS, requests)) else 1
         if self._scheduler.has_slots([self._replies[each] for each in requests], width):
             return requests
-        return self.policy.next_batch(now) if self._make_room(now) else []
+        return self.policy.next_batch(now) if self._make_room() else []
 
     def _agree_on_width(self, requests: list[TargetRequest]) -> int:
         """All replicas run the same kind of pass, since they share the experts. One with no requests does so here."""
@@ -295,17 +295,23 @@ class Target:
             self._has_progressed = True
         return width
 
-    def _make_room(self, now: float) -> bool:
-        """Get slots for all running requests. False if that must wait: only those can be retracted."""
+    def _make_room(self) -> bool:
+        """Get slots for all running requests. False if that must wait."""
+        if may_take := self._may_take_slots():
+            self._scheduler.take_slots()
+            self._has_progressed = True
+        return may_take
+
+    def _may_take_slots(self) -> bool:
+        """Not while too few are free and others hold some, since only running requests can be retracted."""
         scheduler = self._scheduler
-        if not scheduler.can_take_slots():
-            scheduler.commit_now()
-            is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
-            if (is_leaving or self._arrivals.restoring or scheduler.chunked_req) and not scheduler.can_take_slots():
-                return False
-        self._scheduler.take_slots()
-        self._has_progressed = True
-        return True
+        if scheduler.can_take_slots():
+            return True
+        scheduler.commit_now()
+        is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
+        is_held = is_leaving or self._arrivals.restoring or scheduler.chunked_req
+        self._has_progressed |= not is_held
+        return not is_held or scheduler.can_take_slots()
 
     def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
         replies = [self._replies[each] for each in requests]
@@ -323,7 +329,7 @@ class Target:
             self._extras(replies),
             width,
         )
-        self._launches.append(_Launch(batch, replies, work))
+        self._launches.append(Launch(batch, replies, work))
         self._scheduler.plan_rounds(replies)
 
     def _plan_successor(self, now: float) -> bool:
@@ -335,11 +341,11 @@ class Target:
         if not (scheduler.has_slots(last.replies, width) or scheduler.take_spare_slots()):
             return False
         work = last.work._replace(positions=last.batch.positions)
-        self._launches.append(_Launch(self.policy.launch_successor(now), last.replies, work, tables=tables))
+        self._launches.append(Launch(self.policy.launch_successor(now), last.replies, work, tables=tables))
         scheduler.plan_rounds(last.replies)
         return True
 
-    def _commit_prefill(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
+    def _commit_prefill(self, launch: Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
         assert launch.prefill
         assert launch.result
         tokens, tables = [verdict[0] for verdict in verdicts], launch.result.logprobs
@@ -347,7 +353,7 @@ class Target:
         pairs = [pair for pair in zip(launch.replies, tokens, strict=True) if pair[0] is not launch.prefill.unfinished]
         return [[token] for _, token in pairs], [reply for reply, _ in pairs if reply.is_finished]
 
-    def _commit_rounds(self, launch: _Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
+    def _commit_rounds(self, launch: Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:
         assert launch.result
         logprobs = launch.result.logprobs.read() if launch.result.logprobs else {}
         if launch.work.extras and (hidden_states := launch.result.hidden_states) is not None:
@@ -358,7 +364,7 @@ class Target:
         for reply, run, request, answer in zip(launch.replies, runs, launch.batch.requests, answers, strict=True):
             del run[run[-1] + 1 :]
             if request.state is not CLOSED:
-                if reply.commit(run, len(request.proposals), answer):
+                if reply.commit(run, launch.batch.num_stock_proposals or len(request.proposals), answer):
                     to_send.append(reply)
                 live.append(reply)
                 num_tokens += len(run)

@@ -27,14 +27,15 @@ class Run(NamedTuple):
     end: int  # the context of the last, which includes itself
 
 
-class _Reach(NamedTuple):
+class Reach(NamedTuple):
     """What a layer's queries see of the positions before them. 0 is no limit."""
 
     window: int = 0
     chunk: int = 0
+    is_causal: bool = True  # False: they see all of their own pass too, as in a block of DFlash
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """Requests with equally many queries and contexts within a factor of two, so that padding stays small."""
 
     queries: torch.Tensor  # [requests * width] rows of the batch's tokens
@@ -48,7 +49,7 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         self._dtype = model_runner.dtype
         self.runs: list[Run] = []
         self.num_tokens = 0
-        self._groups: dict[_Reach, list[_Group]] = {}  # made when a layer first needs them
+        self._groups: dict[Reach, list[Group]] = {}  # made when a layer first needs them
         config = model_runner.model_config
         self._chunk: int = config.attention_chunk_size or 0
         self.kv_index_translator = model_runner.kv_index_translator
@@ -58,11 +59,12 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         mode, lengths = forward_batch.forward_mode, forward_batch.seq_lens.tolist()
+        self._tree = getattr(forward_batch.spec_info, "custom_mask", None) if mode.is_target_verify() else None
         if mode.is_target_verify():
             widths = [forward_batch.spec_info.draft_token_num] * len(lengths)
             lengths = [length + width for length, width in zip(lengths, widths, strict=True)]
         else:
-            widths = forward_batch.extend_seq_lens_cpu if mode.is_extend() else [1] * len(lengths)
+            widths = [1] * len(lengths) if mode.is_decode_or_idle() else forward_batch.extend_seq_lens.tolist()
 
         # A decode pass may give a request several rows. Together, they read its context once.
         self.runs, self.num_tokens, self._groups = [], 0, {}
@@ -72,8 +74,12 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
             self.runs.append(Run(row, self.num_tokens, sum(own_widths), max(own_lengths[-1], sum(own_widths))))
             self.num_tokens += sum(own_widths)
 
-    def _make_groups(self, reach: _Reach) -> list[_Group]:
+    def _make_groups(self, reach: Reach) -> list[Group]:
         members, groups = defaultdict(list), []
+        if self._tree is not None:  # for each request in turn, whether each node sees each position
+            sizes = [each.width * each.end for each in self.runs]
+            masks = zip(self.runs, self._tree[: sum(sizes)].split(sizes), strict=True)
+            return [self._group(torch.tensor([(*run[:2], run.end)]), run.width, reach, mask) for run, mask in masks]
         for row, first, width, end in self.runs:
             members[width, max(end, 64).bit_length()].append((row, first, end))
         for (width, _), alike in members.items():
@@ -81,11 +87,14 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
             groups += [self._group(each, width, reach) for each in torch.tensor(alike).split(size)]
         return groups
 
-    def _group(self, members: torch.Tensor, width: int, reach: _Reach) -> _Group:
+    def _group(self, members: torch.Tensor, width: int, reach: Reach, tree: torch.Tensor | None = None) -> Group:
         rows, firsts, ends = members.T
         context, offsets = torch.arange(int(ends.max())), torch.arange(width)
         positions = (ends[:, None] - width + offsets)[:, None, :, None]
-        hidden = context > positions
+        hidden = context > (positions if reach.is_causal else positions[:, :, -1:].expand_as(positions))
+        if tree is not None:
+            hidden = ~tree.view_as(hidden).bool()
+            positions = (~hidden).sum(3, keepdim=True) - 1
         if reach.window:
             hidden |= context < positions - reach.window
         if reach.chunk:
@@ -94,12 +103,13 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         # Slots that no query sees may hold anything, and a masked NaN would still spread.
         seen = torch.where(hidden.all(2)[:, 0], ends[:, None] - 1, context)
         slots = self.req_to_token_pool.req_to_token[rows[:, None], seen].long()
-        return _Group((firsts[:, None] + offsets).flatten(), slots.flatten(), mask)
+        return Group((firsts[:, None] + offsets).flatten(), slots.flatten(), mask)
 
     def forward_extend(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> Any:
-        attend = self._attend if _is_causal(layer) else super().forward_extend
+        is_ours = _is_causal(layer) or forward_batch.forward_mode.is_target_verify()
+        attend = self._attend if is_ours else super().forward_extend
         return attend(q, k, v, layer, forward_batch, save_kv_cache, **extra)
 
     def forward_decode(
@@ -113,10 +123,12 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         return 1
 
     def is_plain(self, layer: Any) -> bool:
-        return _is_causal(layer) and not (any(self._reach(layer)) or layer.logit_cap or self.use_sliding_window_kv_pool)
+        return _is_causal(layer) and not (
+            any(self._reach(layer)[:2]) or layer.logit_cap or self.use_sliding_window_kv_pool
+        )
 
-    def _reach(self, layer: Any) -> _Reach:
-        return _Reach(max(layer.sliding_window_size or 0, 0), self._chunk if layer.use_irope else 0)
+    def _reach(self, layer: Any) -> Reach:
+        return Reach(max(layer.sliding_window_size or 0, 0), self._chunk if layer.use_irope else 0, _is_causal(layer))
 
     def _attend(
         self,
@@ -151,7 +163,7 @@ def _is_causal(layer: Any) -> bool:
 
 
 def _attend_group(
-    q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: _Group, layer: Any, sinks: torch.Tensor | None
+    q: torch.Tensor, buffers: tuple[torch.Tensor, ...], group: Group, layer: Any, sinks: torch.Tensor | None
 ) -> torch.Tensor:
     requests, _, width, context = group.mask.shape
     keys, values = [

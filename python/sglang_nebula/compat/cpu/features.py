@@ -5,30 +5,48 @@ from typing import Any
 
 import torch
 
+from sglang_nebula.compat.algorithm import NAME
 from sglang_nebula.compat.hooks import install_hooks
 
 
 def prepare() -> None:
     """In a process that is about to load a model."""
-    from sglang.srt.runtime_context import get_lora, get_memory, get_parallel
+    from sglang.srt.runtime_context import get_lora, get_memory, get_parallel, get_spec
 
     if get_parallel().ep_size > 1:
         install_hooks({"layers.moe.fused_moe_native.moe_forward_native": _own_experts})
     if get_parallel().attn_dp_size > 1:
         _prepare_data_parallel_attention()
+    if get_spec().speculative_algorithm not in (None, NAME):
+        from sglang_nebula.compat.cpu import speculation
+
+        speculation.prepare()
+        _pin_nothing()
     if get_lora().enable_lora:
         _pin_nothing()
     if get_memory().enable_hierarchical_cache:
         install_hooks(_HIERARCHICAL_CACHE)
 
 
+def allow_dspark() -> None:
+    """Before SGLang checks its flags. It would refuse DSpark on a CPU, where `speculation` can run it."""
+    from sglang_nebula.compat.flags import settle
+
+    def check(original: Callable[[Any], None], server_args: Any) -> None:
+        settle(server_args, device="xpu")
+        original(server_args)
+        settle(server_args, device="cpu")
+
+    install_hooks({"arg_groups.speculative_hook._handle_dspark": check})
+
+
 def _pin_nothing() -> None:
-    """LoRA's layers ask for pinned memory, which needs a GPU's driver."""
+    """LoRA's layers and SGLang's drafters ask for pinned memory, which needs a GPU's driver."""
 
     def unpinned(create: Callable[..., torch.Tensor]) -> Any:
         return lambda *args, pin_memory=False, **options: create(*args, **options)
 
-    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.tensor, torch.zeros, torch.empty = map(unpinned, (torch.tensor, torch.zeros, torch.empty))
     torch.Tensor.pin_memory = torch.Tensor.cpu  # type: ignore[method-assign, assignment]
 
 

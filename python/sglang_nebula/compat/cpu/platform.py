@@ -23,6 +23,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return "cpu"
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        from sglang_nebula.compat.cpu.features import allow_dspark
+
+        allow_dspark()
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
         if server_args.dtype == "float32":  # SGLang's default is bfloat16, whatever the model's type
@@ -46,12 +49,13 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: Any) -> None:
         import torch
-        from sglang.srt.runtime_context import get_exec, get_lora
+        from sglang.srt.runtime_context import get_exec, get_lora, get_spec
 
         if not get_exec().graph.enable_torch_compile:  # some layers ask for it, and it would need a C++ compiler
             torch.compiler.set_stance("force_eager")
-        # LoRA's layers read the weights themselves.
-        if os.environ.get(STOCK_LAYERS) != "1" and not get_lora().enable_lora:
+        # LoRA's layers read the weights themselves, and a head reads some of those and of the layers' outputs.
+        is_plain = not get_lora().enable_lora and get_spec().speculative_algorithm in (None, "NEBULA")
+        if os.environ.get(STOCK_LAYERS) != "1" and is_plain:
             from sglang_nebula.compat.cpu import program
             from sglang_nebula.compat.cpu.decoder import fuse_layers
             from sglang_nebula.compat.cpu.elementwise import shorten_layers
@@ -64,6 +68,15 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
                     holders.append(fused.forget_weights)
 
     def get_default_attention_backend(self) -> str:
+        return ATTENTION_BACKEND
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return True
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == ATTENTION_BACKEND
+
+    def get_default_speculative_draft_attention_backend(self, algorithm: str) -> str:
         return ATTENTION_BACKEND
 
     def support_mamba_cache_extra_buffer(self) -> bool:

@@ -28,7 +28,8 @@ class Drafting:
 
     def begin(self, request: Request, now: float) -> None:
         """The request has been admitted."""
-        if request.speculate and len(request.tokens) + 2 < min(request.max_length, self._max_length(request)):
+        is_ours = request.speculate and not self._policy.stock_proposals
+        if is_ours and len(request.tokens) + 2 < min(request.max_length, self._max_length(request)):
             tokens, skipped, head = request.tokens, self._num_skipped(request), self._policy.draft_prompt // 4
             lane = Lane(tokens[:head] + tokens[head + skipped :], PrefixHashes(request.namespace))
             request.draft_lane = lane

@@ -38,6 +38,7 @@ class Batch:
     load: Load
     size: int  # a prefill may also hold a chunk that stops short of its prompt's end
     looks_ahead: bool = False
+    num_stock_proposals: int = 0  # for each request, that SGLang's own drafter makes within the batch
     successor: "Batch | None" = None  # of the same requests, if that was launched before this one's verdicts were read
 
 
@@ -52,7 +53,7 @@ class TargetPolicy:
         self._speculation = Speculation(policy, spec, usage.counters)
         self.costs = self._speculation.own.costs
         self.drafts = Drafts(policy, self._speculation, self._queue, usage.counters)
-        self._batch_cap: float = math.inf
+        self.batch_cap: float = math.inf
         self._waits_until = math.inf
         self._in_flight: list[Batch] = []
 
@@ -89,7 +90,7 @@ class TargetPolicy:
                     if request := self.holdings.by_lease.get(lease):
                         self.drafts.reroute(request, route, now)
             case Configure():
-                self.is_paused, self._batch_cap = message.paused, message.batch_cap or math.inf
+                self.is_paused, self.batch_cap = message.paused, message.batch_cap or math.inf
                 self._speculation.set_workers(message.workers)
                 self.drafts.set_drafters()
 
@@ -123,8 +124,8 @@ class TargetPolicy:
         ready = list(self._queue.ready)
         widths = [1 + len(each.proposals) for each in ready]
         if max(widths) == 1:
-            return ready[: int(min(self._policy.plain_batch_limit or len(ready), self._batch_cap))]
-        limit = min(self._spec.batch_limit, self._batch_cap)
+            return ready[: int(min(self._policy.plain_batch_limit or len(ready), self.batch_cap))]
+        limit = min(self._spec.batch_limit, self.batch_cap)
         if self._speculation.plan.mode is Mode.TURNS:
             limit = min(limit, -(-(len(ready) + self._num_elsewhere()) // 2))
         totals = list(accumulate(widths[: int(limit)]))
@@ -160,6 +161,20 @@ class TargetPolicy:
         load = Load(len(requests), sum(positions), 0, sum(depths), longest=max(depths))
         return self._launched(Batch(requests, positions, load, len(requests), looks_ahead))
 
+    def launch_all(self, requests: list[TargetRequest], now: float) -> Batch:
+        """A batch that SGLang has chosen, and drafts for. The one before may still add tokens to each position."""
+        positions, count = (
+            [len(each.tokens) + each.num_unread_tokens for each in requests],
+            self._policy.stock_proposals,
+        )
+        for request in requests:
+            self._queue.discard(request)
+            request.state = VERIFYING
+            request.rounds_left -= 1
+            request.num_unread_tokens += 1
+        load = Load(len(requests), sum(positions), 0, count * len(requests), longest=count)
+        return self._launched(Batch(requests, positions, load, len(requests), num_stock_proposals=count))
+
     def ask_queued(self, drafter: str, now: float) -> list[QueuedAsk]:
         """Ask the drafter inside this target for drafts queued behind the one batch in flight, if that pays."""
         if self._speculation.plan.mode is not Mode.QUEUED or len(self._in_flight) != 1:
@@ -180,7 +195,7 @@ class TargetPolicy:
             return False
         span, padded = 2 * self._policy.depth + 2, self._padded(batch)
         return (
-            batch.size <= self._batch_cap
+            batch.size <= self.batch_cap
             and padded.rounds + padded.proposals <= self._spec.token_limit
             and self.costs.typical_s(padded) <= _PADDING_MARGIN * self.costs.typical_s(batch.load)
             and all(
@@ -232,7 +247,7 @@ class TargetPolicy:
         self.costs.observe_compute(batch.load, seconds)
         self._usage.ran(batch.size, batch.load.rounds, seconds, now)
         judged, counts, rounds = [], [], 0
-        for request, run in zip(batch.requests, runs, strict=True):
+        for request, run in (pairs := list(zip(batch.requests, runs, strict=True))):
             if request.state is CLOSED:
                 continue
             rounds += 1
@@ -249,6 +264,10 @@ class TargetPolicy:
         counters = self._usage.counters
         if self._spec.stage is not TARGET:
             counters.own_tokens += rounds
+        elif batch.num_stock_proposals:
+            counters.rounds += rounds
+            counters.proposed += rounds * batch.num_stock_proposals
+            counters.accepted += sum(len(run) - 1 for each, run in pairs if each.state is not CLOSED)
         elif batch.load.rounds:
             counters.rounds += rounds
             counters.plain_steps += rounds - drafted

@@ -35,7 +35,8 @@ class Entry(NamedTuple):
 
     def read(self, device: torch.device) -> Reply:
         with safe_open(self.shard, "pt") as file:
-            return Reply(*(file.get_tensor(f"{self.number}.{name}").to(device) for name in Reply._fields))
+            keys = (key for name in Reply._fields if (key := f"{self.number}.{name}") in file.keys())  # noqa: SIM118
+            return Reply(*(file.get_tensor(key).to(device) for key in keys))
 
 
 class Corpus(NamedTuple):
@@ -62,7 +63,13 @@ def choose_prompts(texts: list[str], teacher: Teacher, limits: Limits) -> list[l
 
 
 def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: Path) -> Corpus:
-    settings = [prompts, teacher.base.describe(), teacher.base.exit_layer, limits.max_new_tokens]
+    settings = [
+        prompts,
+        teacher.base.describe(),
+        teacher.base.exit_layer,
+        limits.max_new_tokens,
+        *teacher.feature_layers,
+    ]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     _claim(folder, digest, teacher.mark)
     entries = _stored(folder)
@@ -118,7 +125,7 @@ def _stored(folder: Path) -> dict[int, Entry]:
 def _write(shard: Path, replies: dict[int, Reply]) -> None:
     tensors = {f"{number}.{name}": part for number, reply in replies.items() for name, part in reply._asdict().items()}
     with written_whole(shard) as path:
-        save_file(tensors, path)
+        save_file({name: part for name, part in tensors.items() if part is not None}, path)
 
 
 def _claim(folder: Path, digest: str, mark: torch.Tensor) -> None:
@@ -133,6 +140,6 @@ def _claim(folder: Path, digest: str, mark: torch.Tensor) -> None:
         raise TrainingError(f"{manifest} is damaged or missing: delete {folder}") from error
     if stored is None or not same_mark(stored, mark):
         raise TrainingError(
-            f"{folder} holds replies for another model, exit layer, prompts or limits: repeat the command that made "
-            "them, or delete that folder"
+            f"{folder} holds replies for another model, kind of head, exit layer, prompts or limits: repeat the "
+            "command that made them, or delete that folder"
         )

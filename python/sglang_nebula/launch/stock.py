@@ -1,0 +1,63 @@
+"""Whether a launch asks for one of SGLang's own drafters, and the flags that go with that."""
+
+import os
+from typing import Any
+
+from sglang_nebula.compat.configs import read_draft_config
+from sglang_nebula.compat.flags import flag_name
+from sglang_nebula.errors import LaunchError
+
+# The first of these that a checkpoint's architecture has in its name.
+_BY_ARCHITECTURE = {
+    "dspark": "DSPARK",
+    "dflash": "DFLASH",
+    "eagle3": "EAGLE3",
+    "eagle": "EAGLE",
+    **dict.fromkeys(("nextn", "mtp", "gemma4assistant", "gemma4unifiedassistant"), "NEXTN"),
+}
+_REFUSED = {
+    "our sampler chooses the tokens, and a proposal passes only if it is one of them": (
+        *("speculative_accept_threshold_", "speculative_use_rejection_sampling", "speculative_use_block_verification"),
+    ),
+    "SGLang's drafters run only inside the targets, and choose their own batches and depth": (
+        *("nebula_drafter", "nebula_depth", "nebula_selective", "nebula_overlap", "nebula_target_batch"),
+        *("nebula_draft_", "nebula_profile"),
+    ),
+    "it needs plain steps, which a target with one of SGLang's drafters does not take": (
+        *("enable_custom_logit_processor", "enable_return_hidden_states", "return_hidden_states_mode"),
+    ),
+    "it reads a hidden state of the target, as the head does": ("nebula_length_predictor",),
+}
+
+
+def stock_algorithm(args: Any) -> str | None:
+    """SGLang's name for it, or None if the draft is for our own drafters: an ordinary model that proposes a chain."""
+    name = args.speculative_algorithm and str(args.speculative_algorithm).upper()
+    if not name and args.speculative_draft_model_path and args.nebula_drafter == "model":
+        architecture = "".join(read_draft_config(args).get("architectures") or ()).lower()
+        name = next((each for part, each in _BY_ARCHITECTURE.items() if part in architecture), None)
+    if name in (None, "STANDALONE") and args.nebula_drafter == "model":
+        return None if args.speculative_eagle_topk in (None, 1) else "STANDALONE"
+    return str(name) if name else None
+
+
+def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
+    def refuse(what: str, reason: str) -> None:
+        raise LaunchError(f"{what} is not supported with --speculative-algorithm {algorithm}; {reason}")
+
+    if algorithm == "UNO":
+        refuse("--spec-mode nebula", "it drafts with the target's own passes, which our sampler would take for its own")
+    for name, value in given.items():
+        for reason, names in _REFUSED.items():
+            if name.startswith(names) and (name != "nebula_draft_placement" or value == "pool"):
+                refuse(flag_name(name) + " pool" * (name == "nebula_draft_placement"), reason)
+    if given.get("nebula_lease_rounds", 1 if given.get("nebula_kv_restore") == "full" else None) == 1:
+        refuse("a lease of one round", "each lease begins with a prefill, so raise --nebula-lease-rounds")
+    if os.environ.get("SGLANG_RAGGED_VERIFY_MODE") == "compact":
+        refuse("SGLANG_RAGGED_VERIFY_MODE=compact", "it accepts inside a CUDA graph, before our sampler has chosen")
+
+
+def most_proposals(args: Any) -> int:
+    """The slots that a round may write, after the last committed token's. A tree's drafts can outnumber its nodes."""
+    drafted = (args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1)
+    return int(max(drafted, args.speculative_num_draft_tokens))

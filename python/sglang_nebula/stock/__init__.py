@@ -1,0 +1,1 @@
+"""Targets in which one of SGLang's own drafters runs: EAGLE-3, MTP, DFlash and the rest."""
