@@ -45,7 +45,7 @@ def test_a_profile_saved_on_windows_just_works(tmp_path, encoding):
         ("", "not valid JSON"),
         (b"\x89PNG\x00\xff\xfe", "not valid JSON"),
         ("[]", "is not a profile"),
-        (TEXT.replace('"version": 1', '"version": 2'), "version 2.*upgrade"),
+        (TEXT.replace('"version": 1', '"version": 3'), "version 3.*upgrade"),
         (TEXT.replace('"version": 1,', ""), "its version is None"),
         (TEXT.replace('"depth": 4', '"depth": 4, "depth": 2'), '"depth" is given twice'),
         (TEXT.replace('"kv_tokens"', '"kv_token"'), "unknown field `kv_token`"),

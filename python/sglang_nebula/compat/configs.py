@@ -104,8 +104,16 @@ def count_parameters(config: Any) -> tuple[int, int]:
     dense = first("intermediate_size_mlp", "intermediate_size") or 4 * hidden
     experts = first("num_local_experts", "num_experts", "n_routed_experts")
     sparse = (experts + first("n_shared_experts")) * first("moe_intermediate_size", "intermediate_size")
-    num_sparse = (layers - first("first_k_dense_replace")) // (first("interleave_moe_layer_step") or 1) * bool(experts)
+    num_sparse = (
+        (layers - first("first_k_dense_replace") * (not config.is_draft_model))
+        // (first("interleave_moe_layer_step") or 1)
+        * bool(experts)
+    )
     mlps = 3 * hidden * (num_sparse * sparse + (layers - num_sparse) * dense)
+    if config.is_draft_model:  # a head fuses hidden states too. Its table of embeddings is the target's.
+        return layers * attention + mlps + 3 * hidden * hidden, (
+            first("draft_vocab_size") or config.vocab_size
+        ) * hidden
     embeddings = config.vocab_size * hidden * (1 if getattr(hf, "tie_word_embeddings", False) else 2)
     return layers * attention + mlps, embeddings
 

@@ -22,7 +22,8 @@ class NebulaServerArgs(ServerArgs):
         Arg(help="Speculate with pools of draft and target workers (nebula), or inside a pipeline (spexis)."),
     ] = None
     nebula_drafter: Annotated[
-        Literal["model", "ngram"], Arg(help="Draft with a model, or by n-gram lookup in each request's own tokens.")
+        Literal["model", "ngram", "model+ngram"],
+        Arg(help="Draft with a model, by n-gram lookup in each request's own tokens, or with both."),
     ] = "model"
     # Unset differs from a stated auto: without a placement, target workers that leave GPUs free leave them to drafters.
     nebula_draft_placement: Annotated[

@@ -1,9 +1,13 @@
 """Puts trained heads onto a loaded model."""
 
+from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
+from sglang.srt.layers.aux_hidden_states import pack_aux_hidden_states
+from sglang.srt.layers.logits_processor import LogitsProcessor
 
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.adapter import Adapter
@@ -33,16 +37,25 @@ def tap_exit(runner: Any, folder: Path) -> LengthHints:
     if not hasattr(model, "set_eagle3_layers_to_capture"):
         raise LaunchError(f"--nebula-length-predictor cannot read the hidden states of a {type(model).__name__}")
 
-    def take_states(processor: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        *usual, batch, captured = args
-        states = captured if isinstance(captured, torch.Tensor) else captured[0]
-        count = min(len(states), len(batch.out_cache_loc))  # a prefill graph pads
-        hints.write(states[:count], batch.out_cache_loc[:count])
-        return *usual, batch, None
-
     model.set_eagle3_layers_to_capture([exit_layer - 1])
-    model.logits_processor.register_forward_pre_hook(take_states)
+    tap_states(model, hints.write)
     return hints
+
+
+def tap_states(model: Any, take: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Give `take` every pass's hidden states and their slots: those of the captured layers, or else the final ones."""
+    processor = next(each for each in model.modules() if isinstance(each, LogitsProcessor))
+    names = list(signature(LogitsProcessor.forward).parameters)[1:]
+
+    def before_logits(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        given = dict(zip(names, args, strict=False)) | options
+        kinds = given.get("hidden_states_before_norm"), given.pop("aux_hidden_states", None), given["hidden_states"]
+        states = pack_aux_hidden_states(next(each for each in kinds if each is not None))
+        slots = given["logits_metadata"].out_cache_loc
+        take(states[: len(slots)], slots[: len(states)])  # a prefill graph pads
+        return tuple(given.pop(name) for name in names[:4]), given
+
+    processor.register_forward_pre_hook(before_logits, with_kwargs=True)
 
 
 def _check_weights(runner: Any, folder: Path, base: Base, mark: torch.Tensor) -> None:

@@ -86,6 +86,7 @@ def load_runner(
     rank: int = 0,
     meeting_place: int | None = None,
     before_graphs: Callable[[Any], None] = lambda runner: None,
+    read_config: Callable[[Any], Any] = ModelConfig.from_server_args,
 ) -> Any:
     """Bring SGLang up in this process as far as a ModelRunner with its pool, attention backend and graphs."""
     server_args = _enter_sglang(flags, log_prefix, rank, meeting_place)
@@ -94,12 +95,11 @@ def load_runner(
     initialize_fp8_gemm_config()
     initialize_fp4_gemm_config()
     initialize_bf16_gemm_config()
-    return _make_runner(server_args, before_graphs)
+    return _make_runner(server_args, read_config(server_args), before_graphs)
 
 
-def _make_runner(server_args: Any, before_graphs: Callable[[Any], None] = lambda runner: None) -> Any:
+def _make_runner(server_args: Any, config: Any, before_graphs: Callable[[Any], None] = lambda runner: None) -> Any:
     """In the current runtime context, which has its groups of ranks."""
-    config = ModelConfig.from_server_args(server_args)
     bootstrap.init_layer_runtime(model_config=config)
     initialize_moe_config()
     runner = ModelRunner(
@@ -127,10 +127,11 @@ def load_plan(
     rank: int,
     meeting_place: int | None,
     before_graphs: Callable[[Any], None] = lambda runner: None,
+    read_config: Callable[[Any], Any] = ModelConfig.from_server_args,
 ) -> Any:
     """`size_flag` is how the user sets the size of its pool."""
     setproctitle.setproctitle(f"sglang::nebula_{name}")
-    runner = load_runner(plan.server_args, f" {name}", rank, meeting_place, before_graphs)
+    runner = load_runner(plan.server_args, f" {name}", rank, meeting_place, before_graphs, read_config)
     _check_pool(runner, plan, name, size_flag)
     return runner
 
@@ -182,7 +183,7 @@ def load_second_model(plan: StagePlan, name: str, size_flag: str) -> tuple[Any, 
     context.parallel.override_permanently(**groups if is_split else dict.fromkeys(groups, get_self_pp_group()))
     with use_context(context):
         initialize_dp_attention(server_args)
-        runner = _make_runner(server_args)
+        runner = _make_runner(server_args, ModelConfig.from_server_args(server_args))
     _check_pool(runner, plan, name, size_flag)
     return runner, partial(use_context, context)
 

@@ -26,12 +26,21 @@ from sglang_nebula.worker.model import Decodes, Pass, RoundProgram, RoundReplay,
 
 
 class SrtModel:
-    def __init__(self, runner: Any, depth: int, *, verifies: bool | None = None, heads: Sequence[Any] = ()) -> None:
-        """A runner that SGLang has set up to verify is given a second set of graphs, for decode passes.
+    def __init__(
+        self,
+        runner: Any,
+        depth: int,
+        *,
+        verifies: bool | None = None,
+        heads: Sequence[Any] = (),
+        features: torch.Tensor | None = None,
+        is_head: bool = False,
+    ) -> None:
+        """A runner that SGLang has set up to verify is given further graphs, unless it `is_head`.
 
-        The KV of `heads`, the runners of one of SGLang's own drafters, moves with this one's.
+        The KV of `heads`, the runners of one of SGLang's own drafters, moves with this one's. So do `features`.
         """
-        self._runner, self._heads = runner, heads
+        self._runner, self._heads, self._features = runner, heads, features
         self._verifies = runner.spec_algorithm.is_speculative() if verifies is None else verifies
         self.slot_table: torch.Tensor = runner.req_to_token_pool.req_to_token
         self._row_cells: int = self.slot_table.shape[1]
@@ -49,18 +58,18 @@ class SrtModel:
         self._offsets = np.arange(depth + 1)
         self.has_round_graphs = False
         self.used_graph = False  # in the latest pass
-        self._decoding = GraphSet(runner, 1, depth + 1) if self._verifies else nullcontext()
-        # Two batches may be in flight, and a lookahead has one step more than the depth.
+        self._decoding = GraphSet(runner, 1, depth + 1) if self._verifies and not is_head else nullcontext()
+        # Two batches may be in flight. A lookahead has one step more than the depth, and a head's has twice as many.
         with self._decoding:
-            self._plan_buffers = PlanBuffers(runner.attn_backend, 2 * (depth + 1))
+            self._plan_buffers = PlanBuffers(runner.attn_backend, 2 * (depth + 1) * (1 + is_head))
         self._verifying: dict[int, tuple[AbstractContextManager[None], PlanBuffers]] = {}
-        widths = [depth + 1] if self.has_state else verify_widths(depth + 1)
+        widths = [depth + 1] if self.has_state or is_head else verify_widths(depth + 1)
         for width in widths if self._verifies else ():
             with (graphs := GraphSet(runner, width, depth + 1) if width <= depth else nullcontext()):
                 self._verifying[width] = graphs, PlanBuffers(runner.attn_backend, 2, verifies=True)
 
     def records(self) -> PoolRecords:
-        return records_of(self._runner, self._heads)
+        return records_of(self._runner, self._heads, self._features)
 
     def row_states(self) -> RowStates:
         return RowStates(self._runner)

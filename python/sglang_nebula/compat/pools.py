@@ -14,13 +14,14 @@ from sglang_nebula.kv.records import Locate, PoolRecords, Records, Rows, rows_of
 _SCALE_BYTES = 4
 
 
-def records_of(runner: Any, heads: Sequence[Any] = ()) -> PoolRecords:
-    """`heads` are further runners, whose KV for a token lies at the same slot."""
+def records_of(runner: Any, heads: Sequence[Any] = (), features: torch.Tensor | None = None) -> PoolRecords:
+    """`heads` are further runners. Their KV for a token lies at the same slot, as does its row of `features`."""
     pool, rows, states = runner.token_to_kv_pool, runner.req_to_token_pool, None
     if type(pool) is pools.HybridLinearKVPool and not heads:  # with one, a moved request has a prefill anyway
         buffers = (buffer for _, buffer, _, _ in pool.mamba_pool._iter_transfer_state_entries())
         states = Records(rows_of(buffers, lambda own: rows.get_mamba_indices(own).long()))
-    tokens = Records([group for each in (runner, *heads) for group in _token_rows(each.token_to_kv_pool)])
+    groups = [group for each in (runner, *heads) for group in _token_rows(each.token_to_kv_pool)]
+    tokens = Records(groups + rows_of([] if features is None else [features]))
     if type(pool) is not SWAKVPool:
         return PoolRecords(tokens, states)
     translate = pool.translate_loc_from_full_to_swa  # to slot 0, the padding, once a row has been freed

@@ -107,6 +107,10 @@ class Reply(Req):
         return masks_along(self.grammar, proposals, self.vocab_size)
 
     @property
+    def num_slots(self) -> int:
+        return int(self.kv.kv_allocated_len)
+
+    @property
     def is_short_of_minimum(self) -> bool:
         return bool(len(self.output_ids) < self.sampling_params.min_new_tokens)
 

@@ -19,6 +19,8 @@ class ChainDrafter:
     vocab_size: int  # of the tokens that may be proposed
     agree: Callable[[torch.Tensor], torch.Tensor]
     confidences: bool
+    # For a head, whose later passes go on from its own hidden states in those rows of the first.
+    carry: Callable[[torch.Tensor], None] | None = None
 
     def __call__(
         self,
@@ -36,6 +38,8 @@ class ChainDrafter:
         confidences = []
         for run in passes:
             logits = run(chain[-1]) if chain else run(tokens).index_select(0, sources)
+            if self.carry and not chain:
+                self.carry(sources)
             if self.vocab_size < logits.shape[1]:
                 logits = logits[:, : self.vocab_size]
             chosen = sampler.choose(logits, chain)

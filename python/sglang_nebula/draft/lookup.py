@@ -1,25 +1,21 @@
-"""Drafting with no model: what followed the last time that a request's latest tokens occurred in it."""
+"""A drafter with no model, which searches each request's own tokens."""
 
 import os
 import time
 from collections.abc import Callable
-from itertools import cycle, islice
-from weakref import WeakKeyDictionary
 
 from sglang_nebula.cluster.sites import RankInfo
 from sglang_nebula.draft.drafter import Drafter, Pending
 from sglang_nebula.launch.deployment import Assignment
 from sglang_nebula.policy.costs import Curve, Profile
-from sglang_nebula.policy.worker.draft_request import DraftRequest
 from sglang_nebula.policy.worker.drafter import Draft, Job
+from sglang_nebula.policy.worker.ngrams import Ngrams
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.worker.mailbox import Mailbox
 from sglang_nebula.worker.ranks import OneRank
 
-# Tokens that must match. A single one is nearly always found, and says little.
-_LONGEST_MATCH, _SHORTEST_MATCH = 8, 2
 # For each proposal: a message's latency, then a search for each request. Serving corrects these.
 COSTS = Profile(Curve((1, 256), (5e-5, 1e-3)), Curve((1024,), (1e-4,)), 0.0, 0, 1.0, 1.0)
 PAGE_SIZE = 64
@@ -27,9 +23,7 @@ PAGE_SIZE = 64
 
 class LookupProposer:
     def __init__(self, *, confidences: bool = False) -> None:
-        self._confidences = confidences
-        # A character for each token, since `str.rfind` is the fastest search that needs no index.
-        self._texts: WeakKeyDictionary[DraftRequest, str] = WeakKeyDictionary()
+        self._confidences, self._ngrams = confidences, Ngrams()
 
     def launch(self, jobs: list[Job]) -> Pending:
         began = time.perf_counter()
@@ -40,19 +34,9 @@ class LookupProposer:
     def _propose(self, job: Job) -> Draft:
         if job.ask is None:
             return [], []
-        text = self._texts.get(job.request, "")
-        text = self._texts[job.request] = text + "".join(map(chr, job.request.tokens[len(text) :]))
-        text += "".join(map(chr, job.ask.assumed))
-        start, matched, depth = -1, 0, job.ask.depth + len(job.branches)  # a lookahead has its one branch
-        # A longer match is also a shorter one, so the first search that fails ends it.
-        for length in range(_SHORTEST_MATCH, min(_LONGEST_MATCH, len(text) - 1) + 1):
-            if (found := text.rfind(text[-length:], 0, start if matched else len(text) - 1)) < 0:
-                break
-            start, matched = found + length, length
-        # A match that runs into the end of the text is a loop, and is taken to go round again.
-        following = text[start : start + depth] if matched else ""
-        tokens = [ord(each) for each in islice(cycle(following), depth)]
-        return tokens, [1 - 1 / length for length in range(matched, matched + len(tokens) * self._confidences)]
+        depth = job.ask.depth + len(job.branches)  # a lookahead has its one branch
+        match = self._ngrams.find(job.request, depth, job.ask.assumed)
+        return match.tokens, match.confidences if self._confidences else []
 
 
 class _NoKv:

@@ -40,12 +40,14 @@ class Chains(NamedTuple):
 
 
 class ModelProposer:
+    _carry: Callable[[torch.Tensor], None] | None = None
+
     def __init__(self, model: Model, max_depth: int, target_vocab_size: int, *, confidences: bool = False) -> None:
         self._model, self._max_depth = model, max_depth
         # The two vocabularies may differ by padding, and a token that the target lacks must not be proposed.
         self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._sampling = SamplingRows(model.decode_rows, self._vocab_size, model.device)
-        self._draft = ChainDrafter(self._vocab_size, model.agree, confidences)
+        self._draft = ChainDrafter(self._vocab_size, model.agree, confidences, self._carry)
         # By row: whose sampling state it holds, and how many of that request's tokens it has counted.
         self._owners: dict[int, tuple[ref[DraftRequest], int]] = {}
         self._replay = model.capture_rounds(self._captured_round)
@@ -113,9 +115,7 @@ class ModelProposer:
     def _catch_up(self, jobs: list[Job], drafting: list[Job], lags: list[int]) -> None:
         """Prefill each job's tokens, but for so many at the end of those that draft."""
         self._model.map_slots([job.row for job in jobs])
-        parts = [(job, 0) for job in jobs if not job.ask] if len(drafting) < len(jobs) else []
-        parts += [(job, lag) for job, lag in zip(drafting, lags, strict=True) if lag < len(job.tokens)]
-        if not parts:
+        if not (parts := prefill_parts(jobs, drafting, lags)):
             return
         runs = [job.tokens[: len(job.tokens) - lag] for job, lag in parts]
         rows, starts = [job.row.index for job, _ in parts], [job.start for job, _ in parts]
@@ -263,6 +263,12 @@ class ModelProposer:
             own: Iterable[Draft] = islice(found, len(job.branches) or 1) if job.ask else [([], [])]
             drafts += [(tokens[:depth], chances[:depth]) for tokens, chances in own]
         return drafts, seconds
+
+
+def prefill_parts(jobs: list[Job], drafting: list[Job], lags: list[int]) -> list[tuple[Job, int]]:
+    """The jobs in a batch's prefill pass, each with the number of its last tokens that are left out."""
+    parts = [(job, 0) for job in jobs if not job.ask] if len(drafting) < len(jobs) else []
+    return parts + [(job, lag) for job, lag in zip(drafting, lags, strict=True) if lag < len(job.tokens)]
 
 
 def _decodes(trunks: Chains, counts: Column, chains: Chains, steps: int) -> Decodes:

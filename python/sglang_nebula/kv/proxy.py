@@ -22,8 +22,7 @@ class Permit(NamedTuple):
 
 def run_proxy(name: str, reply: int, *arenas: int) -> None:
     """Write a pickled Permit for each arena to `reply`, and serve until killed."""
-    # Only with the `ray` extra.
-    from sglang_nebula.kv.agent import Agent
+    from sglang_nebula.kv.agent import Agent  # loading NIXL takes time
 
     with open("/proc/self/comm", "w") as title:
         title.write(f"proxy {name}")

@@ -77,6 +77,18 @@ class Predictor:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeadPlan:
+    """What a head on the drafters needs of the targets."""
+
+    algorithm: str  # SGLang's name
+    layers: tuple[int, ...] | None  # whose hidden states it fuses. None is SGLang's three, and () the final states.
+    width: int  # of a feature
+    parts: int  # into which a target's ranks split its columns
+    norm_eps: float
+    mask_token: int = 0  # of DFlash
+
+
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     function: str = "sglang_nebula.router.main:run_router"  # that the central process runs
     policy: Policy
@@ -90,6 +102,7 @@ class Deployment:
     services: dict[Stage, Service]
     ray: RayPlan | None  # with one, `gpus` is empty: Ray chooses them
     predictor: Predictor | None = None
+    head: HeadPlan | None = None
     avoided_gpus: frozenset[str] = frozenset()  # no worker is put on these unless they are named
     numa_nodes: dict[str, int] | None = None  # by device, if the user has chosen them
 

@@ -15,7 +15,7 @@ from sglang_nebula.compat.configs import (
 from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.compat.layouts import keeps_checkpoints_apart, layout_of, with_head
 from sglang_nebula.errors import LaunchError
-from sglang_nebula.kv.layout import Kept, Layout
+from sglang_nebula.kv.layout import Kept, LayerGroup, Layout
 from sglang_nebula.launch.settings import plain_backend
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
@@ -60,6 +60,7 @@ class PlannedModel:
     ranks: int
     width: int  # of a verification
     head: Any = None  # the config of the model of one of SGLang's own drafters, inside this one's workers
+    feature_bytes: int = 0  # of each token on each rank, for a head on the drafters
 
     @property
     def replicas(self) -> int:
@@ -69,6 +70,8 @@ class PlannedModel:
     @cached_property
     def layout(self) -> Layout:
         own = layout_of(self.config, self.flags, ranks := self.ranks // self.replicas)
+        if self.feature_bytes:
+            return replace(own, groups=(*own.groups, LayerGroup(Kept.ALL, 1, self.feature_bytes)))
         return own if self.head is None else with_head(own, self.head, self.flags, ranks)
 
     @property
@@ -96,8 +99,10 @@ class PlannedModel:
 
     @property
     def weight_bytes(self) -> int:
-        """On one rank's device."""
-        return self._whole.weight_bytes // self.ranks - self.offloaded_bytes
+        """On one rank's device. A head that runs alone has a copy of the target's embeddings."""
+        config = self.config
+        borrowed = config.vocab_size * config.hidden_size * config.dtype.itemsize if config.is_draft_model else 0
+        return int(self._whole.weight_bytes // self.ranks - self.offloaded_bytes + borrowed)
 
     def footprint(self, requested_tokens: int | None) -> Footprint:
         """Recurrent state takes a fixed room if the user has sized it, and otherwise grows with the pool."""

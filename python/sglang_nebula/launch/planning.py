@@ -15,7 +15,7 @@ from sglang_nebula.compat.machine import memory_saver_environment
 from sglang_nebula.draft import lookup
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.dma import CHUNK_BYTES
-from sglang_nebula.launch import ray_cluster
+from sglang_nebula.launch import pooled_heads, ray_cluster
 from sglang_nebula.launch.deployment import Deployment, StagePlan, WorkerPlan
 from sglang_nebula.launch.devices import (
     checked_gpus,
@@ -29,7 +29,15 @@ from sglang_nebula.launch.devices import (
 from sglang_nebula.launch.draft_placement import plan_with_best_placement
 from sglang_nebula.launch.heads import plan_predictor
 from sglang_nebula.launch.models import PlannedModel, read_model
-from sglang_nebula.launch.settings import host_room, limits, model_flags, prefill_chunk, scheduler_flags, settle_budget
+from sglang_nebula.launch.settings import (
+    host_room,
+    lease_rounds,
+    limits,
+    model_flags,
+    prefill_chunk,
+    scheduler_flags,
+    settle_budget,
+)
 from sglang_nebula.launch.supported import DEFAULT_DEPTH, given_flags
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Overlap, Policy, headroom
@@ -43,20 +51,27 @@ logger = logging.getLogger(__name__)
 _MAX_BATCH = {"cuda": {Stage.DRAFT: 256, Stage.TARGET: 64}, "cpu": {Stage.DRAFT: 16, Stage.TARGET: 16}}
 
 
-def plan_deployment(server_args: Any, depth: int, ranks: dict[Stage, int], other_processes: int = 0) -> Deployment:
+def plan_deployment(
+    server_args: Any, depth: int, ranks: dict[Stage, int], other_processes: int = 0, head: str | None = None
+) -> Deployment:
     """`server_args` has been resolved by SGLang. `ranks` has the size of each stage's workers.
 
-    Host memory is set aside for `other_processes` too.
+    Host memory is set aside for `other_processes` too. `head` names the algorithm of one on the drafters.
     """
     args = resolved(server_args)
-    plan = partial(_plan_placed, server_args, depth, ranks, other_processes)
-    if args.speculative_algorithm != NAME:
-        return plan("target")
+    plan = partial(_plan_placed, server_args, depth, ranks, other_processes, head)
+    if head or args.speculative_algorithm != NAME:
+        return plan("pool" if head else "target")
     return plan_with_best_placement(args, given_flags(server_args), len(checked_gpus(args)), ranks[Stage.TARGET], plan)
 
 
 def _plan_placed(
-    server_args: Any, depth: int, ranks: dict[Stage, int], other_processes: int, placement: DraftPlacement
+    server_args: Any,
+    depth: int,
+    ranks: dict[Stage, int],
+    other_processes: int,
+    head: str | None,
+    placement: DraftPlacement,
 ) -> Deployment:
     args, given = resolved(server_args), given_flags(server_args)
     visible = checked_gpus(args)
@@ -74,10 +89,14 @@ def _plan_placed(
         placements, rooms, visible = ray.placements, ray.rooms, list(map(str, range(len(ray.rooms))))
     else:
         placements = place_workers(args, len(visible), separate)
-    configs = {}
+    configs: dict[Stage, Any] = {}
     for stage in reversed(modelled):
-        configs[stage], flags[stage] = read_model(stage, args, given, flags[stage])
-    if Stage.DRAFT in modelled and not args.skip_tokenizer_init:
+        configs[stage], flags[stage] = (
+            pooled_heads.read_head(head, args, given, flags[stage], configs[Stage.TARGET], depth)
+            if head and stage is Stage.DRAFT
+            else read_model(stage, args, given, flags[stage])
+        )
+    if Stage.DRAFT in modelled and not (head or args.skip_tokenizer_init):
         check_tokenizers(args)
     inside = []
     if placement != "pool" and not is_stock:
@@ -92,11 +111,13 @@ def _plan_placed(
     }
     if is_stock and args.speculative_algorithm != "NGRAM":
         models[Stage.TARGET] = replace(models[Stage.TARGET], head=load_head_config(flags[Stage.TARGET], args))
+    if head:
+        head_plan, models[Stage.TARGET] = pooled_heads.plan_head(head, configs[Stage.DRAFT], models[Stage.TARGET])
     for model in models.values():
         check_split(model.config, model.ranks // model.replicas)
     footprints = {stage: each.footprint(getattr(args, f"nebula_{stage}_kv_tokens")) for stage, each in models.items()}
     wholes = {stage: footprint(configs[stage], flags[stage], None) for stage in modelled}
-    costs = _profiled_costs(args, wholes, modelled, separate) if args.nebula_profile else {}
+    costs = _profiled_costs(args, wholes, modelled, separate) if args.nebula_profile and not is_stock else {}
     host_bytes = host_room(args, given)
     other_processes += args.tokenizer_worker_num + args.detokenizer_worker_num - 2
     host_bytes -= (lookups + other_processes) * PROCESS_BYTES
@@ -142,9 +163,15 @@ def _plan_placed(
         raise LaunchError(f"--nebula-overlap on needs the stages on separate devices, but both use {min(shared)}")
     adaptive, restore_full = args.nebula_depth == "adaptive", args.nebula_kv_restore == "full"
     recurrent_draft = Stage.DRAFT in models and models[Stage.DRAFT].request_bytes > 0
-    overlap = _overlap(args, recurrent_draft=recurrent_draft, replicas=models[Stage.TARGET].replicas)
+    head_kind = pooled_heads.KINDS[head] if head else None
+    obstacles = {
+        "a draft with recurrent layers": recurrent_draft,
+        "data-parallel attention": models[Stage.TARGET].replicas > 1,
+        "DFlash, which has no hidden states of its own to go on from": head_kind == "block",
+    }
+    overlap, looks_up = _overlap(args, obstacles), args.nebula_drafter == "model+ngram"
     is_serial = flags[Stage.TARGET]["disable_overlap_schedule"]
-    return Deployment(
+    deployment = Deployment(
         policy=Policy(
             depth=depth,
             stock_proposals=args.speculative_num_draft_tokens - 1 if is_stock else 0,
@@ -152,16 +179,18 @@ def _plan_placed(
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=overlap,
             recurrent_draft=recurrent_draft,
+            head=head_kind,
+            looks_up=looks_up,
             adapter_slots=args.max_loras_per_batch,
-            # A queued draft needs SGLang's overlap loop, and leaves no time for selection.
-            may_queue=not (overlap == "off" or args.nebula_selective == "on" or is_serial),
+            # A queued draft needs SGLang's overlap loop, and leaves no time for selection or a lookup.
+            may_queue=not (overlap == "off" or args.nebula_selective == "on" or looks_up or is_serial),
             # A worker that only drafted for others would have to keep its replicas in step for nothing.
             draft_placement="target" if inside and models[Stage.TARGET].replicas > 1 else placement,
             draft_context=stages[Stage.DRAFT].max_length if Stage.DRAFT in stages else 0,
             draft_prompt=args.nebula_draft_prompt_tokens or Policy.draft_prompt,
             prefill_chunk=prefill_chunk(args),
             length_aware=args.nebula_length_aware == "on",
-            lease_rounds=given.get("nebula_lease_rounds", 1 if restore_full else None),
+            lease_rounds=lease_rounds(given),
             restore_full=restore_full,
             plain_batch_limit=args.nebula_target_batch,
         ),
@@ -178,16 +207,15 @@ def _plan_placed(
         avoided_gpus=frozenset(() if ray else set(visible) - {visible[gpu] for gpu in usable_gpus(args, len(visible))}),
         numa_nodes=numa_nodes(args, visible),
     )
+    return pooled_heads.with_head_workers(deployment, head_plan) if head else deployment
 
 
-def _overlap(args: Any, *, recurrent_draft: bool, replicas: int) -> Overlap:
+def _overlap(args: Any, obstacles: dict[str, bool]) -> Overlap:
     """Whether drafts may be made during a verification."""
-    if not recurrent_draft and replicas == 1:
-        return cast(Overlap, args.nebula_overlap)
-    if args.nebula_overlap == "on":
-        obstacle = "a draft with recurrent layers" if recurrent_draft else "data-parallel attention"
+    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
+    if obstacle and args.nebula_overlap == "on":
         raise LaunchError(f"--nebula-overlap on is not supported with {obstacle}")
-    return "off"
+    return "off" if obstacle else cast(Overlap, args.nebula_overlap)
 
 
 def _spare_slots(flags: dict[str, Any], depth: int) -> int:
@@ -270,11 +298,13 @@ def _plan_stage(
     max_length = longest_request(flags, pool_tokens, depth, f"--nebula-{stage}-kv-tokens")
     # A decode pass has a row for each token, and cannot have more than the pool. A recurrent model's has one each.
     most_rows, width = model.most_rows(pool_tokens), 1 if model.request_bytes else depth + 1
-    rows_per_request = min(USUAL_LAG, width) if stage is Stage.DRAFT else width
+    is_head = model.config.is_draft_model  # which computes every accepted token again, from the target's states
+    rows_per_request = min(USUAL_LAG, width) if stage is Stage.DRAFT and not is_head else width
     fitting = most_rows // rows_per_request
     batch_limit = getattr(args, f"nebula_{stage}_batch")
     # Where the depth is chosen, the largest batches need not be of the deepest rounds.
-    most = most_rows // min(rows_per_request, DEFAULT_DEPTH + 1) if args.nebula_depth == "adaptive" else fitting
+    is_shallower = args.nebula_depth == "adaptive" and not is_head
+    most = most_rows // min(rows_per_request, DEFAULT_DEPTH + 1) if is_shallower else fitting
     if (batch_limit or 0) > most:
         raise LaunchError(f"--nebula-{stage}-batch can be {most} at most, for a pool of {pool_tokens} tokens")
     max_batch = min(batch_limit or min(_MAX_BATCH[args.device][stage], max_running), fitting)
@@ -293,7 +323,9 @@ def _plan_stage(
     measures = stage is Stage.TARGET and args.device != "cpu" and not args.nebula_target_kv_tokens
     return StagePlan(
         function=f"sglang_nebula.{stage}.main:run",
-        server_args={"cuda_graph_max_bs_decode": pass_rows if stage is Stage.DRAFT else max_batch} | flags | sizes,
+        server_args={"cuda_graph_max_bs_decode": max_batch if "speculative_algorithm" in flags else pass_rows}
+        | flags
+        | sizes,
         ranks=model.ranks,
         weight_bytes=model.weight_bytes,
         token_bytes=model.layout.token_bytes,

@@ -13,25 +13,41 @@ import torch
 
 from sglang_nebula.cluster.processes import spawn, stop
 from sglang_nebula.compat.configs import count_parameters, footprint, load_config
-from sglang_nebula.compat.flags import resolved
+from sglang_nebula.compat.flags import NebulaServerArgs, resolved
+from sglang_nebula.compat.head_configs import load_pooled_head
 from sglang_nebula.compat.process import resolve_flags
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.launch.deployment import Assignment, Deployment, WorkerPlan
 from sglang_nebula.launch.devices import gpu_room
+from sglang_nebula.launch.pooled_heads import KINDS
+from sglang_nebula.launch.stock import stock_algorithm
 from sglang_nebula.profiles.estimate import Shape
-from sglang_nebula.profiles.format import FORMAT, VERSION, ModelProfile, PairProfile
+from sglang_nebula.profiles.format import FORMAT, HeadProfile, ModelProfile, PairProfile, version_for
 from sglang_nebula.profiles.scaling import timings
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.worker.calibration import SHORT_CONTEXT, Measurement
 
 
-def read_shape(flags: dict[str, Any]) -> Shape:
-    """Needs only the model's config."""
-    config = load_config(flags)
-    sizes = footprint(config, flags, None)
-    parameters = sum(count_parameters(config))
-    return Shape(flags["model_path"], config.num_hidden_layers, parameters, sizes.weight_bytes, sizes.token_bytes)
+def read_shapes(flags: dict[str, Any]) -> dict[Stage, Shape]:
+    """From a server's `flags`. It needs only the models' configs."""
+    args, own = NebulaServerArgs(**flags), {name: flags[name] for name in ("dtype", "trust_remote_code")}
+    target = load_config(own | {"model_path": args.model_path})
+    own["model_path"] = args.speculative_draft_model_path
+    if (algorithm := stock_algorithm(args)) is None:
+        return {Stage.DRAFT: _shape(load_config(own)), Stage.TARGET: _shape(target)}
+    if algorithm not in KINDS:
+        raise LaunchError(f"{algorithm} runs only inside the targets, and so has no profile")
+    draft = load_pooled_head(own | {"dtype": str(target.dtype).removeprefix("torch.")}, target.context_len)
+    head = msgspec.convert(
+        {"algorithm": algorithm, "feature_bytes": draft.hidden_size * target.dtype.itemsize}, HeadProfile
+    )
+    return {Stage.DRAFT: _shape(draft)._replace(head=head), Stage.TARGET: _shape(target)}
+
+
+def _shape(config: Any) -> Shape:
+    sizes, parameters = footprint(config, {"model_path": config.model_path}, None), sum(count_parameters(config))
+    return Shape(config.model_path, config.num_hidden_layers, parameters, sizes.weight_bytes, sizes.token_bytes)
 
 
 def measure_pair(flags: dict[str, Any]) -> PairProfile:
@@ -40,10 +56,10 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
     args, deployment = resolved(server_args), server_args._deployment
     on_cpu = args.device == "cpu"
 
-    models = {}
+    models, shapes = {}, read_shapes(flags | {"dtype": args.dtype})
     for worker in deployment.workers:
         plan = deployment.stages[worker.stage]
-        shape = read_shape(plan.server_args)
+        shape = shapes[worker.stage]
         costs, rounds, plain = _measure(deployment, worker)
         steps = deployment.policy.depth if worker.stage is Stage.DRAFT else 1
         # Two workers may have shared the one GPU, but a profile describes a worker with a device to itself.
@@ -64,7 +80,8 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
     threads = int((os.environ | deployment.workers[0].environment)["OMP_NUM_THREADS"])
     return PairProfile(
         format=FORMAT,
-        version=VERSION,
+        version=version_for(shapes[Stage.DRAFT].head),
+        head=shapes[Stage.DRAFT].head,
         origin="measured",
         device=args.device,
         hardware=f"{_cpu_name()} ({threads} cores)" if on_cpu else torch.cuda.get_device_name(0),
@@ -78,9 +95,10 @@ def measure_pair(flags: dict[str, Any]) -> PairProfile:
 
 
 def _measure(deployment: Deployment, worker: WorkerPlan) -> Measurement:
+    package = "pooled_heads" if deployment.head and worker.stage is Stage.DRAFT else worker.stage
     with tempfile.TemporaryFile() as result, _arena(deployment, worker.stage) as arena:
         process = spawn(
-            f"sglang_nebula.{worker.stage}.main:measure",
+            f"sglang_nebula.{package}.main:measure",
             Assignment(deployment, worker, None),
             os.environ | worker.environment,
             [arena, result.fileno()],

@@ -51,6 +51,12 @@ def prefill_chunk(args: Any) -> int:
     return int(min(limit for limit in (args.chunked_prefill_size, args.max_prefill_tokens) if limit > 0))
 
 
+def lease_rounds(given: dict[str, Any]) -> int | None:
+    """None if a lease lasts until a move pays."""
+    rounds: int | None = given.get("nebula_lease_rounds", 1 if given.get("nebula_kv_restore") == "full" else None)
+    return rounds
+
+
 def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any]:
     """A worker's flags, but for sizes. The draft is an ordinary model to SGLang, so it gets decode graphs."""
     flags = {
@@ -71,8 +77,10 @@ def model_flags(stage: Stage, args: Any, given: dict[str, Any]) -> dict[str, Any
     else:
         flags |= {name: value for name, value in given.items() if name in _DRAFT_MODEL_FLAGS}
         flags |= {
-            "model_path": args.speculative_draft_model_path,
-            "revision": given.get("speculative_draft_model_revision"),
+            "model_path": args.speculative_draft_model_path or args.model_path,  # which may hold an MTP head
+            "revision": given.get(
+                "speculative_draft_model_revision" if args.speculative_draft_model_path else "revision"
+            ),
             "load_format": given.get("speculative_draft_load_format", given.get("load_format", "auto")),
             "decrypted_config_file": args.decrypted_draft_config_file,
             "quantization": given.get("speculative_draft_model_quantization")

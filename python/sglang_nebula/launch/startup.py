@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang_nebula.compat import launcher
@@ -10,6 +11,7 @@ from sglang_nebula.compat.flags import NebulaServerArgs, resolved, settle
 from sglang_nebula.draft_port.plan import plan_with_draft_port
 from sglang_nebula.errors import as_launch_error
 from sglang_nebula.launch import ray_cluster
+from sglang_nebula.launch.head_placement import runs_in_pool
 from sglang_nebula.launch.planning import plan_deployment
 from sglang_nebula.launch.refusals import flag_group
 from sglang_nebula.launch.stock import most_proposals, stock_algorithm
@@ -27,9 +29,10 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
     """Raise LaunchError, or leave `server_args` resolved and carrying its Deployment."""
     mode, ranks = server_args.spec_mode, {DRAFT: server_args.nebula_draft_tp_size, TARGET: server_args.tp_size}
     launcher.take_over(mode)
-    stock = stock_algorithm(server_args) if mode == "nebula" else None
-    check_flags(server_args, stock)
-    depth = 0 if stock else chain_depth(server_args)
+    algorithm = stock_algorithm(server_args) if mode == "nebula" else None
+    stock, head = (None, algorithm) if algorithm and runs_in_pool(server_args, algorithm) else (algorithm, None)
+    check_flags(server_args, stock, head)
+    depth = 0 if stock else chain_depth(server_args, head)
     if server_args.use_ray:
         ray_cluster.check_installed()
     # SGLang's own processes have no model to split, and so nothing to put on Ray. An image's features go to the router.
@@ -48,7 +51,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         deployment = pipeline.plan_pipeline(server_args, depth + 1, ranks[TARGET])
         logger.info("spexis: %d stages, with KV for %d tokens", depth + 1, deployment.arena_tokens)
     else:
-        plan = plan_with_draft_port if server_args.nebula_draft_port else plan_deployment
+        plan = plan_with_draft_port if server_args.nebula_draft_port else partial(plan_deployment, head=head)
         deployment = plan(server_args, most_proposals(resolved(server_args)) if stock else depth, ranks)
         settle(server_args, nebula_draft_placement=deployment.policy.draft_placement)
         for stage, each in deployment.stages.items():

@@ -3,9 +3,12 @@
 import os
 from typing import Any
 
+from sglang_nebula.compat.algorithm import NAME
 from sglang_nebula.compat.configs import read_draft_config
 from sglang_nebula.compat.flags import flag_name
 from sglang_nebula.errors import LaunchError
+from sglang_nebula.launch.pooled_heads import KINDS
+from sglang_nebula.launch.settings import lease_rounds
 
 # The first of these that a checkpoint's architecture has in its name.
 _BY_ARCHITECTURE = {
@@ -19,9 +22,9 @@ _REFUSED = {
     "our sampler chooses the tokens, and a proposal passes only if it is one of them": (
         *("speculative_accept_threshold_", "speculative_use_rejection_sampling", "speculative_use_block_verification"),
     ),
-    "SGLang's drafters run only inside the targets, and choose their own batches and depth": (
+    "SGLang's drafter runs inside the targets here, and chooses its own batches and depth": (
         *("nebula_drafter", "nebula_depth", "nebula_selective", "nebula_overlap", "nebula_target_batch"),
-        *("nebula_draft_", "nebula_profile"),
+        *("nebula_draft_",),
     ),
     "it needs plain steps, which a target with one of SGLang's drafters does not take": (
         *("enable_custom_logit_processor", "enable_return_hidden_states", "return_hidden_states_mode"),
@@ -33,10 +36,11 @@ _REFUSED = {
 def stock_algorithm(args: Any) -> str | None:
     """SGLang's name for it, or None if the draft is for our own drafters: an ordinary model that proposes a chain."""
     name = args.speculative_algorithm and str(args.speculative_algorithm).upper()
-    if not name and args.speculative_draft_model_path and args.nebula_drafter == "model":
+    has_model = args.nebula_drafter != "ngram"
+    if not name and args.speculative_draft_model_path and has_model:
         architecture = "".join(read_draft_config(args).get("architectures") or ()).lower()
         name = next((each for part, each in _BY_ARCHITECTURE.items() if part in architecture), None)
-    if name in (None, "STANDALONE") and args.nebula_drafter == "model":
+    if name in (None, "STANDALONE", NAME) and has_model:
         return None if args.speculative_eagle_topk in (None, 1) else "STANDALONE"
     return str(name) if name else None
 
@@ -47,11 +51,13 @@ def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
 
     if algorithm == "UNO":
         refuse("--spec-mode nebula", "it drafts with the target's own passes, which our sampler would take for its own")
+    if "nebula_profile" in given and algorithm not in KINDS:
+        refuse("--nebula-profile", "its costs are measured as it starts")
     for name, value in given.items():
         for reason, names in _REFUSED.items():
             if name.startswith(names) and (name != "nebula_draft_placement" or value == "pool"):
                 refuse(flag_name(name) + " pool" * (name == "nebula_draft_placement"), reason)
-    if given.get("nebula_lease_rounds", 1 if given.get("nebula_kv_restore") == "full" else None) == 1:
+    if lease_rounds(given) == 1:
         refuse("a lease of one round", "each lease begins with a prefill, so raise --nebula-lease-rounds")
     if os.environ.get("SGLANG_RAGGED_VERIFY_MODE") == "compact":
         refuse("SGLANG_RAGGED_VERIFY_MODE=compact", "it accepts inside a CUDA graph, before our sampler has chosen")

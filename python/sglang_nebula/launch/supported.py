@@ -7,7 +7,9 @@ import msgspec
 
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
 from sglang_nebula.errors import LaunchError
+from sglang_nebula.launch.pooled_heads import block_depth, check_head_flags
 from sglang_nebula.launch.refusals import flag_group, reason_to_refuse
+from sglang_nebula.launch.settings import lease_rounds
 from sglang_nebula.launch.stock import check_stock_flags
 
 _NEED_A_DRAFT_MODEL = (
@@ -41,15 +43,23 @@ def given_flags(server_args: Any) -> dict[str, Any]:
     }
 
 
-def check_flags(server_args: Any, stock: str | None) -> None:
-    """Refuse what cannot be honoured, before SGLang acts on it. `stock` names SGLang's drafter, if one is to run."""
+def check_flags(server_args: Any, stock: str | None, head: str | None) -> None:
+    """Refuse what cannot be honoured, before SGLang acts on it.
+
+    `stock` names SGLang's algorithm if that is to run inside the targets, and `head` if its head is on the drafters.
+    """
     given, mode = given_flags(server_args), server_args.spec_mode
     _check_value("spec_mode", mode)
     if stock:
         check_stock_flags(stock, given)
+    if head:
+        check_head_flags(head, given)
     of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
     for name, value in given.items():
-        reason = None if stock and flag_group(name) == "spec" else reason_to_refuse(name, mode)
+        is_for_sglang = flag_group(name) == "spec" and (
+            stock or (head, name) == ("DFLASH", "speculative_dflash_block_size")
+        )
+        reason = None if is_for_sglang else reason_to_refuse(name, mode)
         if reason is None and name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH):
             reason = f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}"
         if reason:
@@ -71,10 +81,14 @@ def check_flags(server_args: Any, stock: str | None) -> None:
         raise LaunchError("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
     if server_args.nebula_lease_rounds == 1 and server_args.nebula_overlap == "on":
         raise LaunchError("--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds")
+    if server_args.nebula_drafter == "model+ngram" and lease_rounds(given) == 1:
+        raise LaunchError("--nebula-drafter model+ngram needs leases of more than one round")
     _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
         raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
-    needs_model = mode == "nebula" and server_args.nebula_drafter == "model" and not stock
+    needs_model = (
+        mode == "nebula" and server_args.nebula_drafter != "ngram" and not stock and head not in ("EAGLE", "NEXTN")
+    )
     if needs_model and not server_args.speculative_draft_model_path:
         raise LaunchError(
             "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
@@ -87,7 +101,7 @@ def check_flags(server_args: Any, stock: str | None) -> None:
         raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
 
 
-def chain_depth(server_args: Any) -> int:
+def chain_depth(server_args: Any, head: str | None) -> int:
     """The most proposals in a round of our own."""
     given = given_flags(server_args)
     if server_args.spec_mode == "spexis":
@@ -100,6 +114,7 @@ def chain_depth(server_args: Any) -> int:
     width = given.get("speculative_num_draft_tokens")
     default = DEFAULT_DEPTH if given.get("nebula_depth") == "fixed" else ADAPTIVE_DEPTH
     depth: int = given.get("speculative_num_steps", default if width is None else width - 1)
+    depth = block_depth(server_args) if head == "DFLASH" else depth
     if not 1 <= depth <= MAX_DEPTH:
         raise LaunchError(f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}")
     if width not in (None, depth + 1):

@@ -75,6 +75,7 @@ class Profile(Struct, frozen=True):
     round_trip_s: float = 0.0  # to the router's machine, for a message or a copy
     unguessed_step: Curve | None = None  # of a pipeline, when its first stage makes no guesses
     shares_contexts: bool = False  # a drafter reads a context once for all of a request's rows, and not once for each
+    least_steps: int = 0  # a head that drafts a whole block takes as long for any depth
 
     def compute_s(self, load: Load) -> float:
         further_context = max(load.context_tokens - self.base_context * load.rounds, 0)
@@ -89,7 +90,7 @@ class Profile(Struct, frozen=True):
             step_s = min(self.step(padded) + context_s, self.step(tokens) + context_s * tokens / load.rounds)
         else:
             step_s = self.step(tokens) + context_s
-        return load.steps * step_s + self.prefill(load.prefill_tokens)
+        return max(load.steps, self.least_steps) * step_s + self.prefill(load.prefill_tokens)
 
     def _lookahead_step_s(self, rows: int, requests: int, context_s: float) -> float:
         return self.step(rows) + context_s * (1 if self.shares_contexts else rows / requests)

@@ -8,6 +8,8 @@ from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 Overlap = Literal["auto", "on", "off"]
 DraftPlacement = Literal["auto", "pool", "target"]
+# How a head drafts: a token in each pass, as EAGLE-3 and MTP do, or a whole block in one, as DFlash does.
+HeadKind = Literal["chain", "block"]
 USUAL_LAG = 2  # after a fully accepted round, a drafter lacks its last proposal and the target's own token
 MAX_RUNNING_REQUESTS = 1024  # by default, for each model that has clients
 
@@ -19,8 +21,10 @@ class Policy:
     selective: bool = False  # drop the proposals that are not worth verifying
     overlap: Overlap = "off"  # draft during verification
     stock_proposals: int = 0  # in each round, if one of SGLang's own drafters runs inside the targets
+    head: HeadKind | None = None  # if the drafters run one, which reads the targets' hidden states
+    looks_up: bool = False  # targets also search each request's own tokens for proposals
     adapter_slots: int = 0  # the LoRA adapters that a target holds on its device
-    recurrent_draft: bool = False  # its state cannot be cut back to a prefix, and so has no use for an arena
+    recurrent_draft: bool = False
     may_queue: bool = False  # a drafter inside a target may launch its drafts behind verifications that are running
     answering_stages: tuple[Stage, ...] = (TARGET,)  # those whose models have clients
     # `pool`: drafters are workers of their own. Otherwise each target holds one, which with `target` drafts only for
@@ -44,6 +48,16 @@ class Policy:
     def regroups_every_round(self) -> bool:
         """NebulaSD as published: the router forms every batch, and passes tokens from one lease to the next."""
         return self.lease_rounds == 1
+
+    @property
+    def drafts_use_arena(self) -> bool:
+        """A recurrent state cannot be cut back to a prefix, and a head's KV is as quickly computed as restored."""
+        return not (self.recurrent_draft or self.head)
+
+    def skipped_by_drafter(self, prompt_length: int) -> range:
+        """A head pairs each hidden state with the next token. Compression (SPECTRE) keeps a prompt's two ends."""
+        first = self.draft_prompt // 4
+        return range(1) if self.head else range(first, first + max(prompt_length - self.draft_prompt, 0))
 
     def batch_limits(self, stage: Stage, step: Curve, given: int | None, max_batch: int) -> tuple[int, int]:
         """A worker's most requests in a batch, and most tokens in its rounds. `max_batch` is at the full depth."""

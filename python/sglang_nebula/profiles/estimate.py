@@ -6,7 +6,7 @@ constants are assumptions, not measurements, and each estimate lists them.
 
 from typing import NamedTuple
 
-from sglang_nebula.profiles.format import FORMAT, VERSION, ModelProfile, PairProfile, ProfileError
+from sglang_nebula.profiles.format import FORMAT, HeadProfile, ModelProfile, PairProfile, ProfileError, version_for
 
 _BANDWIDTH_SHARE = 0.8
 _ARITHMETIC_SHARE = 0.6
@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     parameters: int
     weight_bytes: int
     kv_bytes_per_token: int
+    head: HeadProfile | None = None
 
 
 def estimate_profile(draft: Shape, target: Shape, gpu: DataSheet, depth: int, target_devices: int) -> PairProfile:
@@ -52,16 +53,20 @@ def estimate_profile(draft: Shape, target: Shape, gpu: DataSheet, depth: int, ta
         f"Data sheet: {gpu.memory_gb:g} GB at {gpu.memory_gb_per_s:g} GB/s, {gpu.tflops:g} TFLOP/s, "
         f"and a link of {gpu.link_gb_per_s:g} GB/s."
     )
+    is_block = draft.head is not None and draft.head.algorithm == "DFLASH"
     return PairProfile(
         format=FORMAT,
-        version=VERSION,
+        version=version_for(draft.head),
         origin="estimated",
         device="cuda",
         hardware=gpu.name,
         sources=[sheet, assumptions],
         depth=depth,
         context=_CONTEXT,
-        draft=_estimate_model(draft, gpu, devices=1, passes=depth, width=1),
+        draft=_estimate_model(
+            draft, gpu, devices=1, passes=1 if is_block else depth, width=depth + 1 if is_block else 1
+        ),
+        head=draft.head,
         target=_estimate_model(target, gpu, devices=target_devices, passes=1, width=depth + 1),
     )
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 FORMAT = "sglang-nebula-profile"
-VERSION = 1
+VERSION = 2  # which adds `head`. A profile without one is written as version 1, so that older releases read it.
 
 Count = Annotated[int, Meta(gt=0, le=1 << 50)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -45,6 +45,13 @@ class ModelProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
                 raise ValueError(f"the sizes in {name} must increase")
 
 
+class HeadProfile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The draft is a head. Its weights are without the target's embeddings."""
+
+    algorithm: Literal["EAGLE3", "EAGLE", "NEXTN", "DFLASH"]
+    feature_bytes: Count  # that it reads of each token
+
+
 class PairProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     format: str
     version: int
@@ -57,11 +64,16 @@ class PairProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_
     draft: ModelProfile
     target: ModelProfile
     parallel_workers: Count | None = None  # on a CPU: how many can compute at once at full speed
+    head: HeadProfile | None = None
 
     def describe(self) -> str:
         """Goes with every figure that rests on the profile."""
         origin = "ESTIMATED" if self.origin == "estimated" else self.origin
         return f"{origin} profile of {self.draft.model} drafting for {self.target.model} on {self.hardware}"
+
+
+def version_for(head: HeadProfile | None) -> int:
+    return VERSION if head else 1
 
 
 def built_in_names() -> list[str]:
@@ -90,7 +102,7 @@ def load_profile(name_or_path: str) -> PairProfile:
             "upgrade sglang-nebula"
         )
     try:
-        if version != VERSION:
+        if version not in (1, VERSION) or (version == 1 and "head" in document):
             raise msgspec.ValidationError(f"its version is {version!r}")
         return msgspec.convert(document, PairProfile)
     except msgspec.ValidationError as error:

@@ -25,6 +25,7 @@ def stage_costs(pair: PairProfile, stage: Stage, speed: float = 1.0) -> Profile:
         model.restore_gb_per_s * 1e9,
         model.write_back_gb_per_s * 1e9,
         pair.context,
+        least_steps=pair.depth if stage is Stage.DRAFT and pair.head and pair.head.algorithm == "DFLASH" else 0,
     )
 
 

@@ -30,6 +30,9 @@ class Counters(Struct, array_like=True):
     retracted_tokens: int = 0  # of KV, given up for lack of room
     prompt_tokens: int = 0  # of prefills
     cached_tokens: int = 0  # those of them that were not computed
+    looked_up_rounds: int = 0  # whose proposals a target found in the request's own tokens
+    feature_bytes: int = 0  # of hidden states, that heads on the drafters have read
+    feature_read_s: float = 0.0
     # Of a pipeline.
     steps: int = 0
     step_rows: int = 0  # other than of prefills, void ones included

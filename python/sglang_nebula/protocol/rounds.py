@@ -33,6 +33,13 @@ class QueuedAsk(Struct, gc=False):
     verdict: int  # the request's index in the verification
 
 
+class FeatureSlots(Struct, array_like=True, gc=False):
+    """Where the asker keeps a request's hidden states, from position `start` on. They replace any from there."""
+
+    start: int
+    slots: Tokens
+
+
 class Asks(Struct, array_like=True, tag=True):
     """Each row brings a drafter up to date with a request, and asks it to continue from there."""
 
@@ -45,6 +52,9 @@ class Asks(Struct, array_like=True, tag=True):
     depths: list[int] = []  # 0 asks only for the KV to be computed
     tokens: Tokens = field(default_factory=pack)
     lookaheads: dict[int, Lookahead] = {}  # by number
+    # For a head: the name of the asker's `FeatureSource`, and by draft lease the slots that it has not told before.
+    source: str = ""
+    features: dict[int, FeatureSlots] = {}
 
     def add(
         self, draft_lease: int, lease: int, number: int, start: int, tokens: Tokens, num_assumed: int, depth: int

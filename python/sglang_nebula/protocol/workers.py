@@ -28,6 +28,19 @@ class Needs(Struct, frozen=True, array_like=True):
         return max(num_tokens - self.window, 0) // page_size * page_size if self.window else 0
 
 
+class FeaturePart(Struct, frozen=True, array_like=True):
+    """All that it takes to read one rank's columns of a target's hidden states, which have a row for each KV slot."""
+
+    metadata: bytes  # of its NIXL agent
+    address: int
+    gpu: int | None
+
+
+class FeatureSource(Struct, frozen=True, array_like=True):
+    name: str  # no other generation of any worker has it
+    parts: tuple[FeaturePart, ...]
+
+
 class Ready(Struct, frozen=True, tag=True, array_like=True):
     """The worker has loaded and measured itself."""
 
@@ -43,6 +56,7 @@ class Ready(Struct, frozen=True, tag=True, array_like=True):
     details: bytes = b""  # of a worker that answers requests: SGLang's description of its model, in JSON
     drafter: "Ready | None" = None  # of a target whose process holds the draft model too
     needs: Needs = Needs()
+    features: FeatureSource | None = None  # of a target, if the drafters run a head
 
 
 def inner_drafter_name(worker: str) -> str:

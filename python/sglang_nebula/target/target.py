@@ -350,7 +350,9 @@ class Target:
         assert launch.result
         tokens, tables = [verdict[0] for verdict in verdicts], launch.result.logprobs
         self._scheduler.commit_prefill(tokens, tables.read() if tables else {})
-        pairs = [pair for pair in zip(launch.replies, tokens, strict=True) if pair[0] is not launch.prefill.unfinished]
+        if unfinished := launch.prefill.unfinished:
+            self.policy.prefilled(unfinished.request, launch.prefill.ends[launch.replies.index(unfinished)])
+        pairs = [pair for pair in zip(launch.replies, tokens, strict=True) if pair[0] is not unfinished]
         return [[token] for _, token in pairs], [reply for reply, _ in pairs if reply.is_finished]
 
     def _commit_rounds(self, launch: Launch, verdicts: list[list[int]]) -> tuple[list[list[int]], list[Reply]]:

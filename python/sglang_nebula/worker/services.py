@@ -64,7 +64,7 @@ class Startup:
         if isinstance(arena, int):
             opened = HostArena(arena, pages, pool.tokens.num_bytes, model.device)
         else:
-            from sglang_nebula.kv.remote import RemoteArena  # only with the `ray` extra
+            from sglang_nebula.kv.remote import RemoteArena  # loading NIXL takes time
 
             opened = RemoteArena(arena, pages, pool.tokens.num_bytes)
         self._calibration = Calibration(
@@ -98,8 +98,9 @@ class Startup:
         # On a CPU, the tokens of one request read its context once, so padding never helps.
         if stage is TARGET and model.device.type != "cpu":
             costs = msgspec.structs.replace(costs, verify_width=model.verify_width)
-        costs = msgspec.structs.replace(costs, shares_contexts=model.has_round_graphs)
         policy = self._assignment.deployment.policy
+        least_steps = policy.depth if stage is not TARGET and policy.head == "block" else 0
+        costs = msgspec.structs.replace(costs, shares_contexts=model.has_round_graphs, least_steps=least_steps)
         batch_limit, token_limit = policy.batch_limits(stage, costs.step, plan.batch_limit, plan.max_batch)
         link = f" through NIXL, with a round trip of {costs.round_trip_s * 1e3:.1f} ms" if info.permit else ""
         logger.info(

@@ -27,12 +27,11 @@ def _accept_our_attention(original: Callable[..., Any], server_args: Any) -> Any
 
 def _prepare_for_model(original: Callable[..., Any], runner: Any) -> Any:
     """Each twin is installed only for a model that needs it, since it imports that model's modules."""
-    from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
     from sglang.srt.configs.model_config import AttentionArch
 
     if runner.model_config.attention_arch == AttentionArch.MLA:
         _prepare_latent_attention()
-    if hybrid_gdn_config(runner.model_config):
+    if hasattr(runner.model_config.hf_text_config, "linear_num_value_heads"):
         from sglang_nebula.compat.cpu import delta_rule
 
         install_hooks(delta_rule.HOOKS)

@@ -13,6 +13,7 @@ def prepare() -> None:
     """In a process that is about to load a model."""
     from sglang.srt.runtime_context import get_lora, get_memory, get_parallel, get_spec
 
+    torch.cuda.synchronize = lambda device=None: None  # heads call it when they have taken the target's embeddings
     if get_parallel().ep_size > 1:
         install_hooks({"layers.moe.fused_moe_native.moe_forward_native": _own_experts})
     if get_parallel().attn_dp_size > 1:
@@ -46,7 +47,7 @@ def _pin_nothing() -> None:
     def unpinned(create: Callable[..., torch.Tensor]) -> Any:
         return lambda *args, pin_memory=False, **options: create(*args, **options)
 
-    torch.tensor, torch.zeros, torch.empty = map(unpinned, (torch.tensor, torch.zeros, torch.empty))
+    torch.tensor, torch.zeros, torch.empty = unpinned(torch.tensor), unpinned(torch.zeros), unpinned(torch.empty)
     torch.Tensor.pin_memory = torch.Tensor.cpu  # type: ignore[method-assign, assignment]
 
 

@@ -21,7 +21,6 @@ def prepare() -> None:
     JITFunction.run = lambda self, *args, **options: interpreted(self.fn).run(*args, **options)
     JITFunction.__call__ = lambda self, *args, **options: interpreted(self.fn)(*args, **options)
     spec_tree._is_xpu = cache_locs._is_xpu = True  # for which it has Triton's kernels in place of CUDA's
-    torch.cuda.synchronize = lambda device=None: None  # models call it when they have shared their embeddings
     torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment]
     install_hooks(_HOOKS)
 
@@ -63,7 +62,9 @@ def _with_own_embeddings(original: Any, model: Any, tokens: Any, positions: Any,
 
 _HOOKS: dict[str, Callable[..., Any]] = {
     "models.dflash.DFlashDraftModel.forward": _with_own_embeddings,
-    "speculative.draft_worker_common.resolve_draft_worker_attention_backend": lambda *args, **options: ATTENTION_BACKEND,
+    "speculative.draft_worker_common.resolve_draft_worker_attention_backend": lambda *args, **options: (
+        ATTENTION_BACKEND
+    ),
     "speculative.draft_utils.DraftBackendFactory.create_decode_backend": lambda original, factory: _DraftSteps(factory),
     "speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": lambda original, factory: (
         CpuAttentionBackend(factory.draft_model_runner)

@@ -30,8 +30,8 @@ class Drafting:
         """The request has been admitted."""
         is_ours = request.speculate and not self._policy.stock_proposals
         if is_ours and len(request.tokens) + 2 < min(request.max_length, self._max_length(request)):
-            tokens, skipped, head = request.tokens, self._num_skipped(request), self._policy.draft_prompt // 4
-            lane = Lane(tokens[:head] + tokens[head + skipped :], PrefixHashes(request.namespace))
+            tokens, skipped = request.tokens, self._policy.skipped_by_drafter(request.sampling.prompt_length)
+            lane = Lane(tokens[: skipped.start] + tokens[skipped.stop :], PrefixHashes(request.namespace))
             request.draft_lane = lane
             self._wait_for_drafter(request, lane, now)
 
@@ -117,8 +117,7 @@ class Drafting:
         return DraftRoute(lease.member.name, lease.id, len(lease.lane.tokens) + skipped, num_kv_tokens + skipped)
 
     def _num_skipped(self, request: Request) -> int:
-        """Prompt compression (SPECTRE): a drafter sees the first quarter and the rest from the end, joined."""
-        return max(request.sampling.prompt_length - self._policy.draft_prompt, 0)
+        return len(self._policy.skipped_by_drafter(request.sampling.prompt_length))
 
     def _max_length(self, request: Request) -> int:
         return self._policy.draft_context + self._num_skipped(request) - self._policy.depth

@@ -36,7 +36,7 @@ class Router:
     ) -> None:
         """`limits` has a queue for each stage whose model has clients."""
         self.counters = Counters()
-        self.caches = {DRAFT: HostCache(0 if policy.recurrent_draft else arena_tokens), TARGET: HostCache(arena_tokens)}
+        self.caches = {DRAFT: HostCache(arena_tokens * policy.drafts_use_arena), TARGET: HostCache(arena_tokens)}
         self._pausers: set[str] = set()
         self._relay = relay
         self._weight_version: str | None = None

@@ -1,4 +1,4 @@
-"""A request as a drafter sees it. Positions count along its own tokens, without those that compression skips."""
+"""A request as a drafter sees it. Positions count along its own tokens, without those that it skips."""
 
 import math
 from dataclasses import dataclass, field
@@ -50,6 +50,9 @@ class DraftRequest(Holding):
     copy: DeviceCopy | None = None
     is_revoked: bool = False  # and so closes once its copy or batch has ended
     replied_at: float | None = None
+    # For a head: the target that has the hidden states of its first positions, and their slots there.
+    source: str = ""
+    feature_slots: Tokens = field(default_factory=pack)
 
     @classmethod
     def of(cls, lease: DraftLease) -> "DraftRequest":

@@ -7,6 +7,7 @@ before the next restore or batch, sends what `take` and `holdings.take_progress`
 """
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Job(Struct, gc=False):
     branches: Sequence[Branch] = ()  # of a lookahead. Each has one token more than the depth.
     # Of a queued draft: which of the latest verdicts it starts from. Its `Draft` begins with that verdict's tokens.
     verdict: int | None = None
+    is_void: bool = False  # a head's proposer sets it if the hidden states could not be read
 
 
 @dataclass(eq=False, slots=True)
@@ -191,6 +193,8 @@ class DrafterPolicy:
                 if not self._policy.recurrent_draft:  # whose state has been put back to before the proposals
                     copy.tokens.fromlist(tokens[:-1])  # the last proposal has no KV
                 self._replies[ask.sender].add(ask.lease, ask.number, tokens, confidences)
+            if self._policy.head:
+                self._keep_kv_of_features(job)
             if ask:
                 request.rounds_left, request.replied_at = request.rounds_left - 1, now
             if request.ask or request.is_revoked or not request.rounds_left:
@@ -228,7 +232,7 @@ class DrafterPolicy:
 
     def _asked(self, sender: str, asks: Asks, now: float) -> None:
         """Leases arrive in the order of their ids, so a higher one than the latest is on its way."""
-        early, end, replied_at = Asks(lookaheads=asks.lookaheads), 0, None
+        early, end, replied_at = Asks(lookaheads=asks.lookaheads, source=asks.source, features=asks.features), 0, None
         by_lease, tokens, lookaheads = self.holdings.by_lease, asks.tokens, asks.lookaheads
         for draft_lease, lease, number, start, count, num_assumed, depth in zip(*asks.columns, strict=True):
             first, end = end, end + count
@@ -240,6 +244,8 @@ class DrafterPolicy:
             if lease < request.asker_lease or num_known < 0:  # or an earlier ask was lost with its connection
                 continue
             request.tokens += tokens[first + num_known : end - num_assumed]
+            if self._policy.head and not _note_features(request, asks, depth):
+                continue
             request.asker_lease, replied_at = lease, request.replied_at or replied_at
             assumed = tokens[end - num_assumed : end] if num_assumed else _NOTHING
             request.ask = Ask(sender, lease, number, assumed, depth, now, lookaheads.get(number) if depth else None)
@@ -270,6 +276,16 @@ class DrafterPolicy:
         elif request.ask:
             self._cold[request] = None
 
+    def _keep_kv_of_features(self, job: Job) -> None:
+        """Past the committed tokens, the head has read its own hidden states in place of the target's."""
+        request = job.request
+        assert request.copy
+        del request.copy.tokens[job.start if job.is_void else request.num_kv_tokens :]
+        request.num_kv_tokens = len(request.copy.tokens)
+        if job.is_void and job.ask is None and (ask := request.ask):  # to try again would hold up other targets
+            self._replies[ask.sender].add(ask.lease, ask.number, [], [])
+            request.ask = None
+
     def _keep_valid_kv(self, request: DraftRequest) -> int:
         return request.keep_valid_kv(all_or_none=self._policy.recurrent_draft)
 
@@ -296,7 +312,7 @@ class DrafterPolicy:
             self._cold[request], self._waits_until = None, now
             return None
         # Every job of a batch writes KV for the steps of the deepest, and a lookahead has one step more.
-        num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth
+        num_slots = len(request.tokens) + len(ask.assumed) + self._policy.depth + (self._policy.head == "block")
         if not self._residency.reserve(request, num_slots, self._precedes):
             return None
         start = self._keep_valid_kv(request) if verdict is None else request.keep_assumed_kv(ask.assumed)
@@ -308,9 +324,10 @@ class DrafterPolicy:
             if ask.lookahead:
                 job.branches = self._branches(request, ask, ask.lookahead)
         elif prefill_budget > 0:
-            end = min(start + prefill_budget, len(request.tokens) - 1)
+            last = min(len(request.tokens) - 1, len(request.feature_slots) if self._policy.head else sys.maxsize)
+            end = min(start + prefill_budget, last)
             job = Job(request, request.copy.row, start, request.tokens[start:end], None)
-            if not ask.depth and end == len(request.tokens) - 1:
+            if not ask.depth and end == last:
                 request.ask = None
         else:
             return None
@@ -356,7 +373,7 @@ class DrafterPolicy:
     def _launch(self, jobs: list[Job], prefill_tokens: int, now: float) -> DraftBatch:
         drafting = [job for job in jobs if job.ask]
         if any(job.branches for job in drafting):
-            load = _load_ahead(drafting, prefill_tokens)
+            load = _load_ahead(drafting, prefill_tokens, stands_in=bool(self._policy.head))
         else:
             context_tokens = sum([len(job.request.tokens) for job in drafting])
             steps = max([job.ask.depth for job in drafting if job.ask], default=1)
@@ -370,13 +387,22 @@ class DrafterPolicy:
         return batch
 
 
-def _load_ahead(jobs: list[Job], prefill_tokens: int) -> Load:
+def _note_features(request: DraftRequest, asks: Asks, depth: int) -> bool:
+    """Returns whether the ask can be served. It cannot if an earlier one has been lost."""
+    if (told := asks.features.get(request.lease)) and told.start <= len(request.feature_slots):
+        request.source, request.feature_slots[told.start :] = asks.source, told.slots
+    return request.source == asks.source and (not depth or len(request.feature_slots) >= len(request.tokens))
+
+
+def _load_ahead(jobs: list[Job], prefill_tokens: int, *, stands_in: bool) -> Load:
+    """A head `stands_in` for the target with a further pass for each assumed token."""
     asks = [job.ask for job in jobs if job.ask]
+    steps = max(ask.depth + bool(job.branches) for job, ask in zip(jobs, asks, strict=True))
     return Load(
         len(jobs),
         sum(job.start + len(job.tokens) for job in jobs),
         prefill_tokens,
-        steps=max(ask.depth + bool(job.branches) for job, ask in zip(jobs, asks, strict=True)),
+        steps=steps + stands_in * max(len(ask.assumed) for ask in asks),
         first_rows=sum(1 + len(ask.assumed) for ask in asks),
         chains=sum(len(job.branches) or 1 for job in jobs),
     )

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import Policy, round_load
+from sglang_nebula.policy.worker.features import SlotTeller
+from sglang_nebula.policy.worker.ngrams import LONG_MATCH, SHORTEST_MATCH, Ngrams
 from sglang_nebula.policy.worker.patience import Patience
 from sglang_nebula.policy.worker.ready import ReadyQueue
 from sglang_nebula.policy.worker.speculation import Speculation
@@ -34,7 +36,9 @@ class Drafts:
     ) -> None:
         self.awaited: dict[TargetRequest, None] = {}
         self.late_at = math.inf  # no later than the first of their deadlines
+        self.slot_teller: SlotTeller | None = None  # for a head
         self._policy = policy
+        self._ngrams = Ngrams() if policy.looks_up else None
         self._speculation = speculation
         self._queue = queue
         self._counters = counters
@@ -80,6 +84,9 @@ class Drafts:
             tokens, route = request.tokens, request.route
             length = len(tokens)
             if not (route and (depth := request.depth_at(length)) and route.worker in self._patience):
+                self._make_ready(request, now)
+                continue
+            if self._ngrams and self._look_up(request, LONG_MATCH):
                 self._make_ready(request, now)
                 continue
             if length - route.num_kv_tokens > usual_lag or route.num_told_tokens > length:
@@ -154,6 +161,7 @@ class Drafts:
         if chain:
             room = max(request.max_length - len(request.tokens) - 1, 0)
             request.proposals, request.confidences = chain.tokens[:room], chain.confidences[:room]
+            request.is_drafted_ahead = ask.num_assumed is not None
         return chain is not None
 
     def receive(self, proposals: Proposals, requests: dict[int, TargetRequest], now: float) -> None:
@@ -214,6 +222,9 @@ class Drafts:
     def take(self) -> Outbox:
         if not self._asks:
             return []
+        for asks in self._asks.values() if self.slot_teller else ():
+            assert self.slot_teller
+            self.slot_teller.add_to(asks)
         messages: Outbox = list(self._asks.items())
         self._asks.clear()
         return messages
@@ -256,11 +267,24 @@ class Drafts:
 
     def _settle(self, request: TargetRequest, ask: SentAsk, table: list[Chain], now: float) -> bool:
         """Returns whether the request has got proposals that selection may cut."""
-        if self.pick(request, ask, table) or self._speculation.plan.steps_plainly:
+        has_draft = self.pick(request, ask, table)
+        if self._ngrams:
+            has_draft |= self._look_up(request, LONG_MATCH if has_draft else SHORTEST_MATCH)
+        if has_draft or self._speculation.plan.steps_plainly:
             self._make_ready(request, now)
         else:
             self.begin_rounds([request], now)
         return bool(request.confidences)
+
+    def _look_up(self, request: TargetRequest, least: int) -> bool:
+        """Propose what followed an earlier match in the request's own tokens, if one is so long."""
+        assert self._ngrams
+        match = self._ngrams.find(request, request.depth_at(len(request.tokens)), least=least)
+        if match.tokens:
+            request.proposals, request.is_drafted_ahead = match.tokens, False
+            request.confidences = match.confidences if self._policy.selective else []
+            self._counters.looked_up_rounds += 1
+        return bool(match.tokens)
 
     def _make_ready(self, request: TargetRequest, now: float) -> None:
         request.state = READY

@@ -51,13 +51,24 @@ def tokens_per_step(acceptance: float, depth: int, fan_out: int, hit_scale: floa
 
 
 class Plans:
-    """For one load. `hit_scale` is the hits that have been counted, over those that were predicted."""
+    """For one load.
+
+    `hit_scale` is the hits that have been counted, over those that were predicted. `kept` is the share of its
+    acceptance that a draft keeps when it is made ahead.
+    """
 
     def __init__(
-        self, policy: Policy, throughput: Throughput, requests: int, context: float, hit_scale: float = 1.0
+        self,
+        policy: Policy,
+        throughput: Throughput,
+        requests: int,
+        context: float,
+        hit_scale: float = 1.0,
+        kept: float = 1.0,
     ) -> None:
         self.plain_per_s = throughput.rounds_per_s(requests, context, 0, 0)
         self._policy, self._hit_scale, self._stages_share = policy, hit_scale, throughput.stages_share
+        self._kept = kept
         self._best: dict[tuple[int, Mode | None, int], Plan] = {}
         depths = range(1, policy.depth + 1) if policy.adaptive else [policy.depth] * bool(policy.depth)
         self._rates = {Mode.WAIT: {each: throughput.waiting_per_s(requests, context, each) for each in depths}}
@@ -69,7 +80,7 @@ class Plans:
         self._rates[Mode.TURNS] = {each: throughput.turns_per_s(requests, context, each) for each in depths}
         for depth in depths if policy.overlap != "off" else ():
             if policy.overlap == "auto" or throughput.drafters_keep_up(requests, context, depth):
-                self._aheads += _fan_outs(throughput, requests, context, depth)
+                self._aheads += _fan_outs(throughput, requests, context, depth, depth + 1 + depth * bool(policy.head))
 
     def best(self, acceptance: float, within: Plan | None = None) -> Plan:
         """For requests like this one. `within` is their batch-mates' plan, whose mode they must share."""
@@ -98,6 +109,7 @@ class Plans:
     def _plans(self, mode: Mode, acceptance: float) -> Iterator[Plan]:
         for depth, rate in self._rates.get(mode, {}).items():
             yield Plan(mode, depth, rate * tokens_per_round(acceptance, depth))
+        acceptance *= self._kept
         for depth, fan_out, steps_per_s, missed_steps in self._aheads if mode is Mode.AHEAD else ():
             misses = max(1 - hit_chance(acceptance, depth, fan_out) * self._hit_scale, 0)
             if_plain = tokens_per_step(acceptance, depth, fan_out, self._hit_scale)
@@ -105,14 +117,14 @@ class Plans:
             yield Plan(mode, depth, steps_per_s * max(if_plain, if_waiting), fan_out, if_plain > if_waiting)
 
 
-def _fan_outs(throughput: Throughput, requests: int, context: float, depth: int) -> list[_Ahead]:
-    """The widest that costs no time, and the next wider."""
+def _fan_outs(throughput: Throughput, requests: int, context: float, depth: int, steps: int) -> list[_Ahead]:
+    """The widest that costs no time, and the next wider, for a lookahead of so many passes."""
     # Among batch-mates, a request that waits misses a whole step. One that is alone waits only for its draft.
     is_alone = requests <= min(map(len, throughput.pools.values()))
     draft_s = throughput.round_s(context, depth)
     found: list[_Ahead] = []
     for fan_out in _FAN_OUTS:
-        if not (rate := throughput.ahead_per_s(requests, context, depth, fan_out)):
+        if not (rate := throughput.ahead_per_s(requests, context, depth, fan_out, steps)):
             break
         option = _Ahead(depth, fan_out, rate, draft_s * rate / requests if is_alone else 1.0)
         if found and rate < found[0].steps_per_s:

@@ -22,6 +22,8 @@ from sglang_nebula.protocol.workers import Ready
 _REVIEW_S, _REVIEW_CHANGE = 0.1, 0.25
 # The model of hits counts as this many of them, beside about so many that have been seen.
 _HITS_WEIGHT, _HITS_MEMORY = 16, 256
+# A head that drafts ahead reads its own hidden states. It is first taken to keep this share of its acceptance.
+HEAD_KEEPS = 0.7
 
 
 class Speculation:
@@ -38,6 +40,7 @@ class Speculation:
         self._depths = DepthControl(policy, counters)
         self._selection = Selection()
         self._hits = Evidence()  # of drafts made ahead. Its trials are the hits that were predicted.
+        self._kept = Evidence()  # of a head's proposals in those. Its trials are as many as would else have passed.
         self._review_at, self._reviewed_size = -math.inf, 0
         self._load = 1, 0.0  # the requests of all targets, and their mean context
 
@@ -61,7 +64,9 @@ class Speculation:
         self._load = max(size, 1) * len(self.throughput.pools[TARGET]), context
         if self.plan.mode is not Mode.AHEAD:  # a poor spell must not rule them out for good
             self._hits.add(_REVIEW_S, _REVIEW_S, _HITS_MEMORY)
-        plans = Plans(policy, self.throughput, *self._load, self._hits.chance(1.0, _HITS_WEIGHT))
+            self._kept.add(HEAD_KEEPS * _REVIEW_S, _REVIEW_S, _HITS_MEMORY)
+        kept = min(self._kept.chance(HEAD_KEEPS, _HITS_WEIGHT), 1.0) if policy.head else 1.0
+        plans = Plans(policy, self.throughput, *self._load, self._hits.chance(1.0, _HITS_WEIGHT), kept)
         self.plan = self._depths.update(self.throughput, plans)
 
     def chances(self, request: TargetRequest) -> list[float]:
@@ -92,6 +97,9 @@ class Speculation:
         policy, lengths = self._policy, [len(each.proposals) for each in requests]
         self._counters.proposed += sum(lengths)
         self._counters.accepted += sum(counts)
+        if policy.head and any(each.is_drafted_ahead for each in requests):
+            requests, counts = self._without_ahead(requests, counts)
+            lengths = [len(each.proposals) for each in requests]
         all_successes, all_trials = float(sum(counts)), float(sum(counts) + sum(map(lt, counts, lengths)))
         for request, accepted, proposed in zip(requests, counts, lengths, strict=True) if self._is_by_request else ():
             successes, trials = self._selection.observe(request, accepted) if policy.selective else (0.0, 0.0)
@@ -99,3 +107,14 @@ class Speculation:
             if policy.adaptive and (trials := trials + min(accepted + 1, proposed)):
                 self._depths.observe(request, successes + accepted, trials)
         self._depths.observe_batch(all_successes, all_trials)
+
+    def _without_ahead(
+        self, requests: Sequence[TargetRequest], counts: Sequence[int]
+    ) -> tuple[list[TargetRequest], list[int]]:
+        """A head's drafts made ahead are worse, and so are counted apart. Returns the others."""
+        for request, accepted in zip(requests, counts, strict=True):
+            if request.is_drafted_ahead:
+                trials = min(accepted + 1, len(request.proposals))
+                self._kept.add(accepted, trials * self._depths.acceptance(request), _HITS_MEMORY)
+        others = [index for index, each in enumerate(requests) if not each.is_drafted_ahead]
+        return [requests[each] for each in others], [counts[each] for each in others]

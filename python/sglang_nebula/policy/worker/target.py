@@ -191,6 +191,8 @@ class TargetPolicy:
         """Whether the one batch in flight can have a successor, once its lookaheads have been answered."""
         if len(self._in_flight) != 1 or not (batch := self._in_flight[0]).looks_ahead:
             return False
+        if self._policy.looks_up:  # which needs the verdicts on the host
+            return False
         if self._queue.ready or self.drafts.awaited or not (self.may_compute and self._speculation.plan.steps_plainly):
             return False
         span, padded = 2 * self._policy.depth + 2, self._padded(batch)
@@ -260,6 +262,8 @@ class TargetPolicy:
         for request in () if batch.load.rounds else batch.requests:
             if request.state is not CLOSED:
                 self.holdings.write_soon(request)
+                if self.drafts.slot_teller:
+                    self.drafts.slot_teller.forget(request)
         expired, drafted = self._judge(batch, judged, counts, finished, now) if judged else ([], 0)
         counters = self._usage.counters
         if self._spec.stage is not TARGET:
@@ -273,6 +277,12 @@ class TargetPolicy:
             counters.plain_steps += rounds - drafted
         return expired
 
+    def prefilled(self, request: TargetRequest, end: int) -> None:
+        """A chunk that stops short of its prompt's end has been committed. A head can now compute that far."""
+        if self.drafts.slot_teller and request.state is WAITING and request.depth_at(len(request.tokens) + 1):
+            self.drafts.slot_teller.prefilled(request, end)
+            self.drafts.prepare(request)
+
     def close(
         self, request: TargetRequest, end: End, resume: Resume | None = None, *, keeps_slots: bool = False
     ) -> None:
@@ -280,6 +290,8 @@ class TargetPolicy:
         request.state = CLOSED
         self._queue.discard(request)
         self.drafts.forget(request)
+        if self.drafts.slot_teller:
+            self.drafts.slot_teller.forget(request)
         self.holdings.close(request, end, resume, keeps_slots=keeps_slots)
 
     def _judge(
@@ -296,7 +308,7 @@ class TargetPolicy:
         for request, accepted in zip(requests, counts, strict=True):
             if request.proposals:
                 drafted += 1
-            request.proposals, request.confidences = [], []
+            request.proposals, request.confidences, request.is_drafted_ahead = [], [], False
             if request in finished:
                 continue
             if request.rounds_left or batch.successor:

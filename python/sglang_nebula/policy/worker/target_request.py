@@ -38,7 +38,7 @@ class SentAsk(Struct, gc=False):
     reply: list[Chain] | None = None
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True, weakref_slot=True)
 class TargetRequest(Holding):
     max_length: int
     max_draft_length: int
@@ -54,6 +54,7 @@ class TargetRequest(Holding):
     queued_number: int | None = None  # of its latest ask for a queued draft
     proposals: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)  # of the whole draft, which `proposals` may stop short of
+    is_drafted_ahead: bool = False
 
     @classmethod
     def of(cls, lease: Lease, now: float) -> "TargetRequest":

@@ -92,7 +92,7 @@ class Throughput:
             self._in_two_batches_per_s(requests, context, depth),
         )
 
-    def ahead_per_s(self, requests: int, context: float, depth: int, fan_out: int) -> float:
+    def ahead_per_s(self, requests: int, context: float, depth: int, fan_out: int, steps: int) -> float:
         """Steps of a request, if drafts for `fan_out` outcomes are made during each. 0 if a batch has no room."""
         if not self.pools[DRAFT]:
             return 0.0
@@ -101,7 +101,7 @@ class Throughput:
         if share * fan_out > drafter.spec.batch_limit or self._overflow_s(requests * context):
             return 0.0
         size = -(-share // num_batches)
-        load = Load(size, round(size * context), steps=depth + 1, first_rows=size * (depth + 1), chains=size * fan_out)
+        load = Load(size, round(size * context), steps=steps, first_rows=size * (depth + 1), chains=size * fan_out)
         host_s = _TURNAROUND_S + _CHAIN_S * load.chains + drafter.spec.profile.round_trip_s
         draft_s = num_batches * drafter.costs.typical_s(load) + host_s
         target_s, target_share_s = self._stage_s(TARGET, requests, context, 1, depth)

@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> Output:
 
 def _plan_pools(args: argparse.Namespace, profile: PairProfile) -> tuple[dict[str, Any], str]:
     limit_ms = args.max_time_per_token
-    search = Search(profile, args.devices, workload_from(args), [args.depth] if args.depth else DEPTHS)
+    is_block = profile.head and profile.head.algorithm == "DFLASH"  # whose costs hold only for the size that was timed
+    depths = [args.depth or profile.depth] if args.depth or is_block else DEPTHS
+    search = Search(profile, args.devices, workload_from(args), depths)
     options = search.run(partial(tqdm, desc="Simulating", unit="layout", leave=False, disable=None))
     if args.plot:
         plot_plan(options, args.devices, limit_ms, args.plot)
@@ -108,7 +110,7 @@ def _row(option: Option) -> list[str]:
     if option.kind == "pooled":
         depth = str(layout.depth)
         batch = f"{option.scenario.batch_limit(Stage.DRAFT)}/{layout.target_batch}"
-    elif option.kind != "auto":
+    elif not layout.adaptive_depth:
         workers, batch = str(num_replicas(option.scenario)), str(replica_capacity(option.scenario))
         depth = str(option.scenario.depth)
     return [
@@ -164,13 +166,22 @@ def launch_command(scenario: Scenario) -> str:
             flags["nebula-draft-tp-size"] = profile.draft.devices
         if scenario.workload.draft_load:
             flags["nebula-draft-port"] = 30001
+    elif layout.draft_placement != "pool":
+        flags |= {
+            "spec-mode": "nebula",
+            "nebula-draft-placement": "target",
+            "nebula-target-workers": num_replicas(scenario),
+            "max-running-requests": layout.max_running,
+        }
     else:
         # SGLang applies this limit to each replica.
         flags |= {"dp-size": num_replicas(scenario), "max-running-requests": replica_capacity(scenario)}
-    if layout.policy == "colocated":
+    if layout.policy == "colocated" or (profile.head and layout.policy != "plain"):
         flags |= {
-            "speculative-algorithm": "STANDALONE",
+            "speculative-algorithm": profile.head.algorithm if profile.head else "STANDALONE",
             "speculative-eagle-topk": 1,
             "speculative-num-draft-tokens": layout.depth + 1,
         }
+    if flags.get("speculative-algorithm") == "DFLASH":  # a block is one step
+        del flags["speculative-num-steps"]
     return server_command(flags)

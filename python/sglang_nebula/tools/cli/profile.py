@@ -4,6 +4,7 @@ import argparse
 
 from sglang_nebula.profiles.estimate import DATA_SHEETS, DataSheet, estimate_profile
 from sglang_nebula.profiles.format import PairProfile, ProfileError, save_profile
+from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.tools.cli.options import Output, count, output_file, positive, table
 
 _FIGURES = {
@@ -17,6 +18,7 @@ _FIGURES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", required=True, help="the target")
     parser.add_argument("--speculative-draft-model-path", required=True)
+    parser.add_argument("--speculative-algorithm", help="of a head whose config does not say, such as NEXTN")
     parser.add_argument("--output", type=output_file, required=True, metavar="FILE")
     parser.add_argument("--depth", type=count, default=4, help="default: %(default)s")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float16", "bfloat16", "float32"])
@@ -34,14 +36,13 @@ def run(args: argparse.Namespace) -> Output:
     # Only this subcommand needs SGLang, which is slow to import.
     from sglang_nebula.launch import profiling
 
-    common = {"dtype": args.dtype, "trust_remote_code": args.trust_remote_code}
-    paths = args.speculative_draft_model_path, args.model_path
+    names = "model_path", "speculative_draft_model_path", "speculative_algorithm", "dtype", "trust_remote_code"
+    flags = {name: getattr(args, name) for name in names}
     if sheet:
-        draft, target = (profiling.read_shape({"model_path": path, **common}) for path in paths)
-        profile = estimate_profile(draft, target, sheet, args.depth, args.target_devices or 1)
+        shapes = profiling.read_shapes(flags)
+        profile = estimate_profile(shapes[DRAFT], shapes[TARGET], sheet, args.depth, args.target_devices or 1)
     else:
-        pair = {"speculative_draft_model_path": paths[0], "model_path": paths[1]}
-        profile = profiling.measure_pair({**pair, **common, "speculative_num_steps": args.depth})
+        profile = profiling.measure_pair(flags | {"speculative_num_draft_tokens": args.depth + 1})
     save_profile(profile, args.output)
     return profile, f"Wrote {args.output}: the {profile.describe()}\n\n{_render(profile)}"
 

@@ -3,7 +3,8 @@
 A replica keeps a batch of requests, refills it as they end, and runs one thing at a time:
 
 - plain: a target on each set of devices, decoding a token a step;
-- colocated: a draft beside each target, as in SGLang's own speculation;
+- colocated: a draft beside each target, as in SGLang's own speculation. With a head and a draft placement it
+  stands for our targets around SGLang's drafter, which add the host's time for a verification;
 - paired: a drafter and a target on devices of their own, where the target verifies each draft batch in pieces
   while the drafter waits. This is the paper's Native Distributed.
 
@@ -96,6 +97,7 @@ class _Replica:
     def _prepare(self, load: Load, now: float) -> float:
         costs = self._scenario.host_costs
         seconds = costs.stock_step.seconds(load) + (costs.draft.seconds(load) if self._scenario.depth else 0.0)
+        seconds += costs.verification.seconds(load) if self._scenario.layout.draft_placement != "pool" else 0.0
         overlaps = self._ended_at == now and self._scenario.layout.policy != "paired"
         return self._thread.prepare(seconds, 0.0 if overlaps else now, now)
 
@@ -115,7 +117,7 @@ def simulate_baseline(scenario: Scenario) -> Records:
         raise ScenarioError("--adaptive-depth, --selective, --overlap and --kv-restore full need --policy pooled")
     if layout.lease_rounds is not None:
         raise ScenarioError("--lease-rounds needs --policy pooled")
-    if layout.draft_placement != "pool":
+    if layout.draft_placement != "pool" and not (layout.policy == "colocated" and scenario.profile.head):
         raise ScenarioError("--draft-placement needs --policy pooled")
     clock, records = Clock(), Records()
     clients = clients_of(scenario.workload, records)

@@ -9,6 +9,7 @@ from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.draft_request import Ask
 from sglang_nebula.policy.worker.drafter import Draft, DraftBatch, DrafterPolicy, Job
 from sglang_nebula.policy.worker.outcomes import RANK_SHARES
+from sglang_nebula.policy.worker.speculation import HEAD_KEEPS
 from sglang_nebula.policy.worker.usage import Usage
 from sglang_nebula.protocol.leases import Reroute
 from sglang_nebula.protocol.rounds import Proposals
@@ -28,6 +29,7 @@ class ModelledDrafter:
         self.policy = DrafterPolicy(name, policy, spec, usage)
         self._workload, self._hardware = workload, hardware
         self._is_selective = policy.selective
+        self._kept_ahead = HEAD_KEEPS if policy.head else 1.0
         self._rng = Random(f"{workload.seed} {name}")
 
     def receive(self, sender: str, message: ToWorker, now: float) -> None:
@@ -62,7 +64,7 @@ class ModelledDrafter:
         for job in batch.jobs:
             acceptance = self.acceptance(job.request.request, now)
             if job.ask and job.branches:
-                drafts += self._look_ahead(job, job.ask, acceptance)
+                drafts += self._look_ahead(job, job.ask, acceptance * self._kept_ahead)
             elif job.ask:
                 tokens, chances = self._draft(job.ask.depth, acceptance)
                 verdict = [] if job.verdict is None else [RIGHT] * (count_accepted(job.ask.assumed) + 1)

@@ -7,6 +7,7 @@ from functools import partial
 
 from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.settings import Policy
+from sglang_nebula.policy.worker.features import SlotTeller
 from sglang_nebula.policy.worker.target import Batch, TargetPolicy
 from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
 from sglang_nebula.policy.worker.usage import Usage
@@ -14,7 +15,7 @@ from sglang_nebula.protocol.leases import End, Grant, Revoke
 from sglang_nebula.protocol.rounds import Asks
 from sglang_nebula.protocol.routes import RELAY, Outbox, ToWorker
 from sglang_nebula.protocol.streams import Output
-from sglang_nebula.protocol.tokens import pack
+from sglang_nebula.protocol.tokens import Tokens, pack
 from sglang_nebula.protocol.workers import Call, Flush, Ready
 from sglang_nebula.tools.sim.device import Hardware
 from sglang_nebula.tools.sim.memory import Memory
@@ -27,10 +28,16 @@ def count_accepted(proposals: Sequence[int]) -> int:
     return proposals.index(WRONG) if WRONG in proposals else len(proposals)
 
 
+def _slots_of(requests: list[TargetRequest]) -> list[Tokens]:
+    return [pack([0]) * each.max_length for each in requests]
+
+
 class ModelledTarget:
     def __init__(self, scenario: Scenario, policy: Policy, spec: Ready, hardware: Hardware, usage: Usage) -> None:
         self.policy = TargetPolicy(policy, spec, usage)
         self._settings, self._stage, self._hardware = policy, spec.stage, hardware
+        if policy.head:
+            self.policy.drafts.slot_teller = SlotTeller("", self.policy.holdings.by_lease, _slots_of)
         self._moves_freely = scenario.ideal
         self._memory = Memory(spec.num_slots, policy.depth, scenario.layout.reserve_tokens)
         self._queue: deque[TargetRequest] = deque()  # for memory
@@ -156,6 +163,7 @@ class ModelledTarget:
         self._memory.grow(sum(counts))
         if unfinished and unfinished in self._prefills:
             unfinished.num_kv_tokens = self._prefills[unfinished]
+            self.policy.prefilled(unfinished, unfinished.num_kv_tokens)
 
     def _revoke(self, request: TargetRequest) -> None:
         if request in self._restoring:

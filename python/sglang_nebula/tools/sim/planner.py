@@ -37,7 +37,7 @@ class Option(NamedTuple):
     @property
     def kind(self) -> str:
         layout = self.scenario.layout
-        return "auto" if layout.adaptive_depth else layout.policy
+        return "auto" if layout.adaptive_depth or layout.draft_placement != "pool" else layout.policy
 
 
 def default_layout(num_workers: int, depth: int = DEPTHS[-1]) -> Layout:
@@ -76,6 +76,8 @@ class Search:
         """Every option that was simulated, by kind. `track` can show progress."""
         if self.devices < self.profile.target.devices:
             raise ScenarioError(f"one target needs {self.profile.target.devices} devices")
+        if self.profile.head and self.workload.draft_load:
+            raise ScenarioError("a head has no clients of its own, so leave --draft-load out")
         scenarios = [each for kind in KINDS for limit in self._limits() for each in self._finalists(kind, limit)]
         if not scenarios:
             beside = ", or --draft-load leaves no device for one" if self.workload.draft_load else ""
@@ -135,6 +137,9 @@ class Search:
         draft_devices, target_devices = self.profile.draft.devices, self.profile.target.devices
         most_targets = self.devices // target_devices
         replicas = (self.devices - math.ceil(self.workload.draft_load) * draft_devices) // target_devices
+        if kind == "auto" and self.profile.head:  # it runs in SGLang's drafter, at one depth
+            yield from (replace(each, draft_placement="target") for each in self._layouts("colocated", limit))
+            return
         if kind == "auto":
             yield from (
                 () if self.workload.draft_load else [launched_layout(self.profile, self.devices, max(self.depths))]

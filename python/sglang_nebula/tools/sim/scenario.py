@@ -13,10 +13,12 @@ from sglang_nebula.policy.costs import Curve, Load, Profile
 from sglang_nebula.policy.settings import (
     MAX_RUNNING_REQUESTS,
     DraftPlacement,
+    HeadKind,
     Overlap,
     Policy,
     headroom,
 )
+from sglang_nebula.policy.worker.plans import tokens_per_round
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.profiles.splitting import Split
@@ -29,6 +31,7 @@ LengthAware = Literal["off", "observed", "predictor"]
 UNLIMITED = 1 << 40
 _FREE = Curve((1,), (0.0,))
 _PAGE_SIZE = 32  # of a drafter. Handing out single slots would take a quarter of a run's time.
+_READ_S, _RUN_S = 1e-4, 5e-6  # assumed for a NIXL transfer, and for each run of rows in it
 _CONCENTRATION = 2.0  # the sum of the beta distribution's two parameters
 _LONGEST = 4  # times the mean, where lengths are spread
 
@@ -153,6 +156,11 @@ class Scenario:
         return None if given == "auto" else given
 
     @property
+    def pooled_head(self) -> HeadKind | None:
+        head = self.profile.head if self.layout.policy == "pooled" else None
+        return None if head is None else "block" if head.algorithm == "DFLASH" else "chain"
+
+    @property
     def host_costs(self) -> HostCosts:
         return HostCosts() if self.ideal else MEASURED
 
@@ -188,9 +196,24 @@ class Scenario:
             costs = replace(costs, verify_width=self.depth + 1)
         costs = replace(costs, shares_contexts=stage is Stage.DRAFT and self.profile.device == "cuda")
         costs = replace(costs, round_trip_s=self.round_trip_s)
+        if stage is Stage.DRAFT and self.pooled_head:
+            costs = self._with_feature_reads(costs)
         if self.ideal:
             return replace(costs, prefill=_FREE, restore_bytes_per_s=math.inf, write_back_bytes_per_s=math.inf)
         return costs
+
+    def _with_feature_reads(self, costs: Profile) -> Profile:
+        """A drafter waits for each batch's hidden states, which are taken to come at the speed of its host link."""
+        assert self.profile.head
+        token_s = self.profile.head.feature_bytes / costs.restore_bytes_per_s
+        per_round = tokens_per_round(self.workload.acceptance, self.depth)
+
+        def slower(curve: Curve, size_s: float, passes: int) -> Curve:
+            pairs = zip(curve.sizes, curve.seconds, strict=True)
+            return Curve(curve.sizes, tuple(seconds + (_READ_S + size * size_s) / passes for size, seconds in pairs))
+
+        step = slower(costs.step, _RUN_S + per_round * token_s, self.depth)
+        return replace(costs, step=step, prefill=slower(costs.prefill, token_s, 1))
 
     def batch_limit(self, stage: Stage) -> int:
         return self._limits(stage)[0]
@@ -204,6 +227,9 @@ class Scenario:
         draft, target = self.profile.draft, self.profile.target
         if self.ideal:
             return UNLIMITED
+        if self.pooled_head and self.profile.head and stage is Stage.TARGET:
+            room = target.kv_tokens * target.kv_bytes_per_token
+            return room // (target.kv_bytes_per_token + self.profile.head.feature_bytes)
         if not self.layout.targets_hold_drafters:
             return model_of(self.profile, stage).kv_tokens
         room = target.kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
@@ -229,7 +255,8 @@ class Scenario:
             depth=self.depth,
             adaptive=self.layout.adaptive_depth,
             selective=self.layout.selective,
-            overlap=self.layout.overlap,
+            overlap="off" if self.pooled_head == "block" else self.layout.overlap,
+            head=self.pooled_head,
             may_queue=self.layout.overlap != "off",
             draft_placement=self.layout.draft_placement,
             draft_context=self.kv_tokens(Stage.DRAFT) - headroom(self.depth),
@@ -249,6 +276,8 @@ class Scenario:
             raise ScenarioError(
                 "--ideal, --lease-rounds, --kv-restore full and --draft-load need --draft-placement pool"
             )
+        if self.pooled_head and (self.lease_rounds == 1 or self.workload.draft_load):
+            raise ScenarioError("a head on the drafters has neither leases of one round nor --draft-load")
         return {
             f"{stage}-{index}": self._spec(stage, index) for stage in Stage for index in range(self.num_workers(stage))
         }

@@ -15,6 +15,8 @@ def simulate(scenario: Scenario) -> tuple[Summary, Records]:
         raise ScenarioError("--ideal starts after the first token, so it needs --new-tokens of 2 or more")
     if scenario.ideal and scenario.workload.draft_load:
         raise ScenarioError("--ideal has no prefill and no host pages, so it cannot have --draft-load")
+    if scenario.pooled_head and scenario.layout.targets_hold_drafters:
+        raise ScenarioError("a head inside the targets is SGLang's own drafter: simulate it with --policy colocated")
     # A run allocates millions of short-lived objects and few cycles. Collecting would take a third of its time.
     was_enabled = gc.isenabled()
     gc.disable()
