@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import requests
 from pools import PROFILES, QWEN3_8B, QWEN3_32B, closed_loop, run
@@ -19,10 +20,14 @@ from tables import print_header, print_row
 from transformers import AutoTokenizer
 
 from serving import TRAFFIC, smol
+from sglang_nebula.policy.worker import speculation
+from sglang_nebula.policy.worker.speculation import HEAD_KEEPS
 from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
 from sglang_nebula.profiles.format import HeadProfile
+from sglang_nebula.tools.sim import modelled_drafter
 from sglang_nebula.tools.sim.planner import default_layout
-from sglang_nebula.tools.sim.scenario import Layout
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
+from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sweep.servers import launched
 
 DEPTH, SERVERS = 3, ("target", "pool", "moves", "ahead")
@@ -72,6 +77,27 @@ def print_simulated():
                     f"{pool / stock:.2f}x ({drafters})",
                 )
                 print_row(shape.model.split("/")[1], gpus, clients, *ratios)
+
+
+def print_remedies():
+    """For one client. `kept` is the share of its acceptance that a draft made ahead keeps."""
+    workload = replace(closed_loop(1), acceptance=ACCEPTANCE)
+    stock = Layout(policy="colocated", draft_workers=0, depth=DEPTH)
+    pool = replace(default_layout(1, DEPTH), draft_placement="pool", draft_workers=1)
+    rows = {
+        "Always ahead": (replace(pool, overlap="on"), HEAD_KEEPS),
+        "Always ahead, if that cost no acceptance": (replace(pool, overlap="on"), 1.0),
+        "Up to depth 8": (replace(pool, depth=8), HEAD_KEEPS),
+        "Stock itself, at depth 7": (replace(stock, depth=7), HEAD_KEEPS),
+    }
+
+    def rate(target, layout):
+        return simulate(Scenario(profile_of(*target), layout, workload))[0].tokens_per_s
+
+    print_header("Pool, with one drafter", "8B", "32B", "70B")
+    for name, (layout, kept) in rows.items():
+        with patch.object(speculation, "HEAD_KEEPS", kept), patch.object(modelled_drafter, "HEAD_KEEPS", kept):
+            print_row(name, *(f"{rate(each, layout) / rate(each, stock):.2f}x" for each in TARGETS))
 
 
 def totals(url):
@@ -132,5 +158,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.table == "simulated":
         print_simulated()
+        print_remedies()
     else:
         print_measured(args.head or parser.error("`measured` needs --head"), args.servers)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from support import ray_nodes
+from support.head_servers import check_batch, head_flags
 from support.leftovers import Holdings
 from support.loads import migrating, serve_across_a_handover, serve_load
 from support.models import assert_target_chose, small_prompt
@@ -88,3 +89,19 @@ def test_a_ray_that_the_server_starts_is_private_and_ends_with_it(models):
         assert listening == {"127.0.0.1"}
         server.process.kill()
         holdings.assert_gone()
+
+
+def test_a_head_reads_the_hidden_states_of_a_target_on_another_node(heads):
+    target, flags = head_flags(heads, "eagle3")
+    flags += ["--spec-mode", "nebula", "--use-ray", "--nebula-depth", "fixed"]
+    flags += ["--nebula-draft-resources", '{"drafts": 1}', "--nebula-target-resources", '{"verifies": 1}']
+    with (
+        ray_nodes.head(drafts=1) as address,
+        ray_nodes.far_node(address, verifies=1),
+        launch(*flags, RAY_ADDRESS=address, **ray_nodes.credentials()) as server,
+    ):
+        check_batch(server, target, 60)
+        status = server.status()
+        assert [each["kv_through_nixl"] for each in status["workers"]] == [False, True]
+        assert min(status["features"]["read_bytes"], status["scheduler"]["accepted"]) > 0
+        assert "Cannot reach" not in server.log()

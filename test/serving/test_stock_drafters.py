@@ -34,6 +34,17 @@ def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed
         assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 200))
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("eagle3 tree", ("--tp-size", 2)), ("dflash", ("--tp-size", 2)), (None, ("--speculative-algorithm", "NGRAM"))],
+)
+def test_sampling_is_exact_on_two_ranks_and_with_sglangs_lookup(heads, forked, name, flags):
+    target, own = head_flags(heads, name or "eagle3")
+    with launch(*(own if name else own[:2]), *flags, "--spec-mode", "nebula", command=forked) as server:
+        check_batch(server, target, 40)
+        assert server.status()["scheduler"]["accepted"] > 0
+
+
 def test_a_tree_is_the_one_that_sglangs_own_server_drafts(heads, forked):
     flags = *head_flags(heads, "eagle3 tree")[1], "--speculative-algorithm", "EAGLE3"
     assert greedy_rounds(forked, *flags) == greedy_rounds(forked, *flags, "--spec-mode", "nebula")

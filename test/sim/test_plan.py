@@ -87,3 +87,19 @@ def test_printed_figures_are_those_of_the_whole_workload(capsys, fast_draft, loa
 
 def test_one_device_has_no_room_for_two_pools(capsys):
     assert "Pooled speculation: none fits" in plan(capsys, "--devices", 1, *SMALL)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_head_is_planned_in_both_places_and_each_command_launches(capsys, heads, tmp_path, kind):
+    (target, head), path = heads.pair(kind), str(tmp_path / "head.json")
+    models = "--model-path", target, "--speculative-draft-model-path", head
+    main(["profile", *models, "--estimate", "h100", "--depth", "3", "--output", path])
+    assert (load_profile(path).version, load_profile(path).head.algorithm) == (2, kind.upper())
+    capsys.readouterr()
+    load = "--clients", 2, "--requests", 4, "--new-tokens", 32
+    result = json.loads(plan(capsys, "--profile", path, "--devices", 2, *load, "--json"))
+    load_plugins()
+    for option, is_pooled in (("auto", False), ("pooled", True)):
+        server_args = prepare_server_args(shlex.split(result[option]["command"])[3:])
+        server_args.resolve_once()
+        assert (server_args._deployment.head is not None) is is_pooled

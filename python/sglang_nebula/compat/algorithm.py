@@ -33,6 +33,12 @@ def algorithm_flags(depth: int) -> dict[str, Any]:
     }
 
 
+def most_draft_tokens(server_args: Any) -> int:
+    """In a round of one of SGLang's own algorithms, some of which deepen their drafts as they run."""
+    algorithm = SpeculativeAlgorithm.from_string(resolving_view(server_args).speculative_algorithm)
+    return int(algorithm.resolve_max_speculative_num_draft_tokens(server_args))
+
+
 def _unless_ours(original: Callable[[Any], None], server_args: Any) -> None:
     if resolving_view(server_args).speculative_algorithm != NAME:
         original(server_args)

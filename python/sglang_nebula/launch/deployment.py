@@ -85,6 +85,7 @@ class HeadPlan:
     width: int  # of a feature
     parts: int  # into which a target's ranks split its columns
     norm_eps: float
+    is_tied: bool  # the target's embeddings, which the head borrows, are its output layer too
     mask_token: int = 0  # of DFlash
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _OF_A_POOL = tuple(f"nebula_draft_{name}" for name in ("workers", "devices", "resources", "batch", "kv_tokens"))
 _ACCEPTANCE, _CONTEXT = 0.75, 1024  # of a typical request
-_MARGIN = 1.05  # by which a pool must win under some load
+_LEAST, _MARGIN = 0.97, 1.05  # that a pool must keep under every load, and gain under some
 
 
 def runs_in_pool(args: Any, algorithm: str) -> bool:
@@ -51,11 +51,11 @@ def runs_in_pool(args: Any, algorithm: str) -> bool:
     logger.info(
         "nebula: a pool is predicted to give %.2fx to %.2fx of heads inside the targets", min(gains), max(gains)
     )
-    return min(gains) >= 1 and max(gains) >= _MARGIN
+    return min(gains) >= _LEAST and max(gains) >= _MARGIN
 
 
 def pool_gains(profile: PairProfile, policy: Policy, num_gpus: int, stated: int | None, most: int) -> list[float]:
-    """The rate of the pool that a server would launch over that of heads inside, from one request up to `most`."""
+    """The rate of the pool that a server would launch over that of heads inside, from `most` requests down to one."""
     size = profile.target.devices
     inside, targets = stated or num_gpus // size, stated or (num_gpus - max(num_gpus // 4, 1)) // size
     if targets < 1 or (drafters := num_gpus - targets * size) < 1:

@@ -219,8 +219,10 @@ def _overlap(args: Any, obstacles: dict[str, bool]) -> Overlap:
 
 
 def _spare_slots(flags: dict[str, Any], depth: int) -> int:
-    """For the rounds in flight and for rounding to pages."""
-    return int(max(headroom(depth), 2 * flags["page_size"]))
+    """For the rounds in flight and for rounding to pages. Each branch of a tree has pages of its own."""
+    page, branches = flags["page_size"], flags.get("speculative_eagle_topk") or 1
+    pages = branches * -(-(page - 1 + flags["speculative_num_steps"]) // page) if min(page, branches) > 1 else 1
+    return int(max(headroom(depth), 2 * pages * page))
 
 
 def longest_request(flags: dict[str, Any], pool_tokens: int, depth: int, size_flag: str) -> int:

@@ -74,12 +74,14 @@ def read_head(
 def plan_head(algorithm: str, head: Any, target: PlannedModel) -> tuple[HeadPlan, PlannedModel]:
     """With the target, which has to keep the features. Ranks that share an arena each have them whole."""
     is_split = target.layout.is_split and head.hidden_size % target.ranks == 0
+    configs = target.config.hf_config, target.config.hf_text_config
     plan = HeadPlan(
         algorithm=algorithm,
         layers=captured_layers(algorithm, head, target.config),
         width=head.hidden_size,
         parts=target.ranks if is_split else 1,
         norm_eps=getattr(head.hf_text_config, "rms_norm_eps", 1e-6),
+        is_tied=any(getattr(each, "tie_word_embeddings", False) for each in configs),
         mask_token=mask_token(head) if KINDS[algorithm] == "block" else 0,
     )
     return plan, replace(target, feature_bytes=plan.width // plan.parts * target.config.dtype.itemsize)

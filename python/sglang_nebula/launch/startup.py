@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_nebula.compat import launcher
 from sglang_nebula.compat.algorithm import algorithm_flags
-from sglang_nebula.compat.flags import NebulaServerArgs, resolved, settle
+from sglang_nebula.compat.flags import NebulaServerArgs, settle
 from sglang_nebula.draft_port.plan import plan_with_draft_port
 from sglang_nebula.errors import as_launch_error
 from sglang_nebula.launch import ray_cluster
@@ -52,7 +52,7 @@ def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) ->
         logger.info("spexis: %d stages, with KV for %d tokens", depth + 1, deployment.arena_tokens)
     else:
         plan = plan_with_draft_port if server_args.nebula_draft_port else partial(plan_deployment, head=head)
-        deployment = plan(server_args, most_proposals(resolved(server_args)) if stock else depth, ranks)
+        deployment = plan(server_args, most_proposals(server_args) if stock else depth, ranks)
         settle(server_args, nebula_draft_placement=deployment.policy.draft_placement)
         for stage, each in deployment.stages.items():
             count = sum(worker.stage is stage for worker in deployment.workers)

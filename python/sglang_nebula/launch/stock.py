@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from sglang_nebula.compat.algorithm import NAME
+from sglang_nebula.compat.algorithm import NAME, most_draft_tokens
 from sglang_nebula.compat.configs import read_draft_config
-from sglang_nebula.compat.flags import flag_name
+from sglang_nebula.compat.flags import flag_name, resolved
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.pooled_heads import KINDS
 from sglang_nebula.launch.settings import lease_rounds
@@ -63,7 +63,7 @@ def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
         refuse("SGLANG_RAGGED_VERIFY_MODE=compact", "it accepts inside a CUDA graph, before our sampler has chosen")
 
 
-def most_proposals(args: Any) -> int:
+def most_proposals(server_args: Any) -> int:
     """The slots that a round may write, after the last committed token's. A tree's drafts can outnumber its nodes."""
-    drafted = (args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1)
-    return int(max(drafted, args.speculative_num_draft_tokens))
+    args = resolved(server_args)
+    return max((args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1), most_draft_tokens(server_args))

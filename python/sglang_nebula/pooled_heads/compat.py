@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.eagle_info import EagleDraftInput
@@ -93,56 +95,65 @@ def all_parts(own: FeaturePart) -> list[FeaturePart]:
     return list(group.all_gather_object(own)) if group.world_size > 1 else [own]
 
 
-def _borrow(target_flags: dict[str, Any], like: torch.Tensor) -> tuple[torch.nn.Parameter, torch.nn.Parameter]:
-    """The target's embeddings and its output layer, which may be the same."""
-    found = _read_tensors(target_flags, f"{_EMBEDDINGS}|{_OUTPUT}", like)
-    table, output = (
-        next((found[name] for name in found if re.fullmatch(each, name)), None) for each in (_EMBEDDINGS, _OUTPUT)
-    )
-    if table is None:
-        raise LaunchError(f"{target_flags['model_path']} has no embed_tokens, so its head runs only inside the targets")
-    own = torch.nn.Parameter(table, requires_grad=False)
-    return own, own if output is None else torch.nn.Parameter(output, requires_grad=False)
+def _borrow(target_flags: dict[str, Any], pattern: str, like: torch.Tensor) -> torch.nn.Parameter:
+    if not (found := _read_tensors(target_flags, pattern, like)):
+        raise LaunchError(
+            f"{target_flags['model_path']} has no plain embed_tokens or lm_head, which a pooled head borrows"
+        )
+    return torch.nn.Parameter(next(iter(found.values())), requires_grad=False)
 
 
-def adapt_chain_head(runner: Any, target_flags: dict[str, Any], states: torch.Tensor) -> None:
+def adapt_chain_head(runner: Any, head: HeadPlan, target_flags: dict[str, Any], states: torch.Tensor) -> None:
     """Each pass then reads and overwrites a row of `states` for each token, and has logits for every token id."""
-    model, (table, output) = runner.model, _borrow(target_flags, states)
+    model, table = runner.model, _borrow(target_flags, _EMBEDDINGS, states)
     if getattr(model, "load_lm_head_from_target", True):
-        model.set_embed_and_head(table, output)
+        model.set_embed_and_head(table, table if head.is_tied else _borrow(target_flags, _OUTPUT, states))
     else:
         model.set_embed(table)
-    kept = getattr(model, "hot_token_id", None)
-    kept, vocab_size, forward = kept if kept is None else kept.to(states.device), len(table), model.forward
+    kept, forward = getattr(model, "hot_token_id", None), model.forward
+    kept = kept if kept is None else kept.to(states.device)
 
     def keep_states(own: torch.Tensor, slots: torch.Tensor) -> None:
         states[: len(own)] = own
 
     def run(tokens: torch.Tensor, positions: torch.Tensor, batch: Any, **_: Any) -> Any:
-        # SGLang's buffer for logits has the width of the whole vocabulary.
         before = batch.spec_info, batch.next_token_logits_buffer
-        batch.spec_info, batch.next_token_logits_buffer = EagleDraftInput(hidden_states=states[: len(tokens)]), None
+        batch.spec_info = EagleDraftInput(hidden_states=states[: len(tokens)])
+        batch.next_token_logits_buffer = before[1] if kept is None else None  # it has every token's column
         logits = forward(tokens, positions, batch).next_token_logits
         batch.spec_info, batch.next_token_logits_buffer = before
         if kept is not None:
-            logits = logits.new_full((len(logits), vocab_size), -torch.inf).index_copy_(1, kept, logits)
+            logits = _logits_buffer(runner, batch, tokens).fill_(-torch.inf).index_copy_(1, kept, logits)
         return LogitsProcessorOutput(next_token_logits=logits)
 
     tap_states(model, keep_states)
     model.forward = run
 
 
-def adapt_block_head(runner: Any, target_flags: dict[str, Any], width: int) -> None:
+def adapt_block_head(runner: Any, head: HeadPlan, target_flags: dict[str, Any], width: int) -> None:
     """Each pass then takes tokens and has logits, as a verification does."""
     model, forward = runner.model, runner.model.forward
-    table, output = _borrow(target_flags, model.norm.weight)
+    if model.embed_tokens is not None or Path(runner.model_config.model_path, "mask_embedding.pt").exists():
+        raise LaunchError("a DFlash head with embeddings of its own runs only inside the targets")
+    table = _borrow(target_flags, _EMBEDDINGS, model.norm.weight)
+    output = (table if head.is_tied else _borrow(target_flags, _OUTPUT, table))[: runner.model_config.vocab_size]
     model.set_block_size(width)
 
     def run(tokens: torch.Tensor, positions: torch.Tensor, batch: Any, **_: Any) -> Any:
         hidden = forward(tokens, positions, batch, embedding(tokens, table)).hidden_states
-        return LogitsProcessorOutput(next_token_logits=linear(hidden, output).float())
+        return LogitsProcessorOutput(
+            next_token_logits=_logits_buffer(runner, batch, tokens).copy_(linear(hidden, output))
+        )
 
     model.forward = run
+
+
+def _logits_buffer(runner: Any, batch: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """SGLang's graphs share one. Each would otherwise keep logits of its own, tens of GB in all."""
+    if (shared := batch.next_token_logits_buffer) is not None:
+        return cast(torch.Tensor, shared)
+    rows = batch.batch_size if batch.forward_mode is ForwardMode.EXTEND else len(tokens)
+    return torch.empty(rows, runner.model_config.vocab_size, dtype=torch.float32, device=tokens.device)
 
 
 def write_block_kv(runner: Any, features: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:

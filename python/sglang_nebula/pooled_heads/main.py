@@ -74,11 +74,11 @@ def _load_head(
 
     def adapt(runner: Any) -> None:
         if policy.head == "block":
-            compat.adapt_block_head(runner, target_flags, policy.depth + 1)
+            compat.adapt_block_head(runner, head, target_flags, policy.depth + 1)
             return
         size = max(most_rows, runner.max_running_requests, USUAL_LAG * SIZES[-1])
         states.append(torch.zeros(size, head.width, dtype=runner.dtype, device=runner.device))
-        compat.adapt_chain_head(runner, target_flags, states[0])
+        compat.adapt_chain_head(runner, head, target_flags, states[0])
 
     runner = load_plan(plan, name, "--nebula-draft-kv-tokens", 0, meeting_place, adapt, head_config)
     model = SrtModel(runner, policy.depth, is_head=True)

@@ -89,7 +89,9 @@ class StockVerifier(Verifier):
             nodes, tokens, own, is_reached = walk(logits, proposed, sampler_after)
             # A column that is not reached repeats the root's.
             nodes, tokens = map(self._model.agree, (nodes * is_reached, torch.where(is_reached, tokens, tokens[:, :1])))
-            logits.flatten(1).scatter_(1, nodes * logits.shape[2] + tokens, top)
+            logits.index_put_(
+                (torch.arange(len(nodes), device=nodes.device)[:, None], nodes, tokens), logits.new_full((), top)
+            )
         keep(_Choice(tokens, own))
 
 

@@ -65,8 +65,7 @@ class NebulaWorker:
         """Returns the ranks' process ids."""
         address = msgspec.structs.replace(infos[0].address, secret_key=self._secret_key)
         settings = {**call.environment, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
-        if infos[0].permit:
-            settings |= ucx_settings(self._own_address)
+        settings |= ucx_settings(self._own_address)
         self._worker = LocalWorker(
             call._replace(environment=settings),
             [info._replace(address=address) for info in infos],

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from sglang.srt.distributed.parallel_state import GroupCoordinator
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -22,6 +25,9 @@ def prepare() -> None:
     JITFunction.__call__ = lambda self, *args, **options: interpreted(self.fn)(*args, **options)
     spec_tree._is_xpu = cache_locs._is_xpu = True  # for which it has Triton's kernels in place of CUDA's
     torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment]
+    with patch("sglang.srt.utils.is_xpu", lambda: True):  # or it would import a CUDA library
+        import_module("sglang.kernels.ops.speculative.reconstruct_tree")
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
     install_hooks(_HOOKS)
 
 

@@ -40,7 +40,7 @@ class SlotTeller:
                 known = self._known.setdefault(request, _Known())
                 rows.append((request, known, draft_lease, max(request.num_kv_tokens, known.num_prefilled)))
         if any(len(known.slots) < end for _, known, _, end in rows):  # for all, so that it seldom happens
-            having = [request for request, _, _, end in rows if end]
+            having = list({request: None for request, _, _, end in rows if end})
             for request, slots in zip(having, self._read_slots(having), strict=True):
                 self._known[request].slots = slots
         asks.source = self._source
