@@ -52,7 +52,7 @@ def test_the_flags_for_experts_are_only_the_targets(on_gpus, families):
     assert [of_stages(deployment, name) for name in ("ep_size", "moe_a2a_backend")] == [[None, 2], [None, "deepep"]]
     # DeepEP takes 128 tokens from each rank, in a pass of plain steps or of chains.
     plan = deployment.stages[TARGET]
-    assert (plan.server_args["max_running_requests"], plan.max_batch) == (2 * 128, 2 * 128 // 9)
+    assert (plan.server_args["max_running_requests"], plan.max_batch) == (2 * 128, 2 * 128 // 5)
 
 
 @pytest.mark.parametrize(("chosen", "used"), [("flashinfer", "triton"), ("fa3", None)])
