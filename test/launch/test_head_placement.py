@@ -68,7 +68,6 @@ def test_ranks_split_the_features_unless_they_share_an_arena(plan):
         ({"speculative_accept_threshold_acc": 0.5}, "our sampler chooses the tokens"),
         ({"enable_custom_logit_processor": True}, "it needs plain steps"),
         ({"nebula_lease_rounds": 1}, "each lease begins with a prefill"),
-        ({"speculative_algorithm": "UNO"}, "drafts with the target's own passes"),
         ({"kind": "dspark"} | POOL, "--nebula-draft-placement pool is not supported with .* DSPARK"),
         (POOL | {"speculative_eagle_topk": 4}, "a tree is not supported with EAGLE3 on the drafters"),
         (POOL | {"nebula_kv_restore": "full"}, "a lease of one round"),

@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from support.head_servers import DRAFTERS, check_batch, greedy_rounds, head_flags, rounds_of
+from support.families import with_adapter
+from support.head_servers import DRAFTERS, check_batch, greedy_rounds, head_flags, rounds_of, steps
 from support.heads import LIKELY
 from support.models import assert_target_chose, small_prompt, teacher_forced
 from support.server import concurrently, launch, stream_through_a_kill
@@ -43,6 +44,24 @@ def test_sampling_is_exact_on_two_ranks_and_with_sglangs_lookup(heads, forked, n
     with launch(*(own if name else own[:2]), *flags, "--spec-mode", "nebula", command=forked) as server:
         check_batch(server, target, 40)
         assert server.status()["scheduler"]["accepted"] > 0
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [("--speculative-num-draft-tokens", 3), pytest.param(steps(2, 3, 4), marks=pytest.mark.long)],
+    ids=["chain", "tree"],
+)
+def test_sampling_is_exact_when_the_target_drafts_for_itself_with_uno(heads, forked, tmp_path, shape):
+    target = heads.pair("eagle3")[0]
+    with_adapter(target, tmp_path / "adapter", 0)
+    flags = "--speculative-algorithm", "UNO", "--uno-lora-path", tmp_path / "adapter", *shape
+    with launch("--model-path", target, *flags, "--spec-mode", "nebula", command=forked) as server:
+        check_batch(server, target, 40)
+        totals = server.status()["scheduler"]
+        assert totals["rounds"] < totals["accepted"] < totals["proposed"]
+        reply = server.generate(small_prompt(20), 30, {"return_logprob": True}, regex="[a-c]{9}!")
+        assert re.fullmatch("[a-c]{9}!", reply["text"])
+        assert len(reply["meta_info"]["output_token_logprobs"]) == len(reply["output_ids"])
 
 
 def test_a_tree_is_the_one_that_sglangs_own_server_drafts(heads, forked):

@@ -38,6 +38,7 @@ from sglang_nebula.launch.settings import (
     scheduler_flags,
     settle_budget,
 )
+from sglang_nebula.launch.stock import num_proposals
 from sglang_nebula.launch.supported import DEFAULT_DEPTH, given_flags
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, USUAL_LAG, DraftPlacement, Overlap, Policy, headroom
@@ -109,7 +110,7 @@ def _plan_placed(
     models = {
         stage: PlannedModel(stage, configs[stage], flags[stage], size, depth + 1) for stage, size in modelled.items()
     }
-    if is_stock and args.speculative_algorithm != "NGRAM":
+    if is_stock and args.speculative_algorithm not in ("NGRAM", "UNO"):
         models[Stage.TARGET] = replace(models[Stage.TARGET], head=load_head_config(flags[Stage.TARGET], args))
     if head:
         head_plan, models[Stage.TARGET] = pooled_heads.plan_head(head, configs[Stage.DRAFT], models[Stage.TARGET])
@@ -174,7 +175,7 @@ def _plan_placed(
     deployment = Deployment(
         policy=Policy(
             depth=depth,
-            stock_proposals=args.speculative_num_draft_tokens - 1 if is_stock else 0,
+            stock_proposals=num_proposals(args) if is_stock else 0,
             adaptive=adaptive,
             selective=adaptive if args.nebula_selective == "auto" else args.nebula_selective == "on",
             overlap=overlap,

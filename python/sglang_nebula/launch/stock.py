@@ -49,8 +49,6 @@ def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
     def refuse(what: str, reason: str) -> None:
         raise LaunchError(f"{what} is not supported with --speculative-algorithm {algorithm}; {reason}")
 
-    if algorithm == "UNO":
-        refuse("--spec-mode nebula", "it drafts with the target's own passes, which our sampler would take for its own")
     if "nebula_profile" in given and algorithm not in KINDS:
         refuse("--nebula-profile", "its costs are measured as it starts")
     for name, value in given.items():
@@ -63,7 +61,13 @@ def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
         refuse("SGLANG_RAGGED_VERIFY_MODE=compact", "it accepts inside a CUDA graph, before our sampler has chosen")
 
 
+def num_proposals(args: Any) -> int:
+    """In a round. UNO's draft also gives a token of the target's, which counts as a proposal that passes."""
+    return int(args.speculative_num_draft_tokens - (args.speculative_algorithm != "UNO"))
+
+
 def most_proposals(server_args: Any) -> int:
     """The slots that a round may write, after the last committed token's. A tree's drafts can outnumber its nodes."""
     args = resolved(server_args)
-    return max((args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1), most_draft_tokens(server_args))
+    drafted = (args.speculative_num_steps or 1) * (args.speculative_eagle_topk or 1)
+    return max(drafted, most_draft_tokens(server_args), num_proposals(args) + 1)

@@ -8,6 +8,7 @@ import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.spec_info import SpecInputType
 
 from sglang_nebula.compat.moving import MAKES_SAMPLING_INFO
 from sglang_nebula.compat.reply import Reply
@@ -43,7 +44,12 @@ def _as_if_greedy(original: Callable[..., Any], cls: type, batch: Any, *args: An
 
 
 class StockScheduler(TargetScheduler):
-    hooks = TargetScheduler.hooks | {MAKES_SAMPLING_INFO: _as_if_greedy}
+    hooks = TargetScheduler.hooks | {
+        MAKES_SAMPLING_INFO: _as_if_greedy,
+        # What these two would refuse is our sampler's job.
+        "speculative.uno_validation.validate_uno_request": lambda original, request: None,
+        "speculative.uno_worker_v2.UnoWorkerV2._validate_batch": lambda original, worker, batch: None,
+    }
     joins_without_prefill = False  # only a prefill gives SGLang's drafter the state that it goes on from
     _driver: StockDriver
     _steer: Steer | None = None
@@ -124,8 +130,9 @@ class StockScheduler(TargetScheduler):
         if not self._is_prefill:
             output = original(batch, forward_batch, **options)
             if self._steer:
-                proposed = self._proposed((forward_batch or batch).spec_info)
-                self._steer(self._whole_logits(output.logits_output).view(*proposed.tokens.shape, -1), proposed)
+                own = forward_batch or batch
+                logits = self._whole_logits(output.logits_output).unflatten(0, (-1, own.spec_info.draft_token_num))
+                self._steer(logits, self._proposed(own))
             return output
         outputs = []
 
@@ -137,8 +144,10 @@ class StockScheduler(TargetScheduler):
         outputs[0].next_token_ids = verdicts[:, 0].contiguous()
         return outputs[0]
 
-    def _proposed(self, spec_info: Any) -> Proposed:
-        tokens = spec_info.draft_token.view(-1, spec_info.draft_token_num).long()
+    def _proposed(self, batch: Any) -> Proposed | None:
+        if (spec_info := batch.spec_info).spec_input_type is SpecInputType.UNO_DRAFT:
+            return None
+        tokens = getattr(spec_info, "draft_token", batch.input_ids).view(-1, spec_info.draft_token_num).long()
         if get_spec().speculative_eagle_topk == 1 and not self.spec_algorithm.is_ngram():
             return Proposed(tokens)
         height = getattr(spec_info, "max_tree_depth", tokens.shape[1])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from sglang_nebula.sampling.sampler import Sampler
 
@@ -16,6 +17,17 @@ class Proposed(NamedTuple):
     first_child: torch.Tensor | None = None
     next_sibling: torch.Tensor | None = None
     height: int = 0  # the most nodes on a path
+
+    def under_new_root(self) -> "Proposed":
+        """With a node before the first, which is its only child."""
+        tokens = torch.cat((self.tokens[:, :1], self.tokens), 1)
+        if self.first_child is None or self.next_sibling is None:
+            return Proposed(tokens)
+        links = (
+            pad(each + (each >= 0), (1, 0), value=own) for each, own in ((self.first_child, 1), (self.next_sibling, -1))
+        )
+        first_child, next_sibling = links
+        return Proposed(tokens, first_child, next_sibling, self.height + 1)
 
 
 class Path(NamedTuple):

@@ -6,8 +6,6 @@ same as with plain steps, whatever the algorithm. A batch that is greedy anyway 
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -21,17 +19,52 @@ from sglang_nebula.target.verifier import Result, Rounds, Verifier
 from sglang_nebula.worker.model import Segments
 from sglang_nebula.worker.ranges import marked
 
-# It changes a verification's logits, `[requests, nodes, vocab]`, in place.
-Steer = Callable[[torch.Tensor, Proposed], None]
+# It changes a verification's logits, `[requests, nodes, vocab]`, in place. With no proposals they are of UNO's draft,
+# a pass of the target whose first column gives the token at the root of the verification that follows.
+Steer = Callable[[torch.Tensor, Proposed | None], None]
 # It runs a round, and returns each request's new tokens, padded, and their number.
 Round = Callable[[Steer | None], tuple[torch.Tensor, torch.Tensor]]
 # By request: its grammar's masks, given its proposals.
 Grammars = Mapping[int, Callable[[list[int]], list[bytes]]]
 
 
-class _Choice(NamedTuple):
-    tokens: torch.Tensor
-    logits: torch.Tensor
+class _Steering:
+    """The `Steer` of one round. It keeps the `tokens` that it has chosen, and the `logits` as it has adjusted them."""
+
+    def __init__(
+        self, sampler_after: Callable[[torch.Tensor], Sampler], agree: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        self._sampler_after, self._agree = sampler_after, agree
+        self._leading: list[torch.Tensor] = []
+
+    def __call__(self, logits: torch.Tensor, proposed: Proposed | None) -> None:
+        if proposed is None:
+            self._leading = [logits[:, :1].clone()]
+            self._raise(
+                logits, *self._choose(logits[:, :1], Proposed(logits.new_zeros((len(logits), 1), dtype=torch.int64)))
+            )
+        elif self._leading:
+            nodes, tokens = self._choose(torch.cat((*self._leading, logits), 1), proposed.under_new_root())
+            self._raise(logits, nodes[:, 1:] - 1, tokens[:, 1:])
+        else:
+            self._raise(logits, *self._choose(logits, proposed))
+
+    def _choose(self, logits: torch.Tensor, proposed: Proposed) -> tuple[torch.Tensor, torch.Tensor]:
+        """The nodes along the path, and the token after each."""
+        if proposed.first_child is None:
+            self.logits, proposals = logits.to(torch.float32, copy=True), proposed.tokens[:, 1:].contiguous()
+            self.tokens = self._agree(self._sampler_after(proposals).sample(self.logits, proposals)[:, :-1])
+            return torch.arange(logits.shape[1], device=logits.device).expand_as(self.tokens), self.tokens
+        nodes, tokens, self.logits, is_reached = walk(logits, proposed, self._sampler_after)
+        root = len(self._leading)  # a column that is not reached repeats that one's
+        nodes, self.tokens = (
+            self._agree(torch.where(is_reached, each, each[:, root, None])) for each in (nodes, tokens)
+        )
+        return nodes, self.tokens
+
+    def _raise(self, logits: torch.Tensor, nodes: torch.Tensor, tokens: torch.Tensor) -> None:
+        requests = torch.arange(len(logits), device=logits.device)[:, None]
+        logits.index_put_((requests, nodes, tokens), logits.new_full((), torch.finfo(logits.dtype).max))
 
 
 class StockVerifier(Verifier):
@@ -52,15 +85,13 @@ class StockVerifier(Verifier):
             masks = {index: masks_of(chains[index]) for index, masks_of in grammars.items()}
             return self._sampler(rounds.rows, rounds.positions, masks)
 
-        choices: list[_Choice] = []
-        steers = bool(grammars) or not sampler.is_greedy
-        tokens, counts = run(partial(self._steer, sampler_after, choices.append) if steers else None)
+        steering = _Steering(sampler_after, self._model.agree) if grammars or not sampler.is_greedy else None
+        tokens, counts = run(steering)
         verdicts, logprobs = torch.cat((tokens.long().clamp(min=0), counts.long()[:, None] - 1), 1), None
-        if steers:
-            ((chosen, logits),) = choices
-            verdicts = torch.cat((_checked(chosen, tokens, counts), verdicts[:, -1:]), 1)
+        if steering:
+            verdicts = torch.cat((_checked(steering.tokens, tokens, counts), verdicts[:, -1:]), 1)
             sampler.commit(verdicts)
-            if logprobs := sampler.logprobs(logits, verdicts):
+            if logprobs := sampler.logprobs(steering.logits, verdicts):
                 logprobs.to_host()
         self._latest_verdicts, on_host = verdicts, download(verdicts)
         stopwatch.stop()
@@ -72,27 +103,6 @@ class StockVerifier(Verifier):
         model.map_slots(rows)
         tokens = upload([0] * size * (1 + depth), model.device)
         model.extend(Segments([row.index for row in rows], [context - 1] * size, [1 + depth] * size, tokens))
-
-    def _steer(
-        self,
-        sampler_after: Callable[[torch.Tensor], Sampler],
-        keep: Callable[[_Choice], None],
-        logits: torch.Tensor,
-        proposed: Proposed,
-    ) -> None:
-        top = torch.finfo(logits.dtype).max
-        if proposed.first_child is None:
-            own, proposals = logits.to(torch.float32, copy=True), proposed.tokens[:, 1:].contiguous()
-            tokens = self._model.agree(sampler_after(proposals).sample(own, proposals)[:, :-1])
-            logits.scatter_(2, tokens[..., None], top)
-        else:
-            nodes, tokens, own, is_reached = walk(logits, proposed, sampler_after)
-            # A column that is not reached repeats the root's.
-            nodes, tokens = map(self._model.agree, (nodes * is_reached, torch.where(is_reached, tokens, tokens[:, :1])))
-            logits.index_put_(
-                (torch.arange(len(nodes), device=nodes.device)[:, None], nodes, tokens), logits.new_full((), top)
-            )
-        keep(_Choice(tokens, own))
 
 
 def _checked(chosen: torch.Tensor, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -29,16 +30,18 @@ def prepare() -> None:
         install_hooks(_HIERARCHICAL_CACHE)
 
 
-def allow_dspark() -> None:
-    """Before SGLang checks its flags. It would refuse DSpark on a CPU, where `speculation` can run it."""
+def allow_gpu_drafters() -> None:
+    """Before SGLang checks its flags. It would refuse DSpark and UNO on a CPU, where `speculation` can run them."""
     from sglang_nebula.compat.flags import settle
 
     def check(original: Callable[[Any], None], server_args: Any) -> None:
-        settle(server_args, device="xpu")
-        original(server_args)
+        settle(server_args, device="cuda")
+        with patch(f"sglang.srt.{module}.attention_backends_of", lambda view: ("fa3", "fa3")):
+            original(server_args)
         settle(server_args, device="cpu")
 
-    install_hooks({"arg_groups.speculative_hook._handle_dspark": check})
+    module = "arg_groups.speculative_hook"
+    install_hooks({f"{module}._handle_{name}": check for name in ("dspark", "uno")})
 
 
 def _pin_nothing() -> None:

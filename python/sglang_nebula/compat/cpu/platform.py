@@ -23,9 +23,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return "cpu"
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        from sglang_nebula.compat.cpu.features import allow_dspark
+        from sglang_nebula.compat.cpu.features import allow_gpu_drafters
 
-        allow_dspark()
+        allow_gpu_drafters()
         if server_args.dtype == "auto":
             server_args.dtype = "float32"
         if server_args.dtype == "float32":  # SGLang's default is bfloat16, whatever the model's type

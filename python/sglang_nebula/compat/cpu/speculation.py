@@ -19,6 +19,7 @@ from sglang_nebula.compat.hooks import install_hooks
 def prepare() -> None:
     """SGLang has a Triton kernel for each step of a round, and Triton's interpreter runs those on a CPU."""
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt.lora.backend.uno_cublas_backend import UnoCublasLoRABackend
 
     interpreted = cache(InterpretedFunction)
     JITFunction.run = lambda self, *args, **options: interpreted(self.fn).run(*args, **options)
@@ -28,6 +29,7 @@ def prepare() -> None:
     with patch("sglang.srt.utils.is_xpu", lambda: True):  # or it would import a CUDA library
         import_module("sglang.kernels.ops.speculative.reconstruct_tree")
     GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    UnoCublasLoRABackend.supports_lora_a_overlap = False  # it would open a CUDA stream
     install_hooks(_HOOKS)
 
 
@@ -66,7 +68,17 @@ def _with_own_embeddings(original: Any, model: Any, tokens: Any, positions: Any,
     return original(model, tokens, positions, batch, **options | {"input_embeds": batch.input_embeds})
 
 
+def _as_if_on_cuda(original: Any, *args: Any, **options: Any) -> Any:
+    """UNO's tree is built by Triton's kernels and FlashInfer's top-k, after a check of the device."""
+    top_k = patch(
+        "sglang.kernels.ops.speculative.uno_tree._flashinfer_top_k", lambda values, count, **_: values.topk(count)
+    )
+    with top_k, patch.object(torch.Tensor, "is_cuda", True):
+        return original(*args, **options)
+
+
 _HOOKS: dict[str, Callable[..., Any]] = {
+    "speculative.uno_worker_v2.build_uno_tree_proposal": _as_if_on_cuda,
     "models.dflash.DFlashDraftModel.forward": _with_own_embeddings,
     "speculative.draft_worker_common.resolve_draft_worker_attention_backend": lambda *args, **options: (
         ATTENTION_BACKEND
