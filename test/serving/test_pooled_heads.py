@@ -31,11 +31,14 @@ def chains(log, server, prompt, copies=1):
 
 
 def assert_same_drafts(found, expected):
-    """A request may take a plain step while it changes drafters, and its last drafts are cut to its limit."""
+    """A request may take a plain step while it changes drafters, and its last drafts are cut to its limit.
+
+    Beside others' drafts, a recurrent target pads a plain step with token 0.
+    """
     (replies, ours), ((reply,), theirs) = found, expected
     assert replies == [reply] * len(replies)
     theirs = dict(theirs[:-3])
-    pairs = [(chain, theirs[at][: len(chain)]) for at, chain in ours if at in theirs and len(chain) > 1]
+    pairs = [(chain, theirs[at][: len(chain)]) for at, chain in ours if at in theirs and any(chain[1:])]
     assert [own for own, _ in pairs] == [other for _, other in pairs]
     assert len(pairs) > 0.7 * len(theirs) * len(replies)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.families import with_adapter
-from support.head_servers import DRAFTERS, check_batch, greedy_rounds, head_flags, rounds_of, steps
+from support.head_servers import DRAFTERS, SAMPLINGS, check_batch, greedy_rounds, head_flags, rounds_of, steps
 from support.heads import LIKELY
 from support.models import assert_target_chose, small_prompt, teacher_forced
 from support.server import concurrently, launch, stream_through_a_kill
@@ -70,7 +70,7 @@ def test_a_tree_is_the_one_that_sglangs_own_server_drafts(heads, forked):
 
 
 @pytest.mark.parametrize("name", ["eagle3", "eagle3 tree"], scope="class")
-class TestRequestsThatKeepMoving:
+class TestRequestsThatKeepLeavingForTheArena:
     @pytest.fixture(scope="class")
     def served(self, heads, forked, name):
         target, flags = head_flags(heads, name)
@@ -81,7 +81,7 @@ class TestRequestsThatKeepMoving:
     def test_sampling_is_exact_while_the_pools_are_full(self, served):
         server, target = served
         check_batch(server, target, 60, (100, 110, 120, 130))
-        assert min(server.status()["kv"][each] for each in ("migrations", "restored_bytes")) > 0
+        assert server.status()["kv"]["residency_misses"] > len(SAMPLINGS), "each was restored, on average, repeatedly"
 
     def test_a_stop_inside_a_run_ends_the_reply_there_and_logprobs_are_the_targets(self, served):
         (server, target), prompt = served, small_prompt(20)
