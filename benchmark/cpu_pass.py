@@ -11,9 +11,9 @@ import statistics
 import time
 
 import torch
+from published import smol
 from tables import print_header, print_row
 
-from serving import smol
 from sglang_nebula.compat.cpu.linear import PackedWeight
 from sglang_nebula.compat.cpu.program import Program
 from sglang_nebula.compat.loading import load_runner

@@ -34,7 +34,7 @@ import host_loads as loads
 import pass_timer
 from black_box import BenchmarkError, serve
 from checkpoints import ONE_LAYER, build_model
-from huggingface_hub import snapshot_download
+from published import smol
 from tables import print_header, print_row
 
 from sglang_nebula.tools.sweep.errors import SweepError
@@ -107,12 +107,7 @@ class Benchmark:
             self._repeat(contender, loads.restored_kv, server, self.requests // 4, "in full")
 
     def readme(self, contender):
-        target, draft = (
-            snapshot_download(
-                f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "*.safetensors", "*.txt"]
-            )
-            for size in ("360M", "135M")
-        )
+        target, draft = smol("360M"), smol("135M")
         flags = "--spec-mode", "nebula", "--model-path", target, "--speculative-draft-model-path", draft, *TWO_BY_TWO
         with self._serve(contender, "readme", *flags, one_thread=False) as server:
             self._record(contender, [loads.start_up(server)])

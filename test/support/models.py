@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from sglang_nebula.protocol.sampling import Sampling
 from support import reference
@@ -19,13 +19,16 @@ VOCAB = 49152
 SMALL_VOCAB = 320  # every byte, and SmolLM2's special tokens
 # Two scores this close may swap places when sums are taken in another order.
 NEAR_TIE = 2e-3
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 @functools.cache
 def smol(size):
     """A local folder, because a hub name costs each process seconds of retries for optional files."""
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    files = ("config.json", "generation_config.json", "model.safetensors", "merges.txt", "vocab.json", *TOKENIZER_FILES)
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    return str(folder)
 
 
 @functools.cache
@@ -129,7 +132,7 @@ class Models:
 
 
 def add_tokenizer(folder):
-    for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+    for file in TOKENIZER_FILES:
         shutil.copy(Path(smol("135M"), file), folder)
     return str(folder)
 
