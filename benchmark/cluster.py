@@ -11,8 +11,9 @@ import msgspec
 from paper import POOLED, PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 # The paper's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))

@@ -16,16 +16,18 @@ from unittest.mock import patch
 
 import requests
 from pools import PROFILES, QWEN3_8B, QWEN3_32B, closed_loop, run
+from published import smol
 from tables import print_header, print_row
 from transformers import AutoTokenizer
 
-from serving import TRAFFIC, smol
+from serving import TRAFFIC
 from sglang_nebula.policy.worker import speculation
 from sglang_nebula.policy.worker.speculation import HEAD_KEEPS
-from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
-from sglang_nebula.profiles.format import HeadProfile
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture, HeadProfile
+from sglang_nebula.profiles.hardware import DATA_SHEETS
+from sglang_nebula.tools.plan.candidates import default_layout
 from sglang_nebula.tools.sim import modelled_drafter
-from sglang_nebula.tools.sim.planner import default_layout
 from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sweep.servers import launched
@@ -33,15 +35,27 @@ from sglang_nebula.tools.sweep.servers import launched
 DEPTH, SERVERS = 3, ("target", "pool", "moves", "ahead")
 # At depth 3 that gives 3 tokens a round. A published head has one of the target's layers, and 32,000 tokens.
 ACCEPTANCE, HEAD_VOCAB = 0.8105, 32_000
-LLAMA_70B = Shape("meta-llama/Llama-3.3-70B-Instruct", 80, 70_552_387_584, 141_104_775_168, 327_680)
+LLAMA_70B = Shape(
+    "meta-llama/Llama-3.3-70B-Instruct",
+    141_104_775_168,
+    327_680,
+    Architecture(layers=80, hidden=8192, parameters=70_552_387_584),
+)
 # Each with its hidden size, its vocabulary and its GPUs.
 TARGETS = [(QWEN3_8B, 4096, 151_936, 1), (QWEN3_32B, 5120, 151_936, 2), (LLAMA_70B, 8192, 128_256, 4)]
 
 
 def profile_of(target, hidden, vocab, devices):
-    parameters = (target.parameters - 2 * vocab * hidden) // target.layers + (3 * hidden + HEAD_VOCAB) * hidden
+    layers = target.architecture.layers
+    parameters = (target.architecture.parameters - 2 * vocab * hidden) // layers + (3 * hidden + HEAD_VOCAB) * hidden
     features = HeadProfile(algorithm="EAGLE3", feature_bytes=2 * hidden)
-    head = Shape("EAGLE-3", 1, parameters, 2 * parameters, target.kv_bytes_per_token // target.layers, features)
+    head = Shape(
+        "EAGLE-3",
+        2 * parameters,
+        target.kv_bytes_per_token // layers,
+        Architecture(layers=1, hidden=hidden, parameters=parameters),
+        features,
+    )
     return estimate_profile(head, target, DATA_SHEETS["h100"], DEPTH, devices)
 
 
@@ -116,7 +130,7 @@ def rise_over(url, prompts, new_tokens):
 
 def print_measured(head, names):
     tokenizer, logs = AutoTokenizer.from_pretrained(smol("135M")), Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
-    chats = [[{"role": "user", "content": each.prompt}] for each in TRAFFIC.exchanges[:12]]
+    chats = [[{"role": "user", "content": each.text}] for each in TRAFFIC.records[:12]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     common = ["--model-path", smol("135M"), "--speculative-draft-model-path", head, "--spec-mode", "nebula"]
     common += [

@@ -14,9 +14,13 @@ from dataclasses import replace
 from tables import print_header, print_row
 
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.tools.sim.planner import Search
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.plan.candidates import Space
+from sglang_nebula.tools.plan.fleet import Cards, Fleet
+from sglang_nebula.tools.plan.parallel import Question, search_all
+from sglang_nebula.tools.plan.trials import Goal, Limits
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 PROFILE = load_profile("rtx4090-qwen3")
 POOLED = Layout(draft_workers=2, target_workers=2, draft_batch=128, target_batch=32)
@@ -94,10 +98,10 @@ def print_trends():
 
 def print_plan():
     print_header("Best on 4 GPUs at depth 4", "Workers", "Batch limits", "Rounds/s", "Tokens/s", "ms/token")
-    search = Search(PROFILE, 4, Workload(), [4])
-    for policy, options in search.run().items():
-        scenario, summary = search.best(options)
-        layout = scenario.layout
+    space = Space(Fleet(PROFILE, (Cards(None, range(4)),)), [4])
+    found = search_all(Question(space, Goal(Workload(), Limits())))
+    for policy in ("pooled", "colocated", "plain", "auto"):
+        layout, summary = found[policy].best.layout, found[policy].best.summary
         workers, batches = str(layout.target_workers), str(layout.target_batch or "-")
         if policy == "pooled":
             workers, batches = f"{layout.draft_workers}D+{workers}T", f"{layout.draft_batch}/{batches}"

@@ -13,19 +13,27 @@ from functools import cache
 
 from tables import print_header, print_row
 
-from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
-from sglang_nebula.profiles.format import load_profile
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture, load_profile
+from sglang_nebula.profiles.hardware import DATA_SHEETS
 from sglang_nebula.protocol.stage import DRAFT
 from sglang_nebula.tools.cli.options import counts
+from sglang_nebula.tools.plan.candidates import DEPTHS, default_layout, launched_layout
 from sglang_nebula.tools.sim.emulate import emulate
-from sglang_nebula.tools.sim.planner import DEPTHS, default_layout, launched_layout
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 # As `sglang-nebula profile --estimate` reads them from the models' configs.
-QWEN3_06B = Shape("Qwen/Qwen3-0.6B", 28, 595_984_384, 1_191_968_768, 114_688)
-QWEN3_8B = Shape("Qwen/Qwen3-8B", 36, 8_190_427_136, 16_380_854_272, 147_456)
-QWEN3_32B = Shape("Qwen/Qwen3-32B", 64, 32_761_446_400, 65_522_892_800, 262_144)
+QWEN3_06B = Shape(
+    "Qwen/Qwen3-0.6B", 1_191_968_768, 114_688, Architecture(layers=28, hidden=1024, parameters=595_984_384)
+)
+QWEN3_8B = Shape(
+    "Qwen/Qwen3-8B", 16_380_854_272, 147_456, Architecture(layers=36, hidden=4096, parameters=8_190_427_136)
+)
+QWEN3_32B = Shape(
+    "Qwen/Qwen3-32B", 65_522_892_800, 262_144, Architecture(layers=64, hidden=5120, parameters=32_761_446_400)
+)
 H100_8B = estimate_profile(QWEN3_06B, QWEN3_8B, DATA_SHEETS["h100"], 4, target_devices=1)
 H100_32B = estimate_profile(QWEN3_06B, QWEN3_32B, DATA_SHEETS["h100"], 4, target_devices=2)
 NUM_H100S = 8

@@ -15,8 +15,9 @@ from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.policy.router.router import Router
 from sglang_nebula.tools.sim.emulate import emulate
-from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 
 def beside(ours, theirs):

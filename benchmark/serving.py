@@ -21,23 +21,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import requests
-from huggingface_hub import snapshot_download
+from published import smol
 from tables import print_header, print_row
 from transformers import AutoTokenizer
 
-from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.dataset.files import read_dataset
 from sglang_nebula.tools.sweep.points import Level, Traffic
 from sglang_nebula.tools.sweep.servers import LAUNCH_SERVER, launched
 
-TRAFFIC = Traffic(exchanges=read_exchanges(Path(__file__).with_name("prompts.jsonl")), new_tokens=48)
+TRAFFIC = Traffic(records=read_dataset(Path(__file__).with_name("prompts.jsonl")).records, new_tokens=48)
 LEVELS = [Level(6, clients=1), Level(16, clients=8), Level(32, clients=32)]
 ROUND_COUNTS = ("rounds", "proposed", "accepted")
-
-
-def smol(size):
-    return snapshot_download(
-        f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "*.safetensors", "*.txt"]
-    )
 
 
 def nebula(target):
@@ -77,7 +71,7 @@ def print_server(name, command, flags, levels, columns, traffic, logs):
 
 def long_prompts(dataset, count=6, length=2000):
     tokenizer = AutoTokenizer.from_pretrained(smol("360M"))
-    texts = sorted((each.prompt for each in read_exchanges(dataset)), key=len, reverse=True)
+    texts = sorted((each.text for each in read_dataset(dataset).records), key=len, reverse=True)
     head = tokenizer.encode("<|im_start|>user\n")
     tail = tokenizer.encode("\n\nSummarise the text above.<|im_end|>\n<|im_start|>assistant\n")
     for index in range(count):

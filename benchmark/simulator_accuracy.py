@@ -1,108 +1,65 @@
-"""Compare the simulator with a real 1D+1T server on this machine.
+"""Compare what `plan` predicts from a dataset with the servers that it says to launch, on this machine.
 
-    sglang-nebula profile --model-path TARGET --speculative-draft-model-path DRAFT --output profile.json
+    sglang-nebula profile --model-path TARGET --speculative-draft-model-path DRAFT \\
+      --dataset benchmark/prompts.jsonl --requests 16 --output profile.json
     python benchmark/simulator_accuracy.py profile.json
 
-The simulator gets the profile, the server's limits and the workload, which includes the share of proposals that
-the target accepted. It gets no timing from the server.
+`plan` gets the profile and the prompts. It gets nothing from the runs that it is compared with.
 """
 
 import argparse
-import random
+import json
+import shlex
+import subprocess
+import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from pathlib import Path
+from random import Random
 
-import requests
 from tables import print_header, print_row
-from transformers import AutoTokenizer
 
-from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.tools.prompts import read_exchanges
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
-from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.dataset.files import read_dataset
+from sglang_nebula.tools.sweep.points import Level, Traffic
 from sglang_nebula.tools.sweep.servers import launched
 
-NEW_TOKENS, PREFILL_CHUNK, BATCH = 48, 512, 16
-CLIENTS_AND_REQUESTS = [(1, 3), (4, 8), (16, 32)]
+NEW_TOKENS = 48
+LEVELS = [Level(8, clients=1), Level(16, clients=4), Level(32, clients=16)]
+DEVICES = {"plain": 1, "auto": 1, "pooled": 2}
 
 
-def server_flags(profile, path):
-    flags = {
-        "spec-mode": "nebula",
-        "model-path": profile.target.model,
-        "speculative-draft-model-path": profile.draft.model,
-        "speculative-num-steps": profile.depth,
-        "nebula-profile": path,
-        "nebula-draft-workers": 1,
-        "nebula-target-workers": 1,
-        "nebula-draft-batch": BATCH,
-        "nebula-target-batch": BATCH,
-        "chunked-prefill-size": PREFILL_CHUNK,
-        "nebula-depth": "fixed",
-    }
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return [*words, "--disable-radix-cache"]
-
-
-def measure(url, prompts, clients):
-    """Tokens a second, and the workload as it turned out."""
-
-    def generate(prompt):
-        params = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-        reply = requests.post(f"{url}/generate", json={"text": prompt, "sampling_params": params}, timeout=3600)
-        return reply.json()["meta_info"]
-
-    began = time.perf_counter()
-    with ThreadPoolExecutor(clients) as threads:
-        replies = list(threads.map(generate, prompts))
-    rate = len(prompts) * NEW_TOKENS / (time.perf_counter() - began)
-    return (
-        rate,
-        sum(each["prompt_tokens"] for each in replies) / len(replies),
-        sum(each["spec_verify_ct"] for each in replies),
-    )
-
-
-def acceptance_for(rounds_a_request, depth):
-    """The chance for each token at which a request is expected to take this many rounds."""
-
-    def expected_rounds(chance):
-        rounds = [0.0]  # by tokens still to come
-        for left in range(1, NEW_TOKENS):
-            proposed = min(depth, left - 1)
-            odds = [chance**count * (1 - chance if count < proposed else 1) for count in range(proposed + 1)]
-            rounds.append(1 + sum(odd * rounds[left - 1 - count] for count, odd in enumerate(odds)))
-        return rounds[-1]
-
-    return min((step / 200 for step in range(201)), key=lambda chance: abs(expected_rounds(chance) - rounds_a_request))
+def predict(profile, dataset, kind, level):
+    options = {"profile": profile, "dataset": dataset, "devices": DEVICES[kind], "new-tokens": NEW_TOKENS}
+    options |= {"clients": level.clients, "requests": level.requests}
+    command = [Path(sys.executable).with_name("sglang-nebula"), "plan", "--json"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[kind]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("profile")
+    parser.add_argument("--kinds", nargs="+", choices=DEVICES, default=list(DEVICES))
     args = parser.parse_args()
-    profile = load_profile(args.profile)
-    tokenizer = AutoTokenizer.from_pretrained(profile.target.model)
-    exchanges = read_exchanges(Path(__file__).with_name("prompts.jsonl"))
-    questions = [[{"role": "user", "content": each.prompt}] for each in exchanges]
-    prompts = tokenizer.apply_chat_template(questions, tokenize=False, add_generation_prompt=True)
-    layout = Layout(draft_batch=BATCH, target_batch=BATCH, depth=profile.depth, prefill_chunk=PREFILL_CHUNK)
+    folder = Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
+    lines = Path(__file__).with_name("prompts.jsonl").read_text().splitlines()
+    by_command = defaultdict(list)
+    for level in LEVELS:
+        dataset = folder / f"{level.clients}.jsonl"
+        dataset.write_text("\n".join(Random(level.clients).sample(lines, level.requests)))
+        for kind in args.kinds:
+            found = predict(args.profile, dataset, kind, level)
+            by_command[found["command"]].append((kind, level, dataset, found["tokens_per_s"]))
 
-    log = Path(tempfile.mkdtemp(prefix="nebula-benchmark-"), "server.log")
-    with launched(server_flags(profile, args.profile), log) as url:
-        print(f"With the {profile.describe()}.")
-        print_header("Clients", "Requests", "Acceptance", "Measured tokens/s", "Simulated", "Difference")
-        for clients, count in CLIENTS_AND_REQUESTS:
-            rate, prompt_tokens, rounds = measure(url, random.Random(clients).sample(prompts, count), clients)
-            acceptance = acceptance_for(rounds / count, profile.depth)
-            shape = {"prompt_tokens": round(prompt_tokens), "new_tokens": NEW_TOKENS, "acceptance": acceptance}
-            workloads = [Workload(requests=count, clients=clients, seed=seed, **shape) for seed in range(10)]
-            simulated = sum(simulate(Scenario(profile, layout, each))[0].tokens_per_s for each in workloads) / 10
-            print_row(
-                clients, count, f"{acceptance:.2f}", f"{rate:.1f}", f"{simulated:.1f}", f"{simulated / rate - 1:+.0%}"
-            )
+    print_header("Deployment", "Clients", "Requests", "Acceptance", "Measured tokens/s", "Predicted", "Difference")
+    for command, points in by_command.items():
+        with launched(shlex.split(command)[3:], folder / "server.log") as url:
+            for kind, level, dataset, predicted in points:
+                traffic = Traffic(records=read_dataset(dataset).records, new_tokens=NEW_TOKENS)
+                point = traffic.measure(kind, url, level, folder / "benchmark.log")
+                acceptance, rate = "-" if point.acceptance is None else f"{point.acceptance:.2f}", point.tokens_per_s
+                figures = f"{rate:.1f}", f"{predicted:.1f}", f"{predicted / rate - 1:+.0%}"
+                print_row(kind, level.clients, level.requests, acceptance, *figures)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from dataclasses import replace
 from paper import PROFILE
 from tables import print_chosen, print_header, print_row
 
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 SPEED = PROFILE.draft.round_ms[0][1] / (0.8 * PROFILE.target.round_ms[0][1])
 LAYOUT = Layout(draft_speeds=(SPEED,))

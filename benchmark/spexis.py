@@ -20,14 +20,21 @@ import requests
 from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.policy.steady import effective_batch
-from sglang_nebula.profiles.estimate import DATA_SHEETS, DataSheet, Shape, estimate_profile
-from sglang_nebula.tools.sim.scenario import Layout, LengthAware, Scenario, Workload
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture
+from sglang_nebula.profiles.hardware import DATA_SHEETS, DataSheet
+from sglang_nebula.tools.sim.scenario import Layout, LengthAware, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 from sglang_nebula.tools.sweep.servers import launched
 
-LLAMA_70B = Shape("Llama-3.3-70B", 80, 70_600_000_000, 141_200_000_000, 327_680)
-LLAMA_1B = Shape("Llama-3.2-1B", 16, 1_240_000_000, 2_480_000_000, 32_768)  # a profile must have a draft
-QWEN_32B = Shape("Qwen3-32B", 64, 32_800_000_000, 65_600_000_000, 262_144)
+LLAMA_70B = Shape(
+    "Llama-3.3-70B", 141_200_000_000, 327_680, Architecture(layers=80, hidden=8192, parameters=70_600_000_000)
+)
+LLAMA_1B = Shape(
+    "Llama-3.2-1B", 2_480_000_000, 32_768, Architecture(layers=16, hidden=2048, parameters=1_240_000_000)
+)  # a profile must have a draft
+QWEN_32B = Shape("Qwen3-32B", 65_600_000_000, 262_144, Architecture(layers=64, hidden=5120, parameters=32_800_000_000))
 RTX_PRO_6000 = DataSheet("RTX PRO 6000", 96, 1792, 504, 64)
 TWO_CARDS = estimate_profile(LLAMA_1B, LLAMA_70B, RTX_PRO_6000, depth=1, target_devices=2)
 ACCURACY = 0.78

@@ -6,8 +6,9 @@ import torch
 from sglang_nebula.compat.flags import NebulaServerArgs
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch import head_placement
-from sglang_nebula.profiles.estimate import DataSheet, Shape, estimate_profile
-from sglang_nebula.profiles.format import HeadProfile, save_profile
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture, HeadProfile, save_profile
+from sglang_nebula.profiles.hardware import INTERCONNECTS, DataSheet
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from support.planning import resolver
 
@@ -89,10 +90,17 @@ def test_a_head_for_another_model_is_named_as_that(plan, models):
 
 @pytest.mark.parametrize(("gpus", "in_pool"), [(8, False), (5, True), (4, False)])
 def test_a_profile_puts_a_head_on_a_gpu_that_no_target_can_use(monkeypatch, tmp_path, gpus, in_pool):
-    head = Shape("head", 1, 1 << 30, 2 << 30, 4096, HeadProfile(algorithm="EAGLE3", feature_bytes=8192))
-    target = Shape("target", 126, 120 << 30, 240 << 30, 147_456)
+    head = Shape(
+        "head",
+        2 << 30,
+        4096,
+        Architecture(layers=1, hidden=4096, parameters=1 << 30),
+        HeadProfile(algorithm="EAGLE3", feature_bytes=8192),
+    )
+    target = Shape("target", 240 << 30, 147_456, Architecture(layers=126, hidden=8192, parameters=120 << 30))
     save_profile(
-        estimate_profile(head, target, DataSheet("slow", 80, 600, 100, 32), 3, 4), path := tmp_path / "pair.json"
+        estimate_profile(head, target, DataSheet("slow", 80, 600, 100, 32, INTERCONNECTS["nvlink"]), 3, 4),
+        path := tmp_path / "pair.json",
     )
     monkeypatch.setattr(head_placement, "visible_gpus", lambda: list(range(gpus)))
     args = NebulaServerArgs(model_path="", tp_size=4, speculative_num_steps=3, nebula_profile=str(path))

@@ -17,7 +17,9 @@ import pytest
 import torch
 from sglang.test.kits import basic_scheduler_stress_kit, spec_server_kits
 
+from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.router.status import by_role
+from sglang_nebula.tools.cli.main import main
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import Level, Traffic
 from sglang_nebula.worker.heartbeat import HEARTBEAT_S
@@ -108,7 +110,17 @@ def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, 
     assert (point["server"], point["rate"], point["requests"]) == ("ours", 20, 5)
     assert point["tokens_per_s"] == pytest.approx(6 * point["requests_per_s"])
     assert f"{point['tokens_per_s']:,.1f}" in (tmp_path / "table.txt").read_text()
+    assert 0 < point["acceptance"] < 1 < point["tokens_per_round"]
     assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_profile_takes_its_acceptance_from_this_server(models, server, tmp_path):
+    server.generate(PROMPT, 32, ignore_eos=True)
+    pair = ["--model-path", models.llama, "--speculative-draft-model-path", models.llama_draft]
+    main(["profile", *pair, "--estimate", "h100", "--server", server.url, "--output", str(tmp_path / "pair.json")])
+    counts = server.status()["scheduler"]
+    expected = counts["accepted"] / (counts["accepted"] + counts["rejected"])
+    assert 0 < load_profile(str(tmp_path / "pair.json")).acceptance == pytest.approx(expected, abs=0.01)
 
 
 def test_requests_wait_for_a_shared_prefix_that_is_being_prefilled(server):

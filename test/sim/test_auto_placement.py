@@ -8,17 +8,23 @@ import msgspec
 import pytest
 
 from sglang_nebula.policy.costs import Load
-from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture
+from sglang_nebula.profiles.hardware import DATA_SHEETS
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.plan.candidates import default_layout
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.host_time import MEASURED
-from sglang_nebula.tools.sim.planner import default_layout
 from sglang_nebula.tools.sim.pooled import PooledServer
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
-SHAPES = Shape("0.6B", 28, 6 * 10**8, 12 * 10**8, 114_688), Shape("8B", 36, 8 * 10**9, 16 * 10**9, 147_456)
+SHAPES = (
+    Shape("0.6B", 12 * 10**8, 114_688, Architecture(layers=28, hidden=1024, parameters=6 * 10**8)),
+    Shape("8B", 16 * 10**9, 147_456, Architecture(layers=36, hidden=4096, parameters=8 * 10**9)),
+)
 PROFILE = estimate_profile(*SHAPES, DATA_SHEETS["h100"], 4, 1)
 LONE = Workload(requests=1, new_tokens=401, acceptance=1.0)
 

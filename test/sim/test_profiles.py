@@ -14,11 +14,21 @@ from sglang_nebula.profiles.format import ProfileError, load_profile, save_profi
 from sglang_nebula.profiles.scaling import stage_costs
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
+from sglang_nebula.tools.sim.workload import Workload
 from support.server import user_environment
 
 # As version 1 was written. Never edit this file: it stands for the profiles that users have stored.
 VERSION_1 = Path(__file__).with_name("profile_v1.json")
 TEXT = VERSION_1.read_text()
+RELEASED_COSTS = [0.0215, 0.0862452, 0.153776, 0.0222, 0.0279394, 0.603616, 0.017, 0.102795]  # `costs_of` it at 8147e0c
+
+
+def costs_of(profile):
+    loads = [(1, 1, 10), (20, 4, 9000), (300, 7, 500_000)]
+    costs = {stage: Scenario(profile, Layout(), Workload()).costs(stage) for stage in Stage}
+    rounds = [each.compute_s(round_load(stage, *load)) for stage, each in costs.items() for load in loads]
+    return rounds + [each.prefill(1000) for each in costs.values()]
 
 
 def load(tmp_path, content):
@@ -93,14 +103,19 @@ def test_an_estimate_follows_the_data_sheet_and_says_what_it_is(request, tmp_pat
     ("options", "message"),
     [
         (["--estimate", "h100"], "no room for KV on 1 x H100"),
-        (["--estimate", "b200", "--gpu-memory-gb", 180], "needs --gpu-memory-gb-per-s, --gpu-tflops"),
-        (["--target-devices", 2], "need --estimate"),
+        (["--estimate", "mi300x", "--gpu-memory-gb", 180], "needs --gpu-memory-gb-per-s, --gpu-tflops"),
+        (["--estimate", "h100", "--target-devices", 3], "cannot be split over 3 devices"),
+        (["--gpu-tflops", 2], "need --estimate"),
     ],
 )
 def test_an_estimate_that_cannot_be_made_says_why(request, tmp_path, options, message):
     with pytest.raises(SystemExit, match=message):
         estimate(request, tmp_path, *options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_profile_of_version_1_gives_the_costs_that_it_was_released_with():
+    assert costs_of(load_profile(str(VERSION_1))) == pytest.approx(RELEASED_COSTS, rel=1e-5)
 
 
 def test_a_measured_profile_serves_its_own_models_and_no_others(models, tmp_path):
@@ -128,3 +143,12 @@ def test_a_measured_profile_serves_its_own_models_and_no_others(models, tmp_path
         resolve(nebula_profile="rtx4090-qwen3")
     with pytest.raises(LaunchError, match="not valid JSON"):
         resolve(nebula_profile=__file__)
+
+
+@pytest.mark.long
+def test_a_worker_of_two_ranks_is_measured_as_one(models, tmp_path):
+    pair = ["--model-path", models.small, "--speculative-draft-model-path", models.small_draft]
+    command = [Path(sys.executable).with_name("sglang-nebula"), "profile", *pair, "--tp-size", "2"]
+    subprocess.run([*command, "--output", tmp_path / "split.json"], env=user_environment(), check=True)
+    profile = load_profile(str(tmp_path / "split.json"))
+    assert (profile.origin, profile.draft.devices, profile.target.devices) == ("measured", 1, 2)

@@ -12,8 +12,9 @@ from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.cli.main import main
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.host_time import MEASURED, HostCosts
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 PROFILE = load_profile("rtx4090-qwen3")
 PAPER = Layout(draft_workers=2, target_workers=2, draft_batch=128, target_batch=32)
@@ -201,7 +202,7 @@ def test_a_single_token_needs_no_round(policy, tmp_path, capsys):
     [
         ("--requests 0", "a whole number above 0"),
         ("--acceptance 1.5", "from 0 to 1"),
-        ("--target-speeds 1,0", "a number above 0"),
+        ("--target-speeds 1,0", "a number from 0.01 to 100"),
         ("--plot run.txt", "must end in"),
         ("--trace no/such/folder/t.json", "a folder that exists"),
         ("--prompt-tokens 40000", "a device has room for 36864"),

@@ -10,8 +10,9 @@ from sglang_nebula.policy.worker.plans import tokens_per_round
 from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.host_time import HostCosts
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
+from sglang_nebula.tools.sim.workload import Workload
 
 PROFILE, VERIFY_S = load_profile("rtx4090-qwen3"), 0.0228
 

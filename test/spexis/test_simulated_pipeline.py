@@ -8,15 +8,17 @@ import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from sglang_nebula.profiles.estimate import DATA_SHEETS, Shape, estimate_profile
-from sglang_nebula.profiles.format import save_profile
+from sglang_nebula.profiles.estimate import Shape, estimate_profile
+from sglang_nebula.profiles.format import Architecture, save_profile
+from sglang_nebula.profiles.hardware import DATA_SHEETS
 from sglang_nebula.tools.cli.main import main
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.plan.splits import compare_splits
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
-from sglang_nebula.tools.sim.splits import compare_splits
+from sglang_nebula.tools.sim.workload import Workload
 
-TARGET = Shape("70B", 80, 70_600_000_000, 141_200_000_000, 327_680)
-DRAFT = Shape("1B", 16, 1_240_000_000, 2_480_000_000, 32_768)
+TARGET = Shape("70B", 141_200_000_000, 327_680, Architecture(layers=80, hidden=8192, parameters=70_600_000_000))
+DRAFT = Shape("1B", 2_480_000_000, 32_768, Architecture(layers=16, hidden=2048, parameters=1_240_000_000))
 PROFILE = estimate_profile(DRAFT, TARGET, DATA_SHEETS["h100"], depth=1, target_devices=4)
 STEADY = Workload(requests=64, prompt_tokens=100, new_tokens=400, acceptance=0.78)
 TIGHT = Workload(requests=500, clients=200, prompt_tokens=300, new_tokens=100, length_spread=0.7, acceptance=0.78)
@@ -57,7 +59,7 @@ def test_length_aware_admission_halves_recomputation_without_lowering_throughput
 
 @pytest.mark.parametrize(("interconnect", "tp_wins"), [("nvlink", True), ("pcie", False)])
 def test_the_cost_model_agrees_with_the_simulation_on_when_tensor_parallelism_wins(interconnect, tp_wins):
-    estimates = compare_splits(PROFILE, 4, STEADY, interconnect, 0.78)
+    estimates = compare_splits(PROFILE, 4, [1, 2, 4], STEADY, interconnect, 0.78)
     assert (estimates[0].method == "TP") == tp_wins
     for each in estimates:
         if each.stages <= 2:
@@ -70,6 +72,7 @@ def test_the_cost_model_agrees_with_the_simulation_on_when_tensor_parallelism_wi
 def test_plan_recommends_a_command_that_the_server_takes(capsys, tmp_path):
     save_profile(PROFILE, tmp_path / "profile.json")
     options = ["--profile", str(tmp_path / "profile.json"), "--devices", "8", "--requests", "16", "--new-tokens", "24"]
+    options += ["--interconnect", "pcie"]
     main(["plan", *options, "--depth", "2", "--json"])
     split = json.loads(capsys.readouterr().out)["split"]
     assert {each["method"] for each in split["options"]} == {"TP", "PP", "SP", "selective SP"}

@@ -11,7 +11,8 @@ from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.tools.sim.host_time import HostCosts
 from sglang_nebula.tools.sim.pooled import PooledServer
-from sglang_nebula.tools.sim.scenario import Layout, Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
+from sglang_nebula.tools.sim.workload import Workload
 from support.specs import ready as round_costs
 
 TOKEN_BYTES = 1000

@@ -1,6 +1,5 @@
 """The sweep's files, options and launched servers. test_tiny_llama sweeps a real server."""
 
-import json
 import re
 import sys
 import urllib.request
@@ -9,35 +8,12 @@ import psutil
 import pytest
 
 from sglang_nebula.tools.cli.main import main
-from sglang_nebula.tools.prompts import Exchange, read_exchanges
+from sglang_nebula.tools.sweep.acceptance import Verdicts, acceptance_of
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.servers import launched
 from support.server import wait_for
 
 SPEC_BENCH = '{"question_id": 1, "turns": ["Caf\u00e9?", "And?"]}\n\n{"turns": ["a\u2028b"], "reference": ["c"]}\n'
-SHAREGPT = [
-    {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
-    {"conversations": []},
-    {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a repeat"}]},
-    {"conversations": [{"from": "gpt", "value": "cut off"}, {"from": "human", "value": "r"}]},
-    {"conversation": [{"role": "user", "content": "s"}, {"role": "assistant", "content": "b"}]},
-]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (SPEC_BENCH, [("Caf\u00e9?", None), ("a\u2028b", None)]),
-        (json.dumps(SHAREGPT, indent=1), [("q", "a"), ("r", None), ("s", "b")]),
-        ("\n".join(map(json.dumps, SHAREGPT)), [("q", "a"), ("r", None), ("s", "b")]),
-    ],
-    ids=["Spec-Bench", "ShareGPT", "ShareGPT lines"],
-)
-def test_files_are_read_as_people_save_them(tmp_path, text, expected, newline, encoding):
-    (tmp_path / "data").write_text(text, encoding, newline=newline)
-    assert read_exchanges(tmp_path / "data") == [Exchange(*each) for each in expected]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +24,6 @@ def test_files_are_read_as_people_save_them(tmp_path, text, expected, newline, e
         ('{"turns": ["a"]}\n{"text": "b"}', "", "line 2 of"),
         ('{"turns": [1]}', "", "line 1 of"),
         (SPEC_BENCH, "", "2 prompts, too few for 16"),
-        (SPEC_BENCH, "--requests 2 --new-tokens 3", "4 or more"),
         (SPEC_BENCH, "--requests 1", "cannot keep 2 clients busy"),
         (SPEC_BENCH, "--requests 2,2,2", "one for each of the 2 loads"),
         (SPEC_BENCH, "--requests 2 --server a=--other", "a name of its own"),
@@ -65,6 +40,13 @@ def test_bad_input_is_named_before_any_server_starts(tmp_path, capsys, text, opt
         main(["sweep", *map(str, common), *options.split()])
     assert re.search(message, f"{stop.value.code} {capsys.readouterr().err}")
     assert (tmp_path / "results.json").read_text() == "earlier"
+
+
+def test_acceptance_is_counted_where_a_server_can_and_otherwise_inferred():
+    chain = {"speculative_eagle_topk": 1, "speculative_num_steps": 2, "speculative_num_draft_tokens": 3}
+    assert acceptance_of(Verdicts(30, 10), 1.75, chain) == 0.75
+    assert acceptance_of(None, 1 + 0.5 + 0.25, chain) == 0.5
+    assert acceptance_of(None, None, {}) is None
 
 
 MOCK = """

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_nebula.heads.format import WEIGHTS
-from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.dataset.records import Record, Turn
 from sglang_nebula.tools.train import fitting
 from sglang_nebula.tools.train.length import choose_cutoff, labels
 from sglang_nebula.tools.train.teacher import Reply, Teacher
@@ -51,7 +51,7 @@ def test_a_predictor_reports_on_each_horizon(reports):
 def test_batched_replies_are_the_models_own(models):
     teacher = Teacher(models.deep, 2, None, trust_remote_code=False)
     teacher.load()
-    prompts = [teacher.encode(each) for each in questions(24)]
+    prompts = [Record(place="", turns=(Turn("user", each),)).prompt_ids(teacher.tokenizer) for each in questions(24)]
     replies = teacher.answer(prompts, 48, lambda count: None)
     assert {bool(reply.has_ended) for reply in replies} == {False, True}
     for prompt, reply in zip(prompts, replies, strict=True):
@@ -121,12 +121,6 @@ def test_a_run_that_ran_out_of_memory_keeps_its_replies_for_smaller_batches(run,
     damaged.unlink()
     run("length", tmp_path, "--batch-size", 26, cache=())
     assert sizes[2:] == [26, 26]
-
-
-def test_empty_turns_are_passed_over(tmp_path):
-    lines = ['{"turns": []}', '{"turns": [" ", null, "a"]}', "", '\ufeff{"conversations": [{"from": "human"}]}']
-    (tmp_path / "data").write_text("\n".join(lines), "utf-8")
-    assert [each.prompt for each in read_exchanges(tmp_path / "data")] == ["a"]
 
 
 @pytest.mark.parametrize(

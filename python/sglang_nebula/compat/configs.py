@@ -1,6 +1,7 @@
 """What can be learnt about a model pair from its configs and tokenizers, without loading weights."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
@@ -87,13 +88,33 @@ def _kv_width(config: Any) -> int:
     return int(config.get_total_num_kv_heads() * config.head_dim)
 
 
+def first_setting(config: Any, *names: str) -> int:
+    """Families have different names for the same thing. It is 0 if the model has none of them."""
+    return next((value for name in names if (value := getattr(config.hf_text_config, name, None))), 0)
+
+
+class Experts(NamedTuple):
+    layers: int  # that have any
+    routed: int  # in each, that tokens are routed to
+    per_token: int
+    width: int
+    shared_width: int  # of those that all tokens use
+
+
+def experts_of(config: Any) -> Experts:
+    first = partial(first_setting, config)
+    count = first("num_local_experts", "num_experts", "n_routed_experts")
+    layers = config.num_hidden_layers - first("first_k_dense_replace") * (not config.is_draft_model)
+    layers //= first("interleave_moe_layer_step", "decoder_sparse_step") or 1
+    width = first("moe_intermediate_size", "intermediate_size")
+    shared = first("shared_expert_intermediate_size") or first("n_shared_experts") * width
+    per_token = first("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk") or count
+    return Experts(layers * bool(count), count, per_token, width, shared)
+
+
 def count_parameters(config: Any) -> tuple[int, int]:
     """In the layers and in the embeddings of a gated-MLP decoder. Nothing has to be downloaded for this."""
-    hf, hidden = config.hf_text_config, config.hidden_size
-
-    def first(*names: str) -> int:
-        return next((value for name in names if (value := getattr(hf, name, None))), 0)
-
+    hf, hidden, first = config.hf_text_config, config.hidden_size, partial(first_setting, config)
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     attention = 2 * hidden * (heads * config.head_dim + _kv_width(config))
     if is_latent(config):
@@ -101,15 +122,9 @@ def count_parameters(config: Any) -> tuple[int, int]:
         attention = inner * (hidden + queries) if inner else hidden * queries
         attention += config.kv_lora_rank * (hidden + heads * (config.qk_nope_head_dim + config.v_head_dim))
         attention += hidden * (config.qk_rope_head_dim + heads * config.v_head_dim)
-    dense = first("intermediate_size_mlp", "intermediate_size") or 4 * hidden
-    experts = first("num_local_experts", "num_experts", "n_routed_experts")
-    sparse = (experts + first("n_shared_experts")) * first("moe_intermediate_size", "intermediate_size")
-    num_sparse = (
-        (layers - first("first_k_dense_replace") * (not config.is_draft_model))
-        // (first("interleave_moe_layer_step") or 1)
-        * bool(experts)
-    )
-    mlps = 3 * hidden * (num_sparse * sparse + (layers - num_sparse) * dense)
+    dense, experts = first("intermediate_size_mlp", "intermediate_size") or 4 * hidden, experts_of(config)
+    sparse = experts.routed * experts.width + experts.shared_width
+    mlps = 3 * hidden * (experts.layers * sparse + (layers - experts.layers) * dense)
     if config.is_draft_model:  # a head fuses hidden states too. Its table of embeddings is the target's.
         return layers * attention + mlps + 3 * hidden * hidden, (
             first("draft_vocab_size") or config.vocab_size

@@ -25,7 +25,7 @@ def proposer_for(model: SrtModel, deployment: Deployment) -> ModelProposer:
     return ModelProposer(model, policy.depth, vocab_size, confidences=policy.selective)
 
 
-def _load(assignment: Assignment, name: str, rank: int = 0, meeting_place: int | None = None) -> SrtModel:
+def _load(assignment: Assignment, name: str, rank: int, meeting_place: int) -> SrtModel:
     plan = assignment.plan_of(DRAFT)
     use_threads(assignment.worker)
     runner = load_plan(plan, worker_name(plan, name, rank), "--nebula-draft-kv-tokens", rank, meeting_place)
@@ -49,7 +49,9 @@ def run(argument: tuple[Assignment, RankInfo], meeting_place: int, arena: int = 
 
 
 @torch.no_grad()
-def measure(assignment: Assignment, arena: int, result: int) -> None:
+def measure(argument: tuple[Assignment, int], meeting_place: int, arena: int, result: int) -> None:
     """Write a Measurement to the last descriptor, in place of serving."""
-    model = _load(assignment, DRAFT)
-    Startup(assignment, model, proposer_for(model, assignment.deployment), own_ranks(), arena).write_profile(result)
+    assignment, rank = argument
+    model = _load(assignment, DRAFT, rank, meeting_place)
+    proposer = proposer_for(model, assignment.deployment)
+    Startup(assignment, model, proposer, own_ranks(), arena).write_profile(rank, result)

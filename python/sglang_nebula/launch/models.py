@@ -17,11 +17,10 @@ from sglang_nebula.compat.layouts import keeps_checkpoints_apart, layout_of, wit
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.kv.layout import Kept, LayerGroup, Layout
 from sglang_nebula.launch.settings import plain_backend
+from sglang_nebula.profiles.architecture import STATE_RATIO, STATES_CACHED, WINDOW_RATIO
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
-_STATES_CACHED = 5  # for each running request, as SGLang wants: its own, two checkpoints to come, and two past ones
 _STATES_DRAFTING = 2  # its own and a spare copy
-_DEFAULT_WINDOW_RATIO, _DEFAULT_STATE_RATIO = 0.8, 0.9  # SGLang's
 
 
 def read_model(stage: Stage, args: Any, given: dict[str, Any], flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -81,7 +80,7 @@ class PlannedModel:
     @property
     def slot_bytes(self) -> int:
         """Of device memory, for each token that a pool holds. Sliding-window layers have rows for only a share."""
-        ratio = self.flags.get("swa_full_tokens_ratio") or _DEFAULT_WINDOW_RATIO
+        ratio = self.flags.get("swa_full_tokens_ratio") or WINDOW_RATIO
         return self.layout.bytes_of(Kept.ALL) + int(self.layout.bytes_of(Kept.WINDOW) * ratio)
 
     @property
@@ -133,7 +132,7 @@ class PlannedModel:
 
     @property
     def _num_states(self) -> int:
-        return _STATES_CACHED if self.stage is TARGET else _STATES_DRAFTING
+        return STATES_CACHED if self.stage is TARGET else _STATES_DRAFTING
 
     @property
     def _stated_rows(self) -> int:
@@ -142,5 +141,5 @@ class PlannedModel:
 
     @property
     def _state_bytes_per_token(self) -> int:
-        ratio = self.flags.get("mamba_full_memory_ratio") or _DEFAULT_STATE_RATIO
+        ratio = self.flags.get("mamba_full_memory_ratio") or STATE_RATIO
         return int(self.slot_bytes * ratio) if self.request_bytes else 0

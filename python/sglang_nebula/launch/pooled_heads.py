@@ -47,6 +47,15 @@ def block_depth(args: Any) -> int:
     return int(sizes.pop() if sizes else block_size(read_draft_config(args))) - 1
 
 
+def check_head_fits(config: Any, target: Any) -> None:
+    read = getattr(config.hf_config, "target_hidden_size", None) or config.hidden_size
+    if (read, config.vocab_size) != (target.hidden_size, target.vocab_size):
+        raise LaunchError(
+            f"{config.model_path} is a head for another model: it reads hidden states of {read} and has "
+            f"{config.vocab_size} tokens, and the target has {target.hidden_size} and {target.vocab_size}"
+        )
+
+
 def read_head(
     algorithm: str, args: Any, given: dict[str, Any], flags: dict[str, Any], target: Any, depth: int
 ) -> tuple[Any, dict[str, Any]]:
@@ -58,12 +67,7 @@ def read_head(
         "cuda_graph_backend_prefill": "disabled",  # those graphs would not read its hidden states
     }
     config = load_pooled_head(flags, target.context_len)
-    read = getattr(config.hf_config, "target_hidden_size", None) or config.hidden_size
-    if (read, config.vocab_size) != (target.hidden_size, target.vocab_size):
-        raise LaunchError(
-            f"{config.model_path} is a head for another model: it reads hidden states of {read} and has "
-            f"{config.vocab_size} tokens, and the target has {target.hidden_size} and {target.vocab_size}"
-        )
+    check_head_fits(config, target)
     if KINDS[algorithm] == "block":
         flags |= algorithm_flags(depth)
     if has_only_full_attention(config) or KINDS[algorithm] == "block":

@@ -110,7 +110,8 @@ def run_drafter(
 
 
 @torch.no_grad()
-def measure(assignment: Assignment, arena: int, result: int) -> None:
+def measure(argument: tuple[Assignment, int], meeting_place: int, arena: int, result: int) -> None:
     """Write the head's Measurement to the last descriptor, in place of serving."""
+    assignment, rank = argument
     model, proposer, _ = _load_head(assignment, DRAFT)
-    Startup(assignment, model, proposer, own_ranks(), arena).write_profile(result)
+    Startup(assignment, model, proposer, own_ranks(), arena).write_profile(rank, result)

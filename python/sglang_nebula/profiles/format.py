@@ -11,9 +11,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 FORMAT = "sglang-nebula-profile"
-VERSION = 2  # which adds `head`. A profile without one is written as version 1, so that older releases read it.
+VERSION = 2
+_SINCE_2 = ("head", "acceptance", "interconnect", "flags")  # and each model's `architecture`
 
 Count = Annotated[int, Meta(gt=0, le=1 << 50)]
+Whole = Annotated[int, Meta(ge=0, le=1 << 50)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Timings = Annotated[list[tuple[Count, Positive]], Meta(min_length=1)]  # (size, milliseconds)
@@ -21,6 +23,32 @@ Timings = Annotated[list[tuple[Count, Positive]], Meta(min_length=1)]  # (size, 
 
 class ProfileError(ValueError):
     pass
+
+
+class Interconnect(Struct, frozen=True, forbid_unknown_fields=True):
+    """Between the GPUs of one worker."""
+
+    gb_per_s: Positive  # that a collective achieves
+    latency_us: Positive  # of a hop, and of a collective for each doubling of its ranks
+
+
+class Architecture(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What it takes to estimate a model on other GPUs, or on another number of them."""
+
+    layers: Count
+    hidden: Count
+    parameters: Count
+    splits: tuple[Count, ...] = (1, 2, 4, 8)  # the numbers of ranks that it can be split over
+    kv_heads: Count | None = None  # any further ranks hold copies. Latent attention has one.
+    context_length: Count | None = None
+    expert_share: Share = 0.0  # of the parameters, those in routed experts
+    routed_share: Share = 0.0  # of those experts, the ones that a token uses
+    attention_width: Whole = 0  # the products for each pair of tokens, in all layers that keep KV
+    window: Whole = 0  # tokens
+    window_share: Share = 0.0  # of a token's KV, that in sliding-window layers
+    drops_past_window: bool = True  # or else those layers keep what they no longer read
+    state_bytes: Whole = 0  # of a request, in linear-attention layers
+    can_pipeline: bool = True
 
 
 class ModelProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -38,6 +66,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     write_back_gb_per_s: Positive
     plain_ms: Timings | None = None  # a plain decoding step, by requests
     sm_active: Annotated[list[tuple[Count, Share]], Meta(min_length=1)] | None = None  # in a round, by requests
+    architecture: Architecture | None = None
 
     def __post_init__(self) -> None:
         for name in ("round_ms", "prefill_ms", "plain_ms", "sm_active"):
@@ -65,15 +94,14 @@ class PairProfile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_
     target: ModelProfile
     parallel_workers: Count | None = None  # on a CPU: how many can compute at once at full speed
     head: HeadProfile | None = None
+    acceptance: Share | None = None  # measured: of a proposal, given that those before it passed
+    interconnect: Interconnect | None = None  # whose all-reduces are part of the timings
+    flags: tuple[str, ...] = ()  # of a server, without which it would not load these models in this way
 
     def describe(self) -> str:
         """Goes with every figure that rests on the profile."""
         origin = "ESTIMATED" if self.origin == "estimated" else self.origin
         return f"{origin} profile of {self.draft.model} drafting for {self.target.model} on {self.hardware}"
-
-
-def version_for(head: HeadProfile | None) -> int:
-    return VERSION if head else 1
 
 
 def built_in_names() -> list[str]:
@@ -102,7 +130,7 @@ def load_profile(name_or_path: str) -> PairProfile:
             "upgrade sglang-nebula"
         )
     try:
-        if version not in (1, VERSION) or (version == 1 and "head" in document):
+        if version not in (1, VERSION) or (version == 1 and document.keys() & _SINCE_2):
             raise msgspec.ValidationError(f"its version is {version!r}")
         return msgspec.convert(document, PairProfile)
     except msgspec.ValidationError as error:

@@ -16,6 +16,7 @@ class Counters(Struct, array_like=True):
     rounds: int = 0  # a target's steps after the prefill, plain ones included
     proposed: int = 0
     accepted: int = 0
+    rejected: int = 0  # the first wrong proposal of each round that had one
     dropped_messages: int = 0  # malformed, oversized, or from a worker that has been fenced
     plain_steps: int = 0  # of requests that went to a target with no proposals
     probes: int = 0  # rounds that speculated only to measure acceptance

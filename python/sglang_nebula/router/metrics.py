@@ -52,6 +52,7 @@ FIELDS = {
         "rounds": "Targets' steps after a prefill, plain ones included",
         "proposed": "Proposals verified",
         "accepted": "Proposals accepted",
+        "rejected": "Rounds that ended at a wrong proposal",
         "dropped_messages": "Malformed, oversized or stale frames",
     },
 }

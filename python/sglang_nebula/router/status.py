@@ -48,6 +48,7 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
             "rounds": counters.rounds,
             "proposed": counters.proposed,
             "accepted": counters.accepted,
+            "rejected": counters.rejected,
             "plain_steps": counters.plain_steps,
             "looked_up_rounds": counters.looked_up_rounds,
             "probes": counters.probes,

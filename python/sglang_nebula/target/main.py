@@ -75,7 +75,8 @@ def serve(
 
 
 @torch.no_grad()
-def measure(assignment: Assignment, arena: int, result: int) -> None:
+def measure(argument: tuple[Assignment, int], meeting_place: int, arena: int, result: int) -> None:
     """Write a Measurement to the last descriptor, in place of serving."""
-    _, model, verifier = load(assignment, TARGET)
-    Startup(assignment, model, verifier, own_ranks(), arena).write_profile(result)
+    assignment, rank = argument
+    _, model, verifier = load(assignment, TARGET, rank, meeting_place)
+    Startup(assignment, model, verifier, own_ranks(), arena).write_profile(rank, result)

@@ -126,13 +126,15 @@ class Startup:
         mailbox.copying_since.append(transfers.oldest_start)
         return Services(spec, self._model, mailbox, transfers, self._ranks.replica, usage)
 
-    def write_profile(self, descriptor: int) -> None:
-        """A thorough Measurement, in JSON."""
-        stage = self._assignment.worker.stage
-        with tqdm(total=self._calibration.num_points(), desc=f"Timing the {stage}", unit="point") as bar:
+    def write_profile(self, rank: int, descriptor: int) -> None:
+        """A thorough Measurement, in JSON. All ranks take part, and the first writes it."""
+        title = f"Timing the {self._assignment.worker.stage}"
+        with tqdm(total=self._calibration.num_points(), desc=title, unit="point", disable=rank > 0) as bar:
             measurement = replace(self._calibration, effort=THOROUGH, on_point=bar.update).measure()
             bar.update(bar.total - bar.n)
-        os.write(descriptor, msgspec.json.encode(measurement))
+        if rank == 0:
+            os.write(descriptor, msgspec.json.encode(measurement))
+        self._ranks.share(0.0)  # the first to exit would end the others
 
     def _costs(self, *, is_remote: bool) -> Profile:
         calibration, known = self._calibration, self._assignment.costs

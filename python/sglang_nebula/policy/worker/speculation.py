@@ -97,6 +97,7 @@ class Speculation:
         policy, lengths = self._policy, [len(each.proposals) for each in requests]
         self._counters.proposed += sum(lengths)
         self._counters.accepted += sum(counts)
+        self._counters.rejected += sum(map(lt, counts, lengths))
         if policy.head and any(each.is_drafted_ahead for each in requests):
             requests, counts = self._without_ahead(requests, counts)
             lengths = [len(each.proposals) for each in requests]

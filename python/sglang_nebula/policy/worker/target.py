@@ -271,7 +271,9 @@ class TargetPolicy:
         elif batch.num_stock_proposals:
             counters.rounds += rounds
             counters.proposed += rounds * batch.num_stock_proposals
-            counters.accepted += sum(len(run) - 1 for each, run in pairs if each.state is not CLOSED)
+            passed = [len(run) - 1 for each, run in pairs if each.state is not CLOSED]
+            counters.accepted += sum(passed)
+            counters.rejected += sum(each < batch.num_stock_proposals for each in passed)
         elif batch.load.rounds:
             counters.rounds += rounds
             counters.plain_steps += rounds - drafted

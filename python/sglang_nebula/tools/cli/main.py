@@ -4,22 +4,27 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import msgspec
 
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.profiles.format import ProfileError
 from sglang_nebula.tools.cli import plan, profile, runs, sweep, train
-from sglang_nebula.tools.prompts import PromptFileError
+from sglang_nebula.tools.dataset.records import DatasetError
 from sglang_nebula.tools.sim.scenario import ScenarioError
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.train.errors import TrainingError
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where the usage would be twenty."""
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="sglang-nebula", description="Plan a deployment, train for it, and measure it."
-    )
+    parser = _Parser(prog="sglang-nebula", description="Plan a deployment, train for it, and measure it.")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, configure, run in [
         ("simulate", runs.configure_simulate, runs.run_simulate),
@@ -36,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         result, text = args.run(args)
-    except (ProfileError, ScenarioError, LaunchError, SweepError, PromptFileError, TrainingError, OSError) as error:
+    except (ProfileError, ScenarioError, LaunchError, SweepError, DatasetError, TrainingError, OSError) as error:
         sys.exit(f"sglang-nebula: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,12 +3,10 @@
 import argparse
 import math
 import os
-import shlex
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-from sglang_nebula.profiles.format import built_in_names
-from sglang_nebula.tools.sim.scenario import Workload
+from typing import Any
 
 Output = tuple[object, str]  # for --json, and for people
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -18,6 +16,15 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def up_to(most: int) -> Callable[[str], int]:
+    def bounded(text: str) -> int:
+        if len(text) > 20 or count(text) > most:
+            raise argparse.ArgumentTypeError(f"expected {most:,} at most, not {text[:20]}")
+        return count(text)
+
+    return bounded
 
 
 def whole(text: str) -> int:
@@ -34,8 +41,33 @@ def _number(is_valid: Callable[[float], bool], expected: str) -> Callable[[str],
 
 
 positive = _number(lambda value: 0 < value < math.inf, "a number above 0")
-load = _number(lambda value: 0 <= value < math.inf, "a number from 0 up")
-share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
+
+
+def within(least: float, most: float) -> Callable[[str], float]:
+    return _number(lambda value: least <= value <= most, f"a number from {least:,g} to {most:,.0f}")
+
+
+share = within(0, 1)
+MOST_DEVICES = 1024
+workers, depth = up_to(MOST_DEVICES), up_to(32)
+
+
+class Stated(argparse.Action):
+    """For an option whose default gives way to what a dataset or a profile says."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.stated = {*getattr(namespace, "stated", ()), self.dest}
+
+
+def stated(args: argparse.Namespace, name: str) -> Any:
+    """None unless the user gave it."""
+    return getattr(args, name) if name in getattr(args, "stated", ()) else None
+
+
+def tell(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"sglang-nebula: note: {note}", file=sys.stderr)
 
 
 def output_file(text: str) -> Path:
@@ -52,42 +84,6 @@ def plot_file(text: str) -> Path:
     if Path(text).suffix.lower() not in _PLOT_SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     return output_file(text)
-
-
-def counts(text: str) -> tuple[int, ...]:
-    return tuple(count(each) for each in text.split(","))
-
-
-def add_workload(parser: argparse.ArgumentParser, *, may_swing: bool = False) -> None:
-    names, defaults = built_in_names(), Workload()
-    parser.add_argument("--profile", default=names[0], metavar="NAME|FILE", help=f"built in: {', '.join(names)}")
-    parser.add_argument("--requests", type=count, default=defaults.requests, help="default: %(default)s")
-    parser.add_argument("--prompt-tokens", type=count, default=defaults.prompt_tokens, help="default: %(default)s")
-    parser.add_argument("--new-tokens", type=count, default=defaults.new_tokens, help="default: %(default)s")
-    parser.add_argument(
-        "--acceptance", type=share, default=defaults.acceptance, help="of each token; default: %(default)s"
-    )
-    arrivals = parser.add_mutually_exclusive_group()
-    arrivals.add_argument("--rate", type=positive, help="Poisson arrivals a second; default: one burst")
-    arrivals.add_argument("--clients", type=count, help="each sends a request when its last one ends")
-    if may_swing:
-        arrivals.add_argument("--phases", type=counts, default=(), help="numbers of clients in turn, as in 8,512,8")
-        parser.add_argument(
-            "--phase-seconds", type=positive, default=defaults.phase_seconds, help="default: %(default)s"
-        )
-    parser.add_argument(
-        "--draft-load", type=load, default=0.0, help="the draft model's own traffic, in drafters that it would fill"
-    )
-    parser.add_argument("--seed", type=int, default=defaults.seed)
-
-
-def workload_from(args: argparse.Namespace) -> Workload:
-    return Workload(**{name: value for name, value in vars(args).items() if name in Workload.__dataclass_fields__})
-
-
-def server_command(flags: dict[str, object]) -> str:
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return shlex.join(["python", "-m", "sglang.launch_server", *words])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -5,29 +5,33 @@ from typing import get_args
 
 from sglang_nebula.policy.settings import DraftPlacement, Overlap
 from sglang_nebula.profiles.format import load_profile
-from sglang_nebula.profiles.splitting import INTERCONNECTS
+from sglang_nebula.profiles.hardware import INTERCONNECTS
 from sglang_nebula.tools.cli.options import (
     Output,
-    add_workload,
+    Stated,
     count,
-    load,
+    depth,
     output_file,
     plot_file,
-    positive,
     share,
+    stated,
     table,
+    up_to,
     whole,
-    workload_from,
+    within,
+    workers,
 )
+from sglang_nebula.tools.cli.workloads import add_workload, workload_from
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.pictures import plot_run, write_trace
-from sglang_nebula.tools.sim.scenario import Arrangement, Layout, LengthAware, Scenario, ScenarioError, Workload
+from sglang_nebula.tools.sim.scenario import Arrangement, Layout, LengthAware, Scenario, ScenarioError
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sim.summary import Summary
+from sglang_nebula.tools.sim.workload import Workload
 
 _OF_A_PIPELINE = (
     *("pp_size", "tp_size", "interconnect", "kv_tokens"),
-    *("length_aware", "reserve_tokens", "length_spread"),
+    *("length_aware", "reserve_tokens"),
 )
 _OF_THE_POOLS = (
     *("draft_workers", "target_workers", "draft_batch", "draft_speeds", "target_speeds", "draft_load"),
@@ -37,7 +41,7 @@ _OF_THE_POOLS = (
 
 
 def speeds(text: str) -> tuple[float, ...]:
-    return tuple(positive(each) for each in text.split(","))
+    return tuple(within(0.01, 100)(each) for each in text.split(","))
 
 
 def lease_rounds(text: str) -> int | str:
@@ -50,7 +54,7 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
     add_workload(parser, may_swing=True)
     defaults = Layout()
     for stage in ("draft", "target"):
-        parser.add_argument(f"--{stage}-workers", type=count, default=1, help="default: 1")
+        parser.add_argument(f"--{stage}-workers", type=workers, default=1, help="default: 1")
         parser.add_argument(f"--{stage}-batch", type=count, help="default: from the profile")
         parser.add_argument(f"--{stage}-speeds", type=speeds, default=(1.0,), help="of unequal workers, as in 1,2")
     parser.add_argument(
@@ -59,7 +63,7 @@ def configure_emulate(parser: argparse.ArgumentParser) -> None:
         default=defaults.draft_placement,
         help="as the server's: with auto or target, each target holds a drafter; default: %(default)s",
     )
-    parser.add_argument("--depth", type=count, default=defaults.depth, help="default: %(default)s")
+    parser.add_argument("--depth", type=depth, default=defaults.depth, help="default: %(default)s")
     parser.add_argument("--adaptive-depth", action="store_true", help="choose each round's depth, up to --depth")
     parser.add_argument("--selective", action="store_true", help="drop proposals that are not worth verifying")
     parser.add_argument("--overlap", choices=get_args(Overlap), default="off", help="draft while a target verifies")
@@ -89,10 +93,12 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=plot_file, metavar="FILE", help="draw the rate and a timeline")
     parser.add_argument("--trace", type=output_file, metavar="FILE", help="write a timeline for Perfetto")
     group, defaults = parser.add_argument_group("with --policy pipelined or spexis"), Layout()
-    group.add_argument("--pp-size", type=count, default=defaults.pp_size, help="stages; default: %(default)s")
-    group.add_argument("--tp-size", type=count, default=1, help="devices of each stage; default: 1")
-    group.add_argument("--interconnect", choices=INTERCONNECTS, default=defaults.interconnect)
-    group.add_argument("--kv-tokens", type=count, help="default: what the devices have room for")
+    group.add_argument("--pp-size", type=up_to(64), default=defaults.pp_size, help="stages; default: %(default)s")
+    group.add_argument("--tp-size", type=up_to(64), default=1, help="devices of each stage; default: 1")
+    group.add_argument(
+        "--interconnect", choices=INTERCONNECTS, default="pcie", action=Stated, help="default: the GPU's own"
+    )
+    group.add_argument("--kv-tokens", type=up_to(100_000_000), help="default: what the devices have room for")
     group.add_argument("--drop-share", type=share, help="of each step's guesses; default: from acceptance")
     group.add_argument("--length-aware", choices=get_args(LengthAware), default=defaults.length_aware)
     group.add_argument(
@@ -101,7 +107,6 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
         default=defaults.reserve_tokens,
         help="as SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION; default: %(default)s",
     )
-    group.add_argument("--length-spread", type=load, default=0.0, help="the sigma of log-normal lengths")
 
 
 def run_simulate(args: argparse.Namespace) -> Output:
@@ -121,10 +126,12 @@ def run_emulate(args: argparse.Namespace) -> Output:
 
 
 def _scenario(args: argparse.Namespace) -> Scenario:
+    args.interconnect = stated(args, "interconnect")
     given = {name: value for name, value in vars(args).items() if name in Layout.__dataclass_fields__}
     layout = Layout(**given, restore_full=args.kv_restore == "full")
     _refuse_strays(args, layout)
-    return Scenario(load_profile(args.profile), layout, workload_from(args), getattr(args, "ideal", False))
+    profile = load_profile(args.profile)
+    return Scenario(profile, layout, workload_from(args, profile), getattr(args, "ideal", False))
 
 
 def _refuse_strays(args: argparse.Namespace, layout: Layout) -> None:
@@ -153,6 +160,7 @@ def _render(summary: Summary) -> str:
         ["rounds/s", f"{summary.rounds_per_s:,.1f}"],
         ["tokens/s", f"{summary.tokens_per_s:,.1f}"],
         ["time to first token, ms", f"{summary.time_to_first_token_ms:,.1f}"],
+        ["p99 time to first token, ms", f"{summary.p99_time_to_first_token_ms:,.1f}"],
         ["time per token, ms", f"{summary.time_per_token_ms:,.1f}"],
         ["p99 time per token, ms", f"{summary.p99_time_per_token_ms:,.1f}"],
     ]

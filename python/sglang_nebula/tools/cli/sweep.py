@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from tqdm import tqdm
 
-from sglang_nebula.tools.cli.options import Output, count, positive, table
-from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.cli.options import Output, count, positive, table, tell
+from sglang_nebula.tools.dataset.files import read_dataset
 from sglang_nebula.tools.sweep import report
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.points import DEFAULT_NEW_TOKENS, Level, Point, Traffic, default_requests
-from sglang_nebula.tools.sweep.servers import launched
+from sglang_nebula.tools.sweep.servers import base_url, launched
 
 _Item = TypeVar("_Item")
 _RESULTS = "results.json"
@@ -35,7 +35,7 @@ def server(text: str) -> _Server:
         raise argparse.ArgumentTypeError(f"expected NAME=URL or NAME=FLAGS, not {text!r}")
     name, rest = match.groups()
     if rest.startswith(("http://", "https://")):
-        return _Server(name, rest.rstrip("/").removesuffix("/v1"), [])
+        return _Server(name, base_url(rest), [])
     if "--" not in rest:
         raise argparse.ArgumentTypeError(f"{rest!r} is neither a URL that starts with http:// nor flags")
     return _Server(name, None, shlex.split(rest))
@@ -63,7 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="for the results and the logs")
     parser.add_argument("--requests", type=_list_of(count), help="for all loads or for each; default: 16 or more")
     prompts = parser.add_mutually_exclusive_group()
-    prompts.add_argument("--dataset", type=Path, metavar="FILE", help="ShareGPT or Spec-Bench; default: random tokens")
+    prompts.add_argument(
+        "--dataset", type=Path, metavar="FILE", help="of conversations or prompts, or a trace; default: random tokens"
+    )
     prompts.add_argument("--prompt-tokens", type=count, default=Traffic.prompt_tokens, help="default: %(default)s")
     parser.add_argument("--new-tokens", type=count, help=f"default: as in the file's replies, or {DEFAULT_NEW_TOKENS}")
     parser.add_argument("--no-chat-template", action="store_true", help="send a file's prompts as they are")
@@ -120,19 +122,17 @@ def _levels(args: argparse.Namespace) -> list[Level]:
 
 
 def _traffic(args: argparse.Namespace, most_requests: int) -> Traffic:
-    exchanges, new_tokens = read_exchanges(args.dataset) if args.dataset else None, args.new_tokens
-    if exchanges and new_tokens is None:
-        answered = [each for each in exchanges if each.reply]
-        exchanges, new_tokens = (answered, None) if answered else (exchanges, DEFAULT_NEW_TOKENS)
-    if exchanges and len(exchanges) < most_requests:
+    dataset = read_dataset(args.dataset).without_repeats() if args.dataset else None
+    tell(dataset.notes if dataset else ())
+    if dataset and len(dataset.records) < most_requests:
         # A repeated prompt would hit the prefix cache, and flatter the server.
-        raise SweepError(f"{args.dataset} has {len(exchanges)} prompts, too few for {most_requests}; lower --requests")
-    if exchanges and (args.new_tokens or DEFAULT_NEW_TOKENS) < 4:
-        raise SweepError("with --dataset, SGLang's benchmark needs --new-tokens of 4 or more")
+        raise SweepError(
+            f"{args.dataset} has {len(dataset.records)} prompts, too few for {most_requests}; lower --requests"
+        )
     return Traffic(
-        exchanges=exchanges,
+        records=dataset.records if dataset else None,
         prompt_tokens=args.prompt_tokens,
-        new_tokens=new_tokens,
+        new_tokens=args.new_tokens,
         chat_template=not args.no_chat_template,
         flush_cache=not args.no_flush,
         seed=args.seed,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sglang_nebula.heads.format import CHECKPOINT, CONFIG, WEIGHTS
-from sglang_nebula.tools.cli.options import Output, count, positive, share, table
-from sglang_nebula.tools.prompts import read_exchanges
+from sglang_nebula.tools.cli.options import Output, count, positive, share, table, tell
+from sglang_nebula.tools.dataset.files import read_dataset
 from sglang_nebula.tools.train.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _DRAFT_VOCAB_SIZE = 32_000
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("head", choices=_SCHEDULES, help="a pipeline's adapter, a length predictor or an EAGLE-3 head")
     parser.add_argument("--model-path", required=True, help="the target")
-    parser.add_argument("--data", type=Path, nargs="+", required=True, metavar="FILE", help="ShareGPT or Spec-Bench")
+    parser.add_argument("--data", type=Path, nargs="+", required=True, metavar="FILE", help="conversations or prompts")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="repeat a command to resume it")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keep the target's replies, for the other head")
     place = parser.add_mutually_exclusive_group()
@@ -59,7 +59,11 @@ def run(args: argparse.Namespace) -> Output:
         (args.output / WEIGHTS).exists() and not (args.output / CHECKPOINT).exists()
     ):
         raise TrainingError(f"{args.output} already holds a model: choose another --output")
-    texts = [exchange.prompt for path in args.data for exchange in read_exchanges(path)]
+    datasets = [read_dataset(path).without_repeats() for path in args.data]
+    tell(note for each in datasets for note in each.notes)
+    records = [record for each in datasets for record in each.records]
+    if traced := next((each for each in records if each.trace), None):
+        raise TrainingError(f"{traced.place} has only lengths, and training needs text")
     # Only this subcommand needs torch, which is slow to import.
     from sglang_nebula.tools.train import corpus, fitting
     from sglang_nebula.tools.train.adapter import train_adapter
@@ -70,7 +74,7 @@ def run(args: argparse.Namespace) -> Output:
     options = {"trust_remote_code": args.trust_remote_code, "for_eagle3": args.head == "eagle3"}
     teacher = Teacher(args.model_path, args.pp_size, args.exit_layer, **options)
     limits = corpus.Limits(**{name: getattr(args, name) for name in corpus.Limits.__dataclass_fields__})
-    prompts = corpus.choose_prompts(texts, teacher, limits)
+    prompts = corpus.choose_prompts(records, teacher, limits)
     args.output.mkdir(parents=True, exist_ok=True)
     teacher.load()
     replies = corpus.collect(prompts, teacher, limits, args.cache or args.output / "replies")
@@ -105,7 +109,7 @@ def run(args: argparse.Namespace) -> Output:
     result = {"output": str(args.output), "exit_layer": exit_layer, "prompts": len(prompts), "seconds": seconds}
     heading = (
         f"Wrote {args.output}{purpose} in {seconds / 60:.1f} minutes.\n"
-        f"It took {len(prompts):,} of the {len(set(texts)):,} prompts. "
+        f"It took {len(prompts):,} of the {len({each.turns for each in records}):,} prompts. "
         f"Measured on the {report.prompts:,} of them that were held out, {report.tokens:,} tokens:"
     )
     return result | {"held_out": report}, f"{heading}\n\n{table(rows)}"

@@ -1,6 +1,6 @@
 """The deployments that pooling competes with. In each, a request stays on the replica that admits it.
 
-A replica keeps a batch of requests, refills it as they end, and runs one thing at a time:
+A replica admits a request if it has room for the whole reply, and runs one thing at a time:
 
 - plain: a target on each set of devices, decoding a token a step;
 - colocated: a draft beside each target, as in SGLang's own speculation. With a head and a draft placement it
@@ -14,14 +14,16 @@ None can share a draft, so each gives up whole devices to a separate server for 
 """
 
 import math
+from itertools import accumulate, islice, takewhile
 from random import Random
 
 from sglang_nebula.policy.costs import Load
-from sglang_nebula.policy.settings import round_load
+from sglang_nebula.policy.settings import headroom, round_load
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.clock import Clock
 from sglang_nebula.tools.sim.host_time import HostThread
+from sglang_nebula.tools.sim.prefixes import RadixCache
 from sglang_nebula.tools.sim.records import Clients, Life, Records, clients_of
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario, ScenarioError
 
@@ -41,13 +43,10 @@ def num_replicas(scenario: Scenario) -> int:
 
 
 def replica_capacity(scenario: Scenario) -> int:
-    """The most requests that one replica serves at once."""
-    policy, kv_tokens = scenario.layout.policy, scenario.kv_tokens(Stage.TARGET)
-    if policy == "paired":
-        kv_tokens = min(kv_tokens, scenario.kv_tokens(Stage.DRAFT))
-    batch = scenario.batch_limit(Stage.DRAFT if policy == "paired" else Stage.TARGET)
+    """The most requests that one replica serves at once, if its KV allows."""
+    batch = scenario.batch_limit(Stage.DRAFT if scenario.layout.policy == "paired" else Stage.TARGET)
     share = -(-(scenario.layout.max_running or UNLIMITED) // num_replicas(scenario))
-    return min(batch, scenario.requests_that_fit(kv_tokens), share)
+    return min(batch, share, scenario.most_states)
 
 
 class _Replica:
@@ -59,19 +58,36 @@ class _Replica:
         self._slowdown = max(num_replicas(scenario) / (scenario.profile.parallel_workers or UNLIMITED), 1.0)
         self._verify_batch = scenario.batch_limit(Stage.TARGET)
         self._rng = Random(f"{scenario.workload.seed} {index}")
-        self.capacity = replica_capacity(scenario)
+        self._capacity = replica_capacity(scenario)
+        with_kv = Stage if scenario.layout.policy == "paired" else [Stage.TARGET]
+        self._free_tokens = min(map(scenario.kv_tokens, with_kv))
+        scenario.requests_that_fit(self._free_tokens)
+        self._cache = RadixCache()
+        self._prefills: dict[Life, int] = {}  # with the tokens to compute, in order of arrival
         self.lives: list[Life] = []
-        self.busy = False
+        self.admitted, self.busy = 0, False
         self._thread, self._ended_at = HostThread(), -math.inf
+
+    def admit(self, life: Life) -> bool:
+        if len(self.lives) == self._capacity or (needed := self._own_tokens(life)) > self._free_tokens:
+            return False
+        self._free_tokens -= needed
+        self._prefills[life] = life.job.prompt_tokens - self._cache.acquire(life.job.prefix)
+        self._cache.evict(self._free_tokens)
+        self.lives.append(life)
+        self.admitted += 1
+        return True
 
     def step(self) -> None:
         """Prefill the newcomers if there are any, and otherwise run a round."""
         workload, now = self._scenario.workload, self._clock.now
-        if newcomers := [life for life in self.lives if life.tokens == 0]:
-            del newcomers[max(self._scenario.layout.prefill_chunk // workload.prompt_tokens, 1) :]
-            now = self._prepare(Load(0), now)
+        if self._prefills:
+            totals = accumulate(self._prefills.values())
+            fitting = sum(1 for _ in takewhile(self._scenario.layout.prefill_chunk.__ge__, totals))
+            newcomers = list(islice(self._prefills, max(fitting, 1)))
+            load, now = Load(0, 0, sum(map(self._prefills.pop, newcomers))), self._prepare(Load(0), now)
             for stage in [] if self._scenario.ideal else self._stages:
-                now = self._run(stage, now, len(newcomers), Load(0, 0, len(newcomers) * workload.prompt_tokens))
+                now = self._run(stage, now, len(newcomers), load)
             for life in newcomers:
                 life.tokens, life.first_token_at = 1, now
         else:
@@ -82,17 +98,22 @@ class _Replica:
                 piece = self.lives[first : first + self._verify_batch]
                 now = self._run(Stage.TARGET, now, len(piece), self._load(Stage.TARGET, piece))
             for life in self.lives:
-                proposed = min(self._scenario.depth, workload.new_tokens - life.tokens - 1)
+                proposed = min(self._scenario.depth, life.job.new_tokens - life.tokens - 1)
                 life.tokens += 1 + workload.accepted(proposed, self._rng)
         self.busy = True
         self._clock.at(now, self._end_step)
 
     def _end_step(self) -> None:
-        self.busy, self._ended_at, new_tokens = False, self._clock.now, self._scenario.workload.new_tokens
-        for life in self.lives:
-            if life.tokens == new_tokens:
-                self._clients.finish(life, self._clock.now)
-        self.lives = [life for life in self.lives if life.tokens < new_tokens]
+        self.busy, self._ended_at = False, self._clock.now
+        for life in [life for life in self.lives if life.tokens == life.job.new_tokens]:
+            self.lives.remove(life)
+            self._cache.release(life.job.prefix, life.job.prompt_tokens + life.tokens)
+            self._free_tokens += self._own_tokens(life)
+            self._clients.finish(life, self._clock.now)
+
+    def _own_tokens(self, life: Life) -> int:
+        job = life.job
+        return job.prompt_tokens + job.new_tokens + headroom(self._scenario.depth) - self._cache.in_use(job.prefix)
 
     def _prepare(self, load: Load, now: float) -> float:
         costs = self._scenario.host_costs
@@ -102,7 +123,7 @@ class _Replica:
         return self._thread.prepare(seconds, 0.0 if overlaps else now, now)
 
     def _load(self, stage: Stage, lives: list[Life]) -> Load:
-        context_tokens = sum(self._scenario.workload.prompt_tokens + life.tokens for life in lives)
+        context_tokens = sum(life.job.prompt_tokens + life.tokens for life in lives)
         return round_load(stage, len(lives), self._scenario.depth, context_tokens)
 
     def _run(self, stage: Stage, start: float, size: int, load: Load) -> float:
@@ -122,16 +143,17 @@ def simulate_baseline(scenario: Scenario) -> Records:
     clock, records = Clock(), Records()
     clients = clients_of(scenario.workload, records)
     replicas = [_Replica(scenario, index, clock, clients, records) for index in range(num_replicas(scenario))]
+
+    def in_order_of_choice() -> list[_Replica]:
+        """Arrivals at a rate take turns, as in SGLang. Otherwise a request takes the place of one that has ended."""
+        return sorted(replicas, key=lambda each: each.admitted if scenario.workload.rate else len(each.lives))
+
     for time in set(scenario.workload.arrivals()):
         clock.at(time, lambda: None)
     while clock.advance():
         clients.advance(clock.now)
-        # As a router would: each waiting request goes to the least loaded replica that has room.
-        while True:
-            replica = min(replicas, key=lambda each: len(each.lives))
-            if len(replica.lives) == replica.capacity or (life := clients.take(clock.now)) is None:
-                break
-            replica.lives.append(life)
+        while (life := clients.due(clock.now)) and any(each.admit(life) for each in in_order_of_choice()):
+            clients.take(clock.now)
         for replica in replicas:
             if replica.lives and not replica.busy:
                 replica.step()

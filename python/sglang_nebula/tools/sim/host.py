@@ -1,7 +1,4 @@
-"""The centre of a modelled server: the real `Router`, with the clients and the relay around it.
-
-Host memory is unlimited, and no two requests share a prefix.
-"""
+"""The centre of a modelled server: the real `Router`, with the clients and the relay around it."""
 
 from itertools import count
 
@@ -15,10 +12,9 @@ from sglang_nebula.protocol.routes import Message, Outbox
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 from sglang_nebula.protocol.streams import Finished, Output
-from sglang_nebula.protocol.tokens import pack
 from sglang_nebula.protocol.workers import Endpoint, Heartbeat
 from sglang_nebula.tools.sim.background import Background
-from sglang_nebula.tools.sim.modelled_target import RIGHT
+from sglang_nebula.tools.sim.prefixes import prompt_of
 from sglang_nebula.tools.sim.records import Life, Records, clients_of
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario
 
@@ -30,12 +26,10 @@ class Host:
     def __init__(self, scenario: Scenario, relay: Endpoint | None = None) -> None:
         policy = scenario.policy()
         limits = {TARGET: QueueLimits(running=scenario.layout.max_running or UNLIMITED), DRAFT: QueueLimits()}
-        # Where KV moves for nothing, it need not pass through an arena.
-        arena_tokens = 0 if scenario.ideal else UNLIMITED
-        self.router = Router(policy, arena_tokens, {stage: limits[stage] for stage in policy.answering_stages}, relay)
+        answering = {stage: limits[stage] for stage in policy.answering_stages}
+        self.router = Router(policy, scenario.arena_tokens, answering, relay)
         self.records = Records()
         self._scenario, self._workload = scenario, scenario.workload
-        self._sampling = Sampling(prompt_length=scenario.workload.prompt_tokens)
         self._ids = count(1)
         self._lives: dict[int, Life] = {}
         self._counters: dict[str, Counters] = {}
@@ -73,6 +67,9 @@ class Host:
             self.check_finished()
         return self.router.plan(now)
 
+    def is_idle_for(self, seconds: float, now: float) -> bool:
+        return not self._lives and now - self._served_at > seconds
+
     def check_finished(self) -> None:
         if self.clients.unfinished:
             raise RuntimeError(f"the policy stalled with {self.clients.unfinished} requests unfinished")
@@ -87,12 +84,11 @@ class Host:
         return records
 
     def _submit(self, life: Life, stage: Stage, now: float) -> None:
-        number, workload = next(self._ids), self._workload
+        number, job = next(self._ids), life.job
         self._lives[number] = life
-        prompt = pack([number]) + pack([RIGHT]) * (workload.prompt_tokens - 1)
-        max_length = workload.prompt_tokens + workload.new_tokens
-        speculate = stage is TARGET
-        self.router.submit(Request(number, prompt, max_length, self._sampling, stage=stage, speculate=speculate), now)
+        max_length, sampling = job.prompt_tokens + job.new_tokens, Sampling(prompt_length=job.prompt_tokens)
+        request = Request(number, prompt_of(job, number), max_length, sampling, stage=stage, speculate=stage is TARGET)
+        self.router.submit(request, now)
 
     def _stream(self, output: Output, now: float) -> None:
         if not self.clients.unfinished:
@@ -105,7 +101,7 @@ class Host:
             life.tokens += num_tokens
             if is_own:
                 self._background.answered(life, now)
-            if life.tokens >= self._workload.new_tokens:
+            if life.tokens >= life.job.new_tokens:
                 finished.append(request)
                 del self._lives[request]
                 if not is_own:

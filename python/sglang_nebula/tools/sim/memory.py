@@ -6,46 +6,53 @@ from collections.abc import Iterable
 from sglang_nebula.policy.forecast import Outlook
 from sglang_nebula.policy.settings import headroom
 from sglang_nebula.policy.worker.target_request import WAITING, TargetRequest
+from sglang_nebula.tools.sim.prefixes import RadixCache, prefix_of
 from sglang_nebula.tools.sim.reserve import Reserve
 
 
 class Memory:
-    """No two requests share a prefix, so the cache only ever serves a request that comes back."""
-
-    def __init__(self, num_slots: int, depth: int, reserve_tokens: int) -> None:
+    def __init__(self, num_slots: int, num_rows: int, depth: int, reserve_tokens: int) -> None:
         self.num_used_slots = 0
         self.reserve = Reserve(reserve_tokens)
         self._num_slots, self._headroom, self._width = num_slots, headroom(depth), depth + 1
+        self._num_rows = num_rows
         self._longest: dict[TargetRequest, int] = {}  # that each admitted request can get within its lease
         self._num_promised_slots = 0  # if all got that long
-        self._cached: OrderedDict[int, int] = OrderedDict()  # tokens by request, the least recently used first
+        self._prefixes = RadixCache()
+        self._cached: OrderedDict[int, int] = OrderedDict()  # of those that may come back, the oldest first
         self._num_cached_slots = 0
 
     def admit(self, request: TargetRequest) -> int | None:
         """Returns how many of its tokens the cache has, or None if it must wait."""
+        if len(self._longest) >= self._num_rows:
+            return None
         length = len(request.tokens)
         longest = int(min(request.max_length, length + request.rounds_left * self._width))
-        if self._longest and self._num_promised_slots + longest + self._headroom > self._num_slots:
-            newcomer = Outlook(length + self._headroom, 0, longest - length)
+        shared = self._prefixes.in_use(prefix := prefix_of(request.tokens))
+        if self._longest and self._num_promised_slots + longest + self._headroom - shared > self._num_slots:
+            newcomer = Outlook(length + self._headroom - shared, 0, longest - length)
             if not self.reserve.count_admissible([newcomer], self._outlooks(), self._num_slots - self.num_used_slots):
                 return None
         self._longest[request] = longest
-        self._num_promised_slots += longest + self._headroom
-        num_cached_tokens = self._cached.pop(request.request, 0)
+        self._num_promised_slots += longest + self._headroom - shared
+        num_cached_tokens, num_hits = self._cached.pop(request.request, 0), self._prefixes.acquire(prefix)
         self._num_cached_slots -= num_cached_tokens
-        self.grow(length + self._headroom)
-        return num_cached_tokens
+        self.grow(length + self._headroom - shared)
+        return max(num_cached_tokens, num_hits)
 
     def grow(self, num_tokens: int) -> None:
         self.num_used_slots += num_tokens
+        self._prefixes.evict(self._num_slots - self.num_used_slots - self._num_cached_slots)
         while self._cached and self.num_used_slots + self._num_cached_slots > self._num_slots:
             self._num_cached_slots -= self._cached.popitem(last=False)[1]
 
     def release(self, request: TargetRequest, *, caches: bool) -> None:
         if (longest := self._longest.pop(request, None)) is None:
             return
-        self._num_promised_slots -= longest + self._headroom
-        self.num_used_slots -= len(request.tokens) + self._headroom
+        self._prefixes.release(prefix := prefix_of(request.tokens), len(request.tokens))
+        shared = self._prefixes.in_use(prefix)
+        self._num_promised_slots -= longest + self._headroom - shared
+        self.num_used_slots -= len(request.tokens) + self._headroom - shared
         if caches:
             self._cached[request.request] = request.num_kv_tokens
             self._num_cached_slots += request.num_kv_tokens

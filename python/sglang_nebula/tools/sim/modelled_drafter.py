@@ -17,7 +17,8 @@ from sglang_nebula.protocol.routes import ROUTER, Outbox, ToWorker
 from sglang_nebula.protocol.workers import Call, Ready
 from sglang_nebula.tools.sim.device import Hardware
 from sglang_nebula.tools.sim.modelled_target import RIGHT, WRONG, count_accepted
-from sglang_nebula.tools.sim.scenario import UNLIMITED, Workload, draw_chance
+from sglang_nebula.tools.sim.scenario import UNLIMITED
+from sglang_nebula.tools.sim.workload import Workload, draw_chance
 
 _UP_TO_RANK = list(accumulate(RANK_SHARES))
 

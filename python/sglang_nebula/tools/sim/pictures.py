@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from sglang_nebula.policy.timeline import TRACKS, activities, in_order, trace_events
 from sglang_nebula.protocol.stage import TARGET
-from sglang_nebula.tools.sim.planner import Option, frontier
 from sglang_nebula.tools.sim.records import Records
 from sglang_nebula.tools.sim.summary import Summary
 
@@ -17,12 +16,6 @@ if TYPE_CHECKING:
 
 # A palette that colour-blind readers can tell apart.
 _ACTIVITIES = {"round": "#0072B2", "prefill": "#56B4E9", "restore": "#D55E00", "write-back": "#009E73"}
-_POLICIES = {
-    "pooled": ("#0072B2", "o"),
-    "colocated": ("#D55E00", "s"),
-    "plain": ("#555555", "^"),
-    "auto": ("#009E73", "D"),
-}
 _SHOWN_WORKERS_A_STAGE = 6
 _SHOWN_PASSES = 30
 
@@ -76,34 +69,4 @@ def plot_run(records: Records, summary: Summary, path: Path) -> None:
     timeline.set(xlabel="seconds", xlim=(left, right), ylim=(len(workers) - 0.5, -0.5))
     timeline.set_yticks(range(len(workers)), workers)
     figure.legend(*timeline.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path)
-
-
-def plot_plan(options: dict[str, list[Option]], devices: int, limit_ms: float | None, path: Path) -> None:
-    """Each policy's best throughput against time per token, with its running requests beside each point."""
-    scenario, summary = next(option for found in options.values() for option in found)
-    workload = scenario.workload
-    title = (
-        f"{devices} devices, {workload.prompt_tokens:,}-token prompts, {workload.new_tokens:,} new tokens, "
-        f"acceptance {workload.acceptance:g}. Numbers are running requests."
-    )
-    figure = _figure(title, summary, 6)
-    axes = figure.subplots()
-    for policy, found in options.items():
-        if points := frontier(found):
-            color, marker = _POLICIES[policy]
-            times = [each.summary.time_per_token_ms for each in points]
-            rates = [each.summary.tokens_per_s / devices for each in points]
-            axes.plot(times, rates, color=color, marker=marker, label=policy)
-            last_by_limit = {
-                each.scenario.layout.max_running: at for each, *at in zip(points, times, rates, strict=True)
-            }
-            for running, (x, y) in last_by_limit.items():
-                axes.annotate(str(running), (x, y), (5, -9), textcoords="offset points", fontsize=7, color=color)
-    if limit_ms:
-        axes.axvline(limit_ms, color="black", linestyle=":", label="limit")
-    axes.set(xlabel="time per token, ms (lower is better)", ylabel="tokens/s per device (higher is better)")
-    axes.set(xlim=(0, None), ylim=(0, None))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
     figure.savefig(path)

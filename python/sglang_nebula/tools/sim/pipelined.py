@@ -2,7 +2,6 @@
 
 from array import array
 from collections import deque
-from dataclasses import dataclass
 from itertools import count, islice
 
 from sglang_nebula.policy.forecast import Forecast, Outlook
@@ -16,6 +15,7 @@ from sglang_nebula.spexis.request import Request
 from sglang_nebula.spexis.scheduler import PipelineScheduler
 from sglang_nebula.spexis.settings import PipelinePolicy
 from sglang_nebula.tools.sim.clock import Clock
+from sglang_nebula.tools.sim.prefixes import RadixCache
 from sglang_nebula.tools.sim.records import Clients, Life, Records
 from sglang_nebula.tools.sim.reserve import Reserve
 from sglang_nebula.tools.sim.scenario import UNLIMITED, Scenario, ScenarioError
@@ -25,19 +25,14 @@ _WORKER = "target-0"
 _LOOK_AHEAD = 64
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
-    life: Life
-    prompt: int
-    output: int  # that it will end with
-
-
 class PipelineHost:
     def __init__(self, scenario: Scenario) -> None:
         layout, workload = scenario.layout, scenario.workload
-        self._workload, self._lengths = workload, workload.lengths()
+        self._workload, self._cache = workload, RadixCache()
         self._capacity = layout.kv_tokens or scenario.split.kv_tokens(scenario.profile)
-        longest = max(prompt for prompt, _ in self._lengths) + workload.max_new_tokens
+        longest = max(
+            job.prompt_tokens + workload.asked_tokens(job) for job in islice(workload.jobs(), workload.requests)
+        )
         if longest > self._capacity:
             room = max(self._capacity, 0)
             raise ScenarioError(f"a request needs KV for {longest} tokens, but the stages have room for {room}")
@@ -61,8 +56,8 @@ class PipelineHost:
         self._clock, self._records = Clock(), Records()
         self._stages = Stages(scenario, self._clock, self._receive)
         self._clients = Clients(workload, self._records)
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[int, _Job] = {}  # by epoch
+        self._waiting: deque[Life] = deque()
+        self._running: dict[int, Life] = {}  # by epoch
         self._epochs = count()
 
     def run(self) -> Records:
@@ -70,7 +65,7 @@ class PipelineHost:
             self._clock.at(time, lambda: None)
         while self._clock.advance():
             while life := self._clients.take(self._clock.now):
-                self._waiting.append(_Job(life, *self._lengths.pop()))
+                self._waiting.append(life)
             self._admit()
             if step := self._pipeline.plan():
                 self._stages.run(step)
@@ -84,10 +79,10 @@ class PipelineHost:
         places = min(self._limit - len(self._running), _LOOK_AHEAD)
         if self._is_full or not (places and self._waiting and pipeline.wants_prefill):
             return
-        most = self._workload.max_new_tokens
+        asked = self._workload.asked_tokens
         waiting = [
-            Outlook(job.prompt + job.life.tokens, job.life.tokens, most - job.life.tokens)
-            for job in islice(self._waiting, places)
+            Outlook(life.job.prompt_tokens + life.tokens, life.tokens, asked(life.job) - life.tokens)
+            for life in islice(self._waiting, places)
         ]
         running, rule = pipeline.requests.values(), self._by_length
         places = self._reserve.count_admissible(waiting, (each.outlook for each in running), free)
@@ -99,11 +94,14 @@ class PipelineHost:
             if rule and not rule.admits(newcomer, others, len(running), held, pipeline.accuracy, self._costs):
                 self._is_full = True
                 break
-            job, epoch = self._waiting.popleft(), next(self._epochs)
-            slots = [self._free.pop() for _ in range(newcomer.length)]
-            self._running[epoch], self._stages.final_lengths[epoch] = job, job.prompt + job.output
+            life, epoch = self._waiting.popleft(), next(self._epochs)
+            slots, job = [self._free.pop() for _ in range(newcomer.length)], life.job
+            # A cached prefix saves its prefill, but is charged its slots again.
+            pipeline.filled.add(slots[: self._cache.acquire(job.prefix)])
+            self._cache.evict(len(self._free) + self._absent)
+            self._running[epoch], self._stages.final_lengths[epoch] = life, job.prompt_tokens + job.new_tokens
             tokens = array("B", bytes(newcomer.length))
-            pipeline.admit(Request(epoch, tokens, slots, job.prompt + most, Sampling(job.prompt)))
+            pipeline.admit(Request(epoch, tokens, slots, job.prompt_tokens + asked(job), Sampling(job.prompt_tokens)))
 
     def _receive(self, report: Report) -> None:
         now, pipeline = self._clock.now, self._pipeline
@@ -115,14 +113,14 @@ class PipelineHost:
         if rounds:
             self._reserve.stepped()
         for request in answered:
-            job = self._running[request.epoch]
-            job.life.tokens += 1
-            job.life.first_token_at = job.life.first_token_at or now
-            if job.life.tokens == job.output:
+            life = self._running[request.epoch]
+            life.tokens += 1
+            life.first_token_at = life.first_token_at or now
+            if life.tokens == life.job.new_tokens:
                 self._release(request)
-                self._clients.finish(job.life, now)
-                if self._by_length and job.output < self._workload.max_new_tokens:
-                    self._by_length.forecast.observe(job.output)
+                self._clients.finish(life, now)
+                if self._by_length and life.tokens < self._workload.asked_tokens(life.job):
+                    self._by_length.forecast.observe(life.tokens)
         for request in answered:
             while not request.removed and len(request.slots) < request.num_slots_needed:
                 if self._free:
@@ -130,10 +128,11 @@ class PipelineHost:
                 else:
                     self._retract_one()
 
-    def _release(self, request: Request) -> _Job:
+    def _release(self, request: Request) -> Life:
         self._pipeline.remove(request.epoch)
         self._pipeline.filled.discard(request.slots)
         self._free += request.slots
+        self._cache.release(self._running[request.epoch].job.prefix, len(request.tokens))
         self._is_full = False
         return self._running.pop(request.epoch)
 

@@ -17,6 +17,8 @@ from sglang_nebula.worker.heartbeat import HEARTBEAT_S
 
 # An alarm rings this much late, so that rounding to the clock's tick cannot ring it early.
 _TICK_S = 1e-9
+# Heartbeats this far from any request tell the router nothing, and would be most of the work at a low rate.
+_QUIET_S = 10.0
 
 
 class PooledServer:
@@ -53,7 +55,8 @@ class PooledServer:
         for name, worker in self.workers.items():
             self.host.receive(name, worker.heartbeat(now), now)
         self._mail.setdefault(ROUTER, [])
-        self.clock.at(now + HEARTBEAT_S, self._beat)
+        quiet_until = self.host.clients.next_arrival() - _QUIET_S if self.host.is_idle_for(_QUIET_S, now) else now
+        self.clock.at(max(quiet_until if quiet_until < math.inf else now, now + HEARTBEAT_S), self._beat)
 
     def _take_turns(self, now: float) -> None:
         """The router plans once it has heard all that the workers have to say at this instant."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.workers import Copy, Pass
-from sglang_nebula.tools.sim.scenario import Workload
+from sglang_nebula.tools.sim.workload import Job, Workload
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +14,7 @@ class Life:
     """One request, as its client sees it."""
 
     arrived_at: float
+    job: Job
     first_token_at: float = 0.0
     ended_at: float = 0.0
     tokens: int = 0
@@ -37,8 +38,8 @@ class Clients:
     """The queue of requests that have been sent, or are due to be."""
 
     def __init__(self, workload: Workload, records: Records, start: float = 0.0) -> None:
-        self._records = records
-        self._queue = deque(Life(start + time) for time in workload.arrivals())
+        self._records, self._jobs = records, workload.jobs()
+        self._queue = deque(Life(start + time, next(self._jobs)) for time in workload.arrivals())
         self._unsent = workload.requests - len(self._queue)
         self.unfinished = workload.requests
 
@@ -48,9 +49,12 @@ class Clients:
     def next_arrival(self) -> float:
         return self._queue[0].arrived_at if self._queue else math.inf
 
-    def take(self, now: float) -> Life | None:
+    def due(self, now: float) -> Life | None:
         # Within the virtual clock's resolution.
-        return self._queue.popleft() if self._queue and self._queue[0].arrived_at <= now + 1e-9 else None
+        return self._queue[0] if self._queue and self._queue[0].arrived_at <= now + 1e-9 else None
+
+    def take(self, now: float) -> Life | None:
+        return self.due(now) and self._queue.popleft()
 
     def finish(self, life: Life, now: float) -> None:
         life.ended_at = now
@@ -58,14 +62,14 @@ class Clients:
         self.unfinished -= 1
         if self._unsent:
             self._unsent -= 1
-            self._queue.append(Life(now))
+            self._queue.append(Life(now, next(self._jobs)))
 
 
 class SwingingClients(Clients):
     """In each phase the first so many send a request when their last one ends. The others finish theirs, and stop."""
 
     def __init__(self, workload: Workload, records: Records, start: float = 0.0) -> None:
-        self._records = records
+        self._records, self._jobs = records, workload.jobs()
         self._queue = deque()
         self._phases = deque(zip((start + each for each in workload.arrivals()), (*workload.phases, 0), strict=True))
         self._num_clients, self._sending = 0, set[int]()
@@ -93,7 +97,7 @@ class SwingingClients(Clients):
 
     def _send(self, client: int, now: float) -> None:
         self._sending.add(client)
-        self._queue.append(Life(now, client=client))
+        self._queue.append(Life(now, next(self._jobs), client=client))
         self.unfinished += 1
 
 

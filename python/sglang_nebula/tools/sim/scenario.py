@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from random import Random
 from typing import Literal
 
 from msgspec.structs import replace
 
-from sglang_nebula.cluster.budget import SHARED_GPU_BYTES, inner_draft_tokens
+from sglang_nebula.cluster.budget import DEFAULT_ARENA_BYTES, SHARED_GPU_BYTES, inner_draft_tokens
 from sglang_nebula.draft_port.settings import DRAFT_PRIORITY, DRAFT_SHARE, with_port
 from sglang_nebula.policy.costs import Curve, Load, Profile
 from sglang_nebula.policy.settings import (
@@ -19,12 +18,14 @@ from sglang_nebula.policy.settings import (
     headroom,
 )
 from sglang_nebula.policy.worker.plans import tokens_per_round
+from sglang_nebula.profiles.architecture import at_context, most_states, slot_bytes
 from sglang_nebula.profiles.format import PairProfile
 from sglang_nebula.profiles.scaling import model_of, stage_costs
 from sglang_nebula.profiles.splitting import Split
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.host_time import MEASURED, HostCosts
+from sglang_nebula.tools.sim.workload import Workload
 
 Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
 LengthAware = Literal["off", "observed", "predictor"]
@@ -32,65 +33,10 @@ UNLIMITED = 1 << 40
 _FREE = Curve((1,), (0.0,))
 _PAGE_SIZE = 32  # of a drafter. Handing out single slots would take a quarter of a run's time.
 _READ_S, _RUN_S = 1e-4, 5e-6  # assumed for a NIXL transfer, and for each run of rows in it
-_CONCENTRATION = 2.0  # the sum of the beta distribution's two parameters
-_LONGEST = 4  # times the mean, where lengths are spread
 
 
 class ScenarioError(ValueError):
     pass
-
-
-def draw_chance(mean: float, rng: Random) -> float:
-    """One proposal's own chance of being accepted, which its drafter is taken to know exactly."""
-    return rng.betavariate(mean * _CONCENTRATION, (1 - mean) * _CONCENTRATION) if 0 < mean < 1 else mean
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    requests: int = 512
-    prompt_tokens: int = 16
-    new_tokens: int = 128
-    acceptance: float = 0.7  # the chance for each proposal, given that those before it passed
-    rate: float | None = None  # Poisson arrivals a second; otherwise all arrive at once
-    clients: int | None = None  # each sends its next request when its last one ends
-    phases: tuple[int, ...] = ()  # numbers of clients, each for `phase_seconds`, in place of `requests`
-    phase_seconds: float = 10.0
-    draft_load: float = 0.0  # the draft model's own requests, as a share of what one drafter could serve
-    length_spread: float = 0.0  # the sigma of log-normal lengths around those above
-    seed: int = 0
-
-    @property
-    def max_new_tokens(self) -> int:
-        """What a request asks for. With a spread, that says little about its length."""
-        return self.new_tokens * (_LONGEST if self.length_spread else 1)
-
-    @property
-    def most_at_once(self) -> int:
-        return max(self.phases) if self.phases else min(self.clients or self.requests, self.requests)
-
-    def lengths(self) -> list[tuple[int, int]]:
-        """Of each request's prompt and output."""
-        rng, sigma = Random(f"{self.seed} lengths"), self.length_spread
-
-        def draw(mean: int) -> int:
-            return max(round(mean * min(rng.lognormvariate(-(sigma**2) / 2, sigma), _LONGEST)), 1)
-
-        return [(draw(self.prompt_tokens), draw(self.new_tokens)) for _ in range(self.requests)]
-
-    def arrivals(self) -> list[float]:
-        """Of the requests that do not wait for an earlier one to end, or of the phases and then of their end."""
-        if self.phases:
-            return [index * self.phase_seconds for index in range(len(self.phases) + 1)]
-        rng, times = Random(self.seed), [0.0]
-        for _ in range(self.most_at_once - 1):
-            times.append(times[-1] + rng.expovariate(self.rate) if self.rate else 0.0)
-        return times
-
-    def accepted(self, proposed: int, rng: Random) -> int:
-        count = 0
-        while count < proposed and rng.random() < self.acceptance:
-            count += 1
-        return count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +64,7 @@ class Layout:
     # Of a pipeline. A plain one of a single stage is tensor parallelism alone.
     pp_size: int = 2
     tp_size: int = 1
-    interconnect: str = "pcie"
+    interconnect: str | None = None  # None: the profile's
     kv_tokens: int | None = None  # None: what the devices have room for
     drop_share: float | None = None  # None: from acceptance
     length_aware: LengthAware = "observed"
@@ -166,7 +112,8 @@ class Scenario:
 
     @property
     def split(self) -> Split:
-        return Split(self.layout.pp_size, self.layout.tp_size, self.layout.interconnect)
+        layout, workload = self.layout, self.workload
+        return Split(layout.pp_size, layout.tp_size, layout.interconnect, workload.context, workload.attended)
 
     @property
     def devices(self) -> int:
@@ -179,9 +126,8 @@ class Scenario:
         """What the draft model's own clients ask for. A drafter's capacity is its rate in full batches."""
         workload, batch = self.workload, self.batch_limit(Stage.DRAFT)
         costs = stage_costs(self.profile, Stage.DRAFT, self.layout.draft_speeds[0])
-        context = workload.prompt_tokens + workload.new_tokens // 2
         prompt_s = workload.prompt_tokens * costs.prefill(self.layout.prefill_chunk) / self.layout.prefill_chunk
-        token_s = costs.compute_s(Load(batch, batch * context)) / batch + prompt_s / workload.new_tokens
+        token_s = costs.compute_s(Load(batch, batch * workload.context)) / batch + prompt_s / workload.new_tokens
         return workload.draft_load / token_s
 
     def num_workers(self, stage: Stage) -> int:
@@ -192,6 +138,7 @@ class Scenario:
     def costs(self, stage: Stage, index: int = 0) -> Profile:
         speeds = self.layout.draft_speeds if stage is Stage.DRAFT else self.layout.target_speeds
         costs = stage_costs(self.profile, stage, speeds[index % len(speeds)])
+        costs = at_context(costs, self.profile, stage, self.workload.context, self.workload.attended)
         if stage is Stage.TARGET and self.profile.device == "cuda":
             costs = replace(costs, verify_width=self.depth + 1)
         costs = replace(costs, shares_contexts=stage is Stage.DRAFT and self.profile.device == "cuda")
@@ -227,28 +174,39 @@ class Scenario:
         draft, target = self.profile.draft, self.profile.target
         if self.ideal:
             return UNLIMITED
+        draft_bytes, target_bytes = slot_bytes(draft), slot_bytes(target)
+        room = target.kv_tokens * target_bytes
         if self.pooled_head and self.profile.head and stage is Stage.TARGET:
-            room = target.kv_tokens * target.kv_bytes_per_token
-            return room // (target.kv_bytes_per_token + self.profile.head.feature_bytes)
+            return room // (target_bytes + self.profile.head.feature_bytes)
         if not self.layout.targets_hold_drafters:
             return model_of(self.profile, stage).kv_tokens
-        room = target.kv_tokens * target.kv_bytes_per_token - draft.weight_bytes
         is_budgeted = self.layout.policy == "pooled" and self.profile.device == "cuda"
-        room = max(room - SHARED_GPU_BYTES * target.devices * is_budgeted, 0)
-        tokens = room // (target.kv_bytes_per_token + draft.kv_bytes_per_token)
+        room = max(room - draft.weight_bytes - SHARED_GPU_BYTES * target.devices * is_budgeted, 0)
+        tokens = room // (target_bytes + draft_bytes)
         if not is_budgeted:
             return tokens
-        tokens = inner_draft_tokens(tokens, draft.kv_bytes_per_token, target.kv_bytes_per_token)
-        return (
-            tokens if stage is Stage.DRAFT else (room - tokens * draft.kv_bytes_per_token) // target.kv_bytes_per_token
-        )
+        tokens = inner_draft_tokens(tokens, draft_bytes, target_bytes)
+        return tokens if stage is Stage.DRAFT else (room - tokens * draft_bytes) // target_bytes
+
+    @property
+    def most_states(self) -> int:
+        """The requests for whose recurrent states a target has room."""
+        return most_states(self.profile.target, self.kv_tokens(Stage.TARGET), self.depth) or UNLIMITED
+
+    @property
+    def arena_tokens(self) -> int:
+        """A server's default where that decides which prefixes are kept. KV that moves for nothing needs no arena."""
+        if self.ideal or not self.workload.reusable_share:
+            return 0 if self.ideal else UNLIMITED
+        most = DEFAULT_ARENA_BYTES // sum(model_of(self.profile, stage).kv_bytes_per_token for stage in Stage)
+        return min(2 * self.layout.target_workers * self.kv_tokens(Stage.TARGET), most)
 
     def requests_that_fit(self, kv_tokens: int) -> int:
-        """At their full length."""
-        length = self.workload.prompt_tokens + self.workload.new_tokens + headroom(self.depth)
-        if length > kv_tokens:
-            raise ScenarioError(f"a request needs KV for {length} tokens, but a device has room for {kv_tokens}")
-        return kv_tokens // length
+        """Of the mean length. It is an error if the longest does not."""
+        workload, spare = self.workload, headroom(self.depth)
+        if (longest := workload.longest + spare) > kv_tokens:
+            raise ScenarioError(f"a request needs KV for {longest} tokens, but a device has room for {kv_tokens}")
+        return max(kv_tokens // (workload.prompt_tokens + workload.new_tokens + spare), 1)
 
     def policy(self) -> Policy:
         policy = Policy(

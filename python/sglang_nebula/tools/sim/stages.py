@@ -8,7 +8,8 @@ from sglang_nebula.policy.costs import Load
 from sglang_nebula.policy.forecast import HORIZONS
 from sglang_nebula.spexis.messages import Guess, Guessed, Judged, Outcome, Step, Work
 from sglang_nebula.tools.sim.clock import Clock
-from sglang_nebula.tools.sim.scenario import Scenario, draw_chance
+from sglang_nebula.tools.sim.scenario import Scenario
+from sglang_nebula.tools.sim.workload import draw_chance
 
 # Of the paper's length predictor on Spec-Bench, by horizon.
 PRECISIONS = (0.761, 0.784, 0.826, 0.870, 0.857)

@@ -7,6 +7,7 @@ requests' latencies cover the whole run.
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from statistics import fmean
 
@@ -17,7 +18,8 @@ from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Pass
 from sglang_nebula.tools.sim.records import Life, Records
-from sglang_nebula.tools.sim.scenario import Scenario, Workload
+from sglang_nebula.tools.sim.scenario import Scenario
+from sglang_nebula.tools.sim.workload import Workload
 
 
 class StageSummary(Struct, frozen=True):
@@ -60,6 +62,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     rounds_per_s: float
     tokens_per_s: float
     time_to_first_token_ms: float
+    p99_time_to_first_token_ms: float
     time_per_token_ms: float
     p99_time_per_token_ms: float  # of the requests' means
     sm_utilization: float | None  # Eq. H.1, if the profile has SM activity
@@ -88,6 +91,7 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
     waiting_s = sum(inside(life.arrived_at, life.ended_at) for life in (*lives, *records.own_lives))
     served_s = sum(seconds * each.size for each, seconds in passes)
     mean_ms, p99_ms = _time_per_token_ms(lives)
+    first_ms, p99_first_ms = _mean_and_p99_ms(life.first_token_at - life.arrived_at for life in lives)
     return Summary(
         method=method,
         profile=scenario.profile.describe(),
@@ -96,7 +100,8 @@ def summarize(scenario: Scenario, records: Records, method: str) -> Summary:
         seconds=ended - began,
         rounds_per_s=rounds / (end - start),
         tokens_per_s=sum(life.tokens for life in lives) / (ended - began),
-        time_to_first_token_ms=1e3 * fmean(life.first_token_at - life.arrived_at for life in lives),
+        time_to_first_token_ms=first_ms,
+        p99_time_to_first_token_ms=p99_first_ms,
         time_per_token_ms=mean_ms,
         p99_time_per_token_ms=p99_ms,
         sm_utilization=None if records.counters else _sm_utilization(scenario, passes, end - start),
@@ -115,8 +120,8 @@ def _summarize_phases(workload: Workload, lives: list[Life], began: float) -> li
     phases = []
     for clients, (start, end) in zip(workload.phases, pairwise(workload.arrivals()), strict=False):
         within = [life for life in lives if life.arrived_at >= began + start - 1e-9 and life.ended_at <= began + end]
-        seconds = [life.ended_at - life.arrived_at for life in within]
-        phases.append(PhaseSummary(clients, clients * workload.new_tokens / fmean(seconds) if seconds else 0.0))
+        seconds = sum(life.ended_at - life.arrived_at for life in within)
+        phases.append(PhaseSummary(clients, clients * sum(life.tokens for life in within) / seconds if within else 0.0))
     return phases
 
 
@@ -131,8 +136,14 @@ def _summarize_pipeline(counters: Counters, passes: list[Pass]) -> PipelineSumma
 
 
 def _time_per_token_ms(lives: list[Life]) -> tuple[float, float]:
-    """The mean, and the 99th percentile."""
-    times = sorted(1e3 * (life.ended_at - life.first_token_at) / max(life.tokens - 1, 1) for life in lives) or [0.0]
+    """A reply of one token has none."""
+    return _mean_and_p99_ms(
+        (each.ended_at - each.first_token_at) / (each.tokens - 1) for each in lives if each.tokens > 1
+    )
+
+
+def _mean_and_p99_ms(seconds: Iterable[float]) -> tuple[float, float]:
+    times = sorted(1e3 * each for each in seconds) or [0.0]
     return fmean(times), times[math.ceil(0.99 * len(times)) - 1]
 
 
@@ -140,7 +151,7 @@ def _summarize_own(scenario: Scenario, lives: list[Life], seconds: float) -> Own
     return OwnSummary(
         len(lives) * scenario.workload.new_tokens / seconds,
         sum(life.tokens for life in lives) / seconds,
-        *_time_per_token_ms([life for life in lives if life.tokens > 1]),
+        *_time_per_token_ms(lives),
         1e3 * max(life.longest_wait_s for life in lives),
     )
 

@@ -11,14 +11,18 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sglang_nebula.tools.prompts import Exchange
+from sglang_nebula.tools.dataset.records import Record
+from sglang_nebula.tools.sweep.acceptance import acceptance_of, read_verdicts
 from sglang_nebula.tools.sweep.errors import SweepError
 from sglang_nebula.tools.sweep.servers import last_line
 
 DEFAULT_NEW_TOKENS = 128
-# SGLang passes over some records for their length, so it gets more than it needs.
+RECORDS, TOKENS_A_ROUND = "records.json", "tokens_a_round.json"  # in the benchmark's folder
+# The benchmark may be told to pass over long records, so it gets more than it needs.
 _SPARE_PROMPTS = 4
 
 
@@ -50,11 +54,14 @@ class Point(Struct, frozen=True, kw_only=True):
     mean_time_per_token_ms: float
     p99_time_per_token_ms: float
     mean_latency_ms: float
+    # Of a server that speculated.
+    tokens_per_round: float | None = None  # plain steps included
+    acceptance: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
-    exchanges: list[Exchange] | None = None  # None: random tokens
+    records: list[Record] | None = None  # None: random tokens
     prompt_tokens: int = 128  # of random prompts
     new_tokens: int | None = None  # None: as many as each reply has
     chat_template: bool = True
@@ -66,12 +73,22 @@ class Traffic:
         with tempfile.TemporaryDirectory() as folder:
             # The benchmark's own result holds the server's flags, keys included, so it is not kept.
             output = Path(folder, "result")
-            flags = [*self._flags(level, Path(folder, "prompts.json")), "--base-url", url, "--output-file", output]
-            command = [sys.executable, "-m", "sglang.benchmark.serving", *map(str, flags), *self.more_flags]
+            flags = [*self._flags(level, Path(folder, RECORDS)), "--base-url", url, "--output-file", output]
+            command = [
+                sys.executable,
+                "-m",
+                "sglang_nebula.tools.sweep.compat",
+                folder,
+                *map(str, flags),
+                *self.more_flags,
+            ]
+            before = read_verdicts(url)
             with log.open("w") as stream:
                 if subprocess.run(command, stdout=stream, stderr=stream, check=False).returncode or not output.exists():
                     raise SweepError(f"the benchmark failed with: {last_line(log)} (see {log})")
-            result = json.loads(output.read_text())
+            result, noted = json.loads(output.read_text()), Path(folder, TOKENS_A_ROUND)
+            tokens_per_round = json.loads(noted.read_text()) if noted.exists() else None
+        verdicts = before and (after := read_verdicts(url)) and after.since(before)
         # SGLang counts a refused stream as completed, with all of its tokens. It has no first token, though.
         if failed := level.requests - min(result["completed"], sum(map(bool, result["ttfts"]))):
             raise SweepError(
@@ -88,6 +105,8 @@ class Traffic:
             mean_time_per_token_ms=result["mean_tpot_ms"],
             p99_time_per_token_ms=result["p99_tpot_ms"],
             mean_latency_ms=result["mean_e2e_latency_ms"],
+            tokens_per_round=tokens_per_round,
+            acceptance=acceptance_of(verdicts, tokens_per_round, result.get("server_info") or {}),
         )
 
     def _flags(self, level: Level, prompts: Path) -> list[object]:
@@ -101,22 +120,11 @@ class Traffic:
             *["--flush-cache"] * self.flush_cache,
         ]
         new_tokens = self.new_tokens or DEFAULT_NEW_TOKENS
-        if self.exchanges is None:
+        if self.records is None:
             lengths = ["--random-input-len", self.prompt_tokens, "--random-output-len", new_tokens]
             return [*flags, "--dataset-name", "random-ids", *lengths, "--random-range-ratio", 1, "--tokenize-prompt"]
-        count = min(_SPARE_PROMPTS * level.requests, len(self.exchanges))
-        _write_sharegpt(Random(self.seed).sample(self.exchanges, count), prompts)
-        flags += [
-            "--dataset-name",
-            "sharegpt",
-            "--dataset-path",
-            prompts,
-            *["--apply-chat-template"] * self.chat_template,
-        ]
+        chosen = Random(self.seed).sample(self.records, min(_SPARE_PROMPTS * level.requests, len(self.records)))
+        prompts.write_bytes(
+            msgspec.json.encode([replace(each, is_raw=each.is_raw or not self.chat_template) for each in chosen])
+        )
         return flags if self.new_tokens is None else [*flags, "--sharegpt-output-len", new_tokens]
-
-
-def _write_sharegpt(exchanges: list[Exchange], path: Path) -> None:
-    """As SGLang reads it. It wants a reply even where it is told how many tokens to ask for."""
-    records = [{"conversations": [{"value": prompt}, {"value": reply or ""}]} for prompt, reply in exchanges]
-    path.write_text(json.dumps(records))

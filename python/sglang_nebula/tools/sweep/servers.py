@@ -1,5 +1,6 @@
 """The servers of a sweep."""
 
+import argparse
 import contextlib
 import os
 import random
@@ -57,6 +58,12 @@ def launched(
             process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def base_url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{text!r} is no URL that starts with http://")
+    return text.rstrip("/").removesuffix("/v1")
 
 
 def free_port() -> int:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from sglang_nebula.heads.storage import same_mark, written_whole
+from sglang_nebula.tools.dataset.records import Record
 from sglang_nebula.tools.train.errors import TrainingError
 from sglang_nebula.tools.train.teacher import Reply, Teacher
 
@@ -48,12 +49,14 @@ class Corpus(NamedTuple):
     digest: str  # of all that the replies depend on
 
 
-def choose_prompts(texts: list[str], teacher: Teacher, limits: Limits) -> list[list[int]]:
-    """In an order that depends on neither the files' nor their format."""
+def choose_prompts(records: list[Record], teacher: Teacher, limits: Limits) -> list[list[int]]:
+    """In an order that depends on neither the files' nor their format. A long conversation loses its last turns."""
     chosen: dict[tuple[int, ...], None] = {}
-    for text in sorted(set(texts), key=lambda text: hashlib.sha256(text.encode(errors="replace")).digest()):
-        if len(chosen) < limits.max_prompts and 0 < len(tokens := teacher.encode(text)) <= limits.max_prompt_tokens:
-            chosen[tuple(tokens)] = None
+    for record in sorted(records, key=lambda each: hashlib.sha256(each.text.encode()).digest()):
+        if len(chosen) < limits.max_prompts:
+            prompts = (each.prompt_ids(teacher.tokenizer) for each in record.with_earlier_requests())
+            if tokens := next((each for each in prompts if 0 < len(each) <= limits.max_prompt_tokens), None):
+                chosen[tuple(tokens)] = None
     if len(chosen) < MIN_PROMPTS:
         raise TrainingError(
             f"training needs {MIN_PROMPTS} different prompts, and has {len(chosen)} within --max-prompts "

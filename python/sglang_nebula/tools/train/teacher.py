@@ -30,7 +30,7 @@ class Teacher:
     ) -> None:
         """Without an `exit_layer`, it is where SGLang ends the first of `stages`."""
         self._path, self._options = path, {"trust_remote_code": trust_remote_code}
-        self._tokenizer = self._read(transformers.AutoTokenizer)
+        self.tokenizer = self._read(transformers.AutoTokenizer)
         config = self.config = self._read(transformers.AutoConfig).get_text_config()
         layers = config.num_hidden_layers
         self.feature_layers = feature_layers(layers) if for_eagle3 else ()
@@ -77,13 +77,6 @@ class Teacher:
         rows: torch.Tensor = self._head.weight[tokens] * self._norm(ones)
         return rows
 
-    def encode(self, prompt: str) -> list[int]:
-        prompt = prompt.encode(errors="replace").decode()  # JSON allows half of a surrogate pair
-        if not self._tokenizer.chat_template:
-            return list(self._tokenizer.encode(prompt))
-        chat = [{"role": "user", "content": prompt}]
-        return list(self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
-
     @torch.no_grad()
     def answer(self, prompts: list[list[int]], max_new_tokens: int, on_tokens: Callable[[int], object]) -> list[Reply]:
         """One batch. A reply that ends leaves it at once, which `generate` does not offer."""
@@ -122,7 +115,7 @@ class Teacher:
 
     def _stop_tokens(self) -> set[int]:
         configured = self._model.generation_config.eos_token_id
-        return {self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+        return {self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
 
     def _keeper(self, name: str) -> Callable[[Any, tuple[torch.Tensor, ...]], None]:
         def keep(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:

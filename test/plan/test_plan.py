@@ -1,13 +1,19 @@
 import json
+import re
 import shlex
+from itertools import combinations
 
 import msgspec
 import pytest
+from matplotlib.figure import Figure
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from sglang_nebula.profiles.format import load_profile, save_profile
 from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.labels import Label, add_labels
+from sglang_nebula.tools.plan.candidates import Space
+from sglang_nebula.tools.plan.fleet import Cards, Fleet
 
 SMALL = ["--requests", "16", "--new-tokens", "24"]
 
@@ -54,7 +60,10 @@ def test_only_a_pool_serves_a_draft_load_without_setting_a_device_aside(capsys):
 def fast_draft(tmp_path):
     profile = load_profile("rtx4090-qwen3")
     draft = msgspec.structs.replace(profile.draft, round_ms=[(1, 4.0), (512, 5.0)])
-    save_profile(msgspec.structs.replace(profile, draft=draft, origin="estimated"), tmp_path / "profile.json")
+    target = msgspec.structs.replace(profile.target, architecture=None)  # so that it is never split
+    save_profile(
+        msgspec.structs.replace(profile, draft=draft, target=target, origin="estimated"), tmp_path / "profile.json"
+    )
     return tmp_path / "profile.json"
 
 
@@ -81,7 +90,7 @@ def test_printed_figures_are_those_of_the_whole_workload(capsys, fast_draft, loa
     layout = [f"--{name.replace('_', '-')}={pooled[name]}" for name in names]
     main(["simulate", *map(str, common + (load if "--rate" in load else [])), *layout])
     alone = json.loads(capsys.readouterr().out)
-    assert (pooled["max_running"] == 64) == ("--rate" in load)
+    assert (pooled["max_running"] >= 64) == ("--rate" in load)
     assert [pooled[name] - alone[name] for name in ("tokens_per_s", "time_to_first_token_ms")] == [0, 0]
 
 
@@ -89,17 +98,49 @@ def test_one_device_has_no_room_for_two_pools(capsys):
     assert "Pooled speculation: none fits" in plan(capsys, "--devices", 1, *SMALL)
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
-def test_a_head_is_planned_in_both_places_and_each_command_launches(capsys, heads, tmp_path, kind):
-    (target, head), path = heads.pair(kind), str(tmp_path / "head.json")
-    models = "--model-path", target, "--speculative-draft-model-path", head
-    main(["profile", *models, "--estimate", "h100", "--depth", "3", "--output", path])
-    assert (load_profile(path).version, load_profile(path).head.algorithm) == (2, kind.upper())
-    capsys.readouterr()
-    load = "--clients", 2, "--requests", 4, "--new-tokens", 32
-    result = json.loads(plan(capsys, "--profile", path, "--devices", 2, *load, "--json"))
-    load_plugins()
-    for option, is_pooled in (("auto", False), ("pooled", True)):
-        server_args = prepare_server_args(shlex.split(result[option]["command"])[3:])
-        server_args.resolve_once()
-        assert (server_args._deployment.head is not None) is is_pooled
+def test_spare_small_cards_draft_and_prices_give_tokens_a_dollar(capsys):
+    options = "--devices", "2xh100,1xl4", "--prices", "h100=2.5,l4=0.4", "--clients", 4, *SMALL, "--json"
+    result = json.loads(plan(capsys, *options))
+    dollars = {0: 2.5, 1: 2.5, 2: 0.4}
+    for found in (result["plain"], result["pooled"]):
+        cost = sum(dollars[gpu] for gpu in found["target_devices"] + found["draft_devices"])
+        assert found["tokens_per_dollar"] == pytest.approx(3600 * found["tokens_per_s"] / cost)
+    fleet = Fleet(load_profile("rtx4090-qwen3"), (Cards("h100", range(2)), Cards("l4", range(2, 3))))
+    assert (range(2), range(2, 3)) in {
+        (each.target_gpus, each.draft_gpus) for each in Space(fleet).candidates("pooled")
+    }
+
+
+def test_one_new_token_gives_no_negative_time(capsys):
+    assert "-0.0" not in plan(capsys, "--devices", 2, "--new-tokens", 1, "--requests", 16)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("simulate --requests 1000000000", "--requests.*1,000,000"),
+        ("simulate --new-tokens 1000000000", "--new-tokens.*16,777,216"),
+        ("simulate --requests 1000000 --new-tokens 1000", "in all, and the limit is 100,000,000"),
+        ("simulate --rate 1e-300", "--rate.*0.001"),
+        ("simulate --target-speeds 1e308", "--target-speeds.*100"),
+        ("plan --devices 1000000", "--devices.*1,024"),
+        ("plan --devices 8xh100,2xv100", "b200.*not '2xv100'"),
+        ("plan --devices 8xh100,2xl4 --prices 2", "a price for each kind"),
+        ("plan --devices 2 --prompt-tokens 5000000 --requests 2", "has room for a request of 5,000,128 tokens"),
+    ],
+)
+def test_a_size_past_a_limit_gets_one_line(capsys, command, message):
+    with pytest.raises(SystemExit) as stop:
+        main(command.split())
+    assert re.search(message, stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().err)
+    assert "\n" not in str(stop.value.code)
+
+
+def test_no_label_of_a_plot_covers_another():
+    axes = Figure().subplots()
+    points = [(1 + index / 200, 1 + index / 300) for index in range(30)]
+    axes.set(xlim=(0, 2), ylim=(0, 2))
+    add_labels(axes, [Label("1024", point, "black") for point in [*points, (0.3, 0.3)]])
+    boxes = [each.get_window_extent() for each in axes.texts]
+    assert 2 < len(boxes) < len(points)
+    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))

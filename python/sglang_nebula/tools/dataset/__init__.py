@@ -1,0 +1,1 @@
+"""The one reader of users' traffic: conversations, prompts, and traces of lengths and times."""

@@ -1,0 +1,1 @@
+"""The search for the best deployment of each kind."""
