@@ -4,6 +4,7 @@
       --dataset benchmark/prompts.jsonl --requests 16 --output profile.json
     python benchmark/simulator_accuracy.py profile.json
 
+A pool needs cores for two workers, so on two cores set OMP_NUM_THREADS=1 for both commands and add `--kinds pooled`.
 `plan` gets the profile and the prompts. It gets nothing from the runs that it is compared with.
 """
 
@@ -24,7 +25,7 @@ from sglang_nebula.tools.sweep.points import Level, Traffic
 from sglang_nebula.tools.sweep.servers import launched
 
 NEW_TOKENS = 48
-LEVELS = [Level(8, clients=1), Level(16, clients=4), Level(32, clients=16)]
+LEVELS = [Level(24, clients=1), Level(32, clients=4), Level(32, clients=16)]
 DEVICES = {"plain": 1, "auto": 1, "pooled": 2}
 
 
@@ -39,7 +40,7 @@ def predict(profile, dataset, kind, level):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("profile")
-    parser.add_argument("--kinds", nargs="+", choices=DEVICES, default=list(DEVICES))
+    parser.add_argument("--kinds", nargs="+", choices=DEVICES, default=["plain", "auto"])
     args = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="nebula-benchmark-"))
     lines = Path(__file__).with_name("prompts.jsonl").read_text().splitlines()

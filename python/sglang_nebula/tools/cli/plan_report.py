@@ -140,6 +140,11 @@ class Report:
             each.candidate.profile.origin == "estimated" for each in self._ranked
         ):
             notes.append("Costs on other GPUs, or on another number of them, are ESTIMATED.")
+        if fleet.size > (fleet.profile.parallel_workers or fleet.size):
+            notes.append(
+                f"The profile's machine has cores for {fleet.profile.parallel_workers} of these workers. More get in "
+                "each other's way, and will be slower than this: profile and serve with a lower OMP_NUM_THREADS."
+            )
         if len(fleet.cards) > 1:
             notes.append("GPUs are numbered in the order of --devices. No deployment has targets on two kinds of card.")
         if fleet.size > ONE_MACHINE:
