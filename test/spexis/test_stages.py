@@ -1,5 +1,6 @@
 """The scheduler of a pipeline that speculates."""
 
+from operator import ne
 from random import Random
 
 import pytest
@@ -127,6 +128,23 @@ def test_more_guesses_are_dropped_the_more_a_row_costs():
 def test_a_rare_hit_is_worth_a_free_guess_but_not_a_slower_step():
     assert chosen_share(lambda rows, guesses: 1.0, lambda confidence: 0.05).share < 0.1
     assert chosen_share(lambda rows, guesses: 1 + 0.1 * guesses, lambda confidence: 0.05).share == 1
+
+
+def test_a_step_with_one_guess_drops_it_by_its_confidence():
+    selector = chosen_share(lambda rows, guesses: 50 + rows, lambda confidence: confidence)
+    assert 0 < selector.share < 1
+    assert {(selector.count_drops(1, [0.01]), selector.count_drops(1, [0.99])) for _ in range(50)} == {(1, 0)}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_share_settles_where_guesses_gain_about_what_they_cost(seed):
+    selector, rng, guessing = Selector(2, None), Random(seed), []
+    for step in range(40_000):
+        if selector.wants_guesses(step):
+            selector.observe(rng.random() ** 4, rng.random() < 0.03)
+        selector.review(1, lambda rows, guesses: 1 + 0.015 * guesses)
+        guessing.append(selector.share < 1)
+    assert sum(map(ne, guessing, guessing[1:])) <= 1
 
 
 def test_guesses_that_never_pay_are_still_tried_now_and_then_unless_the_share_was_given():

@@ -228,7 +228,8 @@ class PipelineScheduler:
                 row.guess, row.confidence = guess.token, guess.confidence
                 guessed.append(row)
         guessed.sort(key=attrgetter("confidence"))
-        drops = self.selector.count_drops(sum(each.token is not None for each in report.guesses), len(guessed))
+        made = sum(each.token is not None for each in report.guesses)
+        drops = self.selector.count_drops(made, [row.confidence for row in guessed])
         for row in guessed[:drops]:
             row.is_dropped = True
         self._guessed |= {row.chain: None for row in reversed(guessed[drops:])}
