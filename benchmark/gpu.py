@@ -23,7 +23,7 @@ from checkpoints import CONTEXT, PRESETS, build_eagle3_head, build_model
 from streaming import Load
 from tables import print_header, print_row
 
-from sglang_nebula.tools.cli.options import count, load, positive, share
+from sglang_nebula.tools.cli.options import count, positive, share, within
 from sglang_nebula.tools.sweep.errors import SweepError
 
 CONTENDERS = ("plain", "standalone", "eagle3", "nebula")
@@ -119,7 +119,7 @@ def parse_arguments():
     parser.add_argument("--depth", type=count, default=4, help=f"proposals a round; {default}")
     parser.add_argument("--prompt-tokens", type=count, default=128, help=default)
     parser.add_argument("--new-tokens", type=count, default=256, help=default)
-    parser.add_argument("--temperature", type=load, default=0.0, help=default)
+    parser.add_argument("--temperature", type=within(0, 100), default=0.0, help=default)
     parser.add_argument("--seconds", type=positive, default=8.0, help=f"of each window; {default}")
     parser.add_argument("--warm-up", type=positive, default=3.0, help=f"seconds before each window; {default}")
     parser.add_argument("--tp-size", type=count, default=1, help=f"the GPUs of each target; {default}")

@@ -17,7 +17,7 @@ from sglang_nebula.profiles.estimate import Shape, estimate_profile
 from sglang_nebula.profiles.format import Architecture, load_profile
 from sglang_nebula.profiles.hardware import DATA_SHEETS
 from sglang_nebula.protocol.stage import DRAFT
-from sglang_nebula.tools.cli.options import counts
+from sglang_nebula.tools.cli.options import count
 from sglang_nebula.tools.plan.candidates import DEPTHS, default_layout, launched_layout
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.scenario import Layout, Scenario
@@ -41,6 +41,10 @@ NUM_H100S = 8
 WORKLOAD = Workload(prompt_tokens=1024, new_tokens=128, acceptance=0.75)
 CLIENTS = (1, 8, 32, 128, 512, 1024)
 HEADER = "Plain, tokens/s", "Stock speculation (depth)", "Ours", "Against the better", "Its drafting GPUs"
+
+
+def counts(text):
+    return tuple(map(count, text.split(",")))
 
 
 def closed_loop(clients):

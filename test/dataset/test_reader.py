@@ -69,14 +69,25 @@ def test_a_customer_is_a_user(read):
 def test_all_that_is_left_out_is_counted(read):
     picture = messages(("user", [{"type": "image_url", "image_url": {}}, {"type": "text", "text": "This?"}]))
     empty = [{"turns": []}, {"conversations": [{"from": "human"}]}, messages(("assistant", "cut off"))]
-    dataset = read(lines(picture, *empty, {"turns": [" ", None, "a", "b"]}, {"input_length": 0}))
+    dataset = read(
+        lines(picture, *empty, {"turns": [" ", None, "a", "b"], "timestamp": "noon", "n": 3}, {"input_length": 0})
+    )
     assert [each.text for each in dataset.records] == ["This?", "a"]
     assert sorted(note.partition("left out ")[2] for note in dataset.notes) == [
         "follow-up questions, as the file lacks the replies before them: 1",
+        'further replies that "n" asks for: 2',
         "images and other parts that are not text: 1",
         "records in which the user says nothing: 3",
         "records with a length of 0: 1",
+        "timestamps that are neither a number nor an ISO 8601 time: 1",
     ]
+
+
+def test_a_reply_keeps_its_reasoning_and_its_call(read):
+    reply = {"role": "assistant", "content": None, "reasoning_content": "Hmm.", "function_call": {"name": "add"}}
+    chat = {"messages": [{"role": "user", "content": "2+2?"}, reply], "functions": [{"name": "add"}]}
+    (record,) = read(lines(chat)).records
+    assert (record.reply, record.tools) == ('<think>\nHmm.\n</think>\n\n{"name": "add"}', '[{"name": "add"}]')
 
 
 def test_a_trace_gives_lengths_times_and_prompts_that_share_what_its_hashes_do(read):
@@ -94,7 +105,6 @@ def test_a_trace_gives_lengths_times_and_prompts_that_share_what_its_hashes_do(r
         (lines({"question": "a"}), "data", 'none of "messages"'),
         (lines(BATCH | {"url": "/v1/embeddings"}), "data", "/v1/embeddings is neither"),
         (lines({"input_length": -1}), "data", "must be a whole number"),
-        (lines({"prompt": "a", "timestamp": "noon"}), "data", "neither a number nor an ISO 8601 time"),
         ("[urgent] call back", "data", "name it .txt"),
         ("prompt\nhello", "data.csv", "save it as JSON Lines"),
     ],

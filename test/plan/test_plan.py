@@ -111,6 +111,31 @@ def test_spare_small_cards_draft_and_prices_give_tokens_a_dollar(capsys):
     }
 
 
+def write_trace(path, times, lengths):
+    records = zip(times, lengths, strict=True)
+    path.write_text(
+        "\n".join(json.dumps({"timestamp": at, "input_length": size, "output_length": 4}) for at, size in records)
+    )
+    return path
+
+
+def test_a_log_that_starts_quietly_is_planned_for_its_peak(capsys, tmp_path):
+    path = write_trace(tmp_path / "log", [*range(0, 100_000, 1000), *range(100_000, 105_000, 100)], [16] * 150)
+    result = json.loads(plan(capsys, "--devices", 1, "--depth", 1, "--dataset", path, "--requests", 32, "--json"))
+    assert [result[kind]["requests_per_s"] for kind in ("plain", "colocated")] == pytest.approx([10, 10])
+
+
+def test_times_in_another_unit_are_refused(tmp_path):
+    with pytest.raises(SystemExit, match="a timestamp must be in milliseconds"):
+        main(["simulate", "--dataset", str(write_trace(tmp_path / "log", [1.7e18, 1.7e18 + 2e9], [16] * 2))])
+
+
+def test_a_card_that_is_too_small_for_one_request_only_rules_itself_out(capsys, tmp_path):
+    path = write_trace(tmp_path / "log", [None] * 16, [39_000] + [16] * 15)
+    options = "--devices", "1xh100,1xl4", "--depth", 1, "--dataset", path, "--requests", 2, "--rate", 50, "--json"
+    assert json.loads(plan(capsys, *options))["plain"]["target_devices"] == [0]
+
+
 def test_one_new_token_gives_no_negative_time(capsys):
     assert "-0.0" not in plan(capsys, "--devices", 2, "--new-tokens", 1, "--requests", 16)
 
@@ -126,7 +151,10 @@ def test_one_new_token_gives_no_negative_time(capsys):
         ("plan --devices 1000000", "--devices.*1,024"),
         ("plan --devices 8xh100,2xv100", "b200.*not '2xv100'"),
         ("plan --devices 8xh100,2xl4 --prices 2", "a price for each kind"),
-        ("plan --devices 2 --prompt-tokens 5000000 --requests 2", "has room for a request of 5,000,128 tokens"),
+        ("plan --devices 1 --prompt-tokens 40000 --requests 2", "has room for a request of 40,128 tokens"),
+        ("plan --devices 8 --prompt-tokens 50000 --requests 2", "the context of .* is 40,960"),
+        ("plan --devices 8 --clients 1000000", "in all, and the limit is 100,000,000"),
+        ("plan --devices 2 --new-tokens 1 --max-p99-time-per-token 30", "no time per token"),
     ],
 )
 def test_a_size_past_a_limit_gets_one_line(capsys, command, message):

@@ -4,10 +4,12 @@ import json
 import shlex
 from dataclasses import replace
 
+import msgspec
 import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from sglang_nebula.heads.format import AdapterConfig, AdapterShape, Base
 from sglang_nebula.profiles.estimate import Shape, estimate_profile
 from sglang_nebula.profiles.format import Architecture, save_profile
 from sglang_nebula.profiles.hardware import DATA_SHEETS
@@ -74,6 +76,10 @@ def test_plan_recommends_a_command_that_the_server_takes(capsys, tmp_path):
     options = ["--profile", str(tmp_path / "profile.json"), "--devices", "8", "--requests", "16", "--new-tokens", "24"]
     options += ["--interconnect", "pcie"]
     main(["plan", *options, "--depth", "2", "--json"])
+    assert "spexis" not in json.loads(capsys.readouterr().out)["split"]["command"], "its guesses need an adapter"
+    adapter = AdapterConfig(base=Base("70B", "llama", 8192, 80, 128_256, exit_layer=40), shape=AdapterShape(1))
+    (tmp_path / "config.json").write_bytes(msgspec.json.encode(adapter))
+    main(["plan", *options, "--depth", "2", "--spexis-adapter", str(tmp_path), "--json"])
     split = json.loads(capsys.readouterr().out)["split"]
     assert {each["method"] for each in split["options"]} == {"TP", "PP", "SP", "selective SP"}
     load_plugins()

@@ -28,7 +28,7 @@ from sglang_nebula.tools.cli.options import (
     workers,
 )
 from sglang_nebula.tools.cli.plan_report import NAMES, Report
-from sglang_nebula.tools.cli.workloads import add_workload, workload_from
+from sglang_nebula.tools.cli.workloads import MOST_REQUESTS, add_workload, within_limits, workload_from
 from sglang_nebula.tools.plan.candidates import DEPTHS, Space
 from sglang_nebula.tools.plan.fleet import ONE_MACHINE, Cards, Fleet
 from sglang_nebula.tools.plan.parallel import Question, search_all
@@ -37,7 +37,6 @@ from sglang_nebula.tools.plan.trials import Goal, Limits
 from sglang_nebula.tools.sim.scenario import ScenarioError
 from sglang_nebula.tools.sim.workload import Workload
 
-_SAMPLE = 4096  # of a dataset's requests
 _PROFILE_DEPTH = 4
 
 
@@ -94,6 +93,8 @@ def run(args: argparse.Namespace) -> Output:
     is_block = profile.head and profile.head.algorithm == "DFLASH"  # whose costs hold only for the size that was timed
     depths = [args.depth or profile.depth] if args.depth or is_block else DEPTHS
     limits = Limits(args.max_time_per_token, args.max_p99_time_per_token, args.max_p99_time_to_first_token)
+    if workload.new_tokens == 1 and (limits.time_per_token or limits.p99_time_per_token):
+        raise ScenarioError("a reply of one token has no time per token to limit")
     space = Space(fleet, depths, workload.draft_load, _exit_layer(args.spexis_adapter, profile))
     question = Question(space, Goal(workload, limits), args.guess_accuracy, bool(args.plot))
     found = search_all(question)
@@ -157,9 +158,7 @@ def _stored(args: argparse.Namespace) -> PairProfile:
     if profile.target.architecture or profile.device == "cpu":
         return profile
     if not all(_is_here(each.model) for each in (profile.draft, profile.target)):
-        tell(
-            ["the profile has no shapes of its models, so only its own --tp-size is tried, and the pair is not checked"]
-        )
+        tell(["the profile has no shapes of its models, so the winner has its --tp-size, and the pair is not checked"])
         return profile
     from sglang_nebula.launch.shapes import read_shapes
 
@@ -189,14 +188,13 @@ def _is_here(model: str) -> bool:
 
 def _workload(args: argparse.Namespace, profile: PairProfile) -> Workload:
     """Without `--requests`, there are enough to keep the clients busy, and few enough to be quick."""
-    workload = workload_from(args, profile, _SAMPLE)
+    workload = workload_from(args, profile, is_sampled=True)
     if stated(args, "requests"):
         return workload
-    usual = Workload.requests if workload.rate else min(workload.requests, Workload.requests)
-    usual = min(usual, workload.requests) if workload.is_timed else usual
+    usual = workload.requests if workload.is_timed and workload.rate else Workload.requests
     if clients := workload.clients:
         usual = max(min(max(8 * clients, 64), usual), 2 * clients)
-    return replace(workload, requests=usual)
+    return within_limits(replace(workload, requests=min(usual, MOST_REQUESTS)))
 
 
 def _exit_layer(adapter: Path | None, profile: PairProfile) -> int | None:

@@ -206,7 +206,7 @@ class Report:
         sizes = (
             fleet.target_sizes(cards)
             if fleet.profile.target.architecture
-            else sorted({1, fleet.profile.target.devices})
+            else sorted({1, 2, 4, 8, fleet.profile.target.devices})
         )
         profile = fleet.costs(cards, fleet.profile.target.devices, cards)
         if not (profile and 1 < len(cards.gpus) <= ONE_MACHINE and profile.device == "cuda"):
@@ -214,11 +214,10 @@ class Report:
         settings = fleet.interconnect, self._question.guess_accuracy, goal.limits.time_per_token
         if not (estimates := compare_splits(profile, len(cards.gpus), sizes, goal.workload, *settings)):
             return None
-        best = estimates[0]
-        has_exit = "spexis" in self._best and self._best["spexis"].layout.pp_size == best.stages
-        flags = pipeline_flags(
-            best.stages, best.tp_size, best.method.endswith("SP"), self._adapter if has_exit else None
-        )
+        guessing = self._best["spexis"].layout.pp_size if self._adapter and "spexis" in self._best else None
+        usable = [each for each in estimates if not each.method.endswith("SP") or each.stages == guessing]
+        best = (usable or estimates)[0]
+        flags = pipeline_flags(best.stages, best.tp_size, best.method.endswith("SP"), self._adapter)
         flags |= {"spexis-drop-share": 0 if best.method == "SP" else None}
         flags |= {"max-running-requests": best.running if goal.limits.time_per_token and not goal.is_open else None}
         options, command = msgspec.to_builtins(estimates), server_command(profile, flags)

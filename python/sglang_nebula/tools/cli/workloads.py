@@ -18,6 +18,8 @@ from sglang_nebula.tools.sim.workload import Workload
 MOST_REQUESTS = 1_000_000
 # Of all requests together. More would take hours, or more memory than a laptop has.
 _MOST_TOKENS = {"prompt_tokens": 500_000_000, "new_tokens": 100_000_000}
+_RATES = 1e-3, 1e6
+_SAMPLE = 4096  # of a dataset's requests
 requests, _tokens = up_to(MOST_REQUESTS), up_to(1 << 24)
 
 
@@ -38,7 +40,7 @@ def add_workload(parser: argparse.ArgumentParser, *, may_swing: bool = False) ->
     add("--acceptance", type=share, default=defaults.acceptance, help="of each token; default: the profile's, or 0.7")
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument(
-        "--rate", type=within(1e-3, 1e6), help="arrivals a second; default: the dataset's, or one burst"
+        "--rate", type=within(*_RATES), help="arrivals a second; default: the dataset's, or one burst"
     )
     arrivals.add_argument("--clients", type=requests, help="each sends a request when its last one ends")
     if may_swing:
@@ -48,30 +50,47 @@ def add_workload(parser: argparse.ArgumentParser, *, may_swing: bool = False) ->
     add("--seed", type=int, default=defaults.seed)
 
 
-def workload_from(args: argparse.Namespace, profile: PairProfile, sample: int = MOST_REQUESTS) -> Workload:
-    """Without `--requests`, it has as many as the dataset, up to `sample`."""
+def workload_from(args: argparse.Namespace, profile: PairProfile, *, is_sampled: bool = False) -> Workload:
+    """Without `--requests`, it has all of a dataset's, or else a sample: the busiest stretch, if it has times."""
     workload = Workload(**{name: value for name, value in vars(args).items() if name in Workload.__dataclass_fields__})
     if stated(args, "acceptance") is None and profile.acceptance is not None:
         workload = replace(workload, acceptance=profile.acceptance)
+    context = profile.target.architecture.context_length if profile.target.architecture else None
     if args.dataset:
-        workload = _with_dataset(workload, args, profile, max(stated(args, "requests") or 0, sample))
+        workload = _with_dataset(workload, args, profile, context, is_sampled)
     elif args.tokenizer:
         raise ScenarioError("--tokenizer needs --dataset")
+    elif context and (length := workload.prompt_tokens + workload.new_tokens) > context:
+        raise ScenarioError(
+            f"a request has {length:,} tokens, and the context of {profile.target.model} is {context:,}"
+        )
+    return within_limits(workload)
+
+
+def within_limits(workload: Workload) -> Workload:
     for name, most in _MOST_TOKENS.items():
         if (total := max((workload.requests, *workload.phases)) * getattr(workload, name)) > most:
             raise ScenarioError(
                 f"the requests have {total:,} {name.replace('_', ' ')} in all, and the limit is {most:,}"
             )
+    if workload.rate and not _RATES[0] <= workload.rate <= _RATES[1]:
+        raise ScenarioError(
+            f"the dataset's requests come at {workload.rate:.3g} a second, outside {_RATES[0]:g} to {_RATES[1]:,.0f}: "
+            "a timestamp must be in milliseconds, Unix seconds or ISO 8601; or give --rate"
+        )
     return workload
 
 
-def _with_dataset(workload: Workload, args: argparse.Namespace, profile: PairProfile, most: int) -> Workload:
+def _with_dataset(
+    workload: Workload, args: argparse.Namespace, profile: PairProfile, context: int | None, is_sampled: bool
+) -> Workload:
     for name in ("prompt_tokens", "length_spread"):
         if stated(args, name) is not None:
             raise ScenarioError(f"--{name.replace('_', '-')} has no use with --dataset, which has the lengths")
-    dataset, shape = read_dataset(args.dataset), profile.target.architecture
+    whole, most = read_dataset(args.dataset), max(workload.requests, _SAMPLE) if is_sampled else MOST_REQUESTS
+    dataset = whole.busiest(workload.requests) if is_sampled and not workload.clients else whole
     load = partial(_load_tokenizer, args.tokenizer or profile.target.model, "--trust-remote-code" in profile.flags)
-    jobs, rate = recorded_jobs(dataset, load, most, args.new_tokens, shape.context_length if shape else None, args.seed)
+    jobs, rate = recorded_jobs(dataset, load, most, args.new_tokens, context, args.seed)
     workload = replace(
         workload,
         recorded=jobs,
@@ -82,7 +101,8 @@ def _with_dataset(workload: Workload, args: argparse.Namespace, profile: PairPro
     )
     unanswered = sum(not (each.reply or each.new_tokens) for each in dataset.records)
     parts = [
-        f"{args.dataset}: read {len(jobs):,} of its {len(dataset.records):,} requests",
+        f"{args.dataset}: read {len(jobs):,} of its {len(whole.records):,} requests",
+        *(["they are its busiest stretch"] if dataset is not whole else []),
         f"a prompt has {workload.prompt_tokens:,} tokens and a reply {workload.new_tokens:,}, on average",
         f"{workload.reusable_share:.0%} of the prompts' tokens are shared",
         *([f"they come at {rate:,.3g} a second"] if rate else []),

@@ -25,6 +25,15 @@ class Dataset:
     def notes(self) -> list[str]:
         return [f"{self.path}: left out {what}: {count:,}" for what, count in self.left_out.items() if count]
 
+    def busiest(self, count: int) -> "Dataset":
+        """So many successive requests that came in the shortest time. Without times, all."""
+        if len(self.records) <= count or any(each.sent_at is None for each in self.records):
+            return self
+        records = sorted(self.records, key=lambda each: each.sent_at or 0.0)
+        times = [each.sent_at or 0.0 for each in records]
+        first = min(range(len(times) - count + 1), key=lambda at: times[at + count - 1] - times[at])
+        return Dataset(self.path, records[first : first + count], self.left_out)
+
     def without_repeats(self) -> "Dataset":
         """Records of a trace are all kept, since even equal ones may stand for different texts."""
         firsts: dict[object, Record] = {}

@@ -48,9 +48,11 @@ class Parser:
         turns, later = turns[: asked[-1] + 1], turns[asked[-1] + 1 :]
         turns += [turn for turn in later if turn.role == "system"]
         reply = "\n\n".join(turn.content for turn in later if turn.role == "assistant") or None
-        tools = fields.get("tools")
-        if isinstance(tools, str) and tools:
-            self._left_out["definitions of tools that are text, and no list"] += 1
+        tools = fields.get("tools") or fields.get("functions")
+        self._left_out["definitions of tools that are not a list"] += bool(tools) and not isinstance(tools, list)
+        self._left_out['further replies that "n" asks for'] += (
+            max(fields["n"] - 1, 0) if type(fields.get("n")) is int else 0
+        )
         defined = json.dumps(tools) if tools and isinstance(tools, list) else ""
         return Record(turns=tuple(turns), reply=reply, tools=defined, is_raw=is_raw, **known)
 
@@ -94,10 +96,13 @@ class Parser:
         if (role := _ROLES.get(speaker.strip().lower())) is None:
             raise self._error(f'the speaker "{speaker}" is unknown: call it {", ".join(_SPEAKERS)}')
         name = next((each for each in ("value", "content", "text") if each in turn), None)
-        calls = turn.get("tool_calls")
+        calls = turn.get("tool_calls") or turn.get("function_call")
         if not (name or calls or len(turn) == 1):
             raise self._error('a turn needs a "content", or ShareGPT\'s "value"')
-        return Turn(role, self._text(turn.get(name)) + (json.dumps(calls, ensure_ascii=False) if calls else ""))
+        text = self._text(turn.get(name)) + (json.dumps(calls, ensure_ascii=False) if calls else "")
+        # As models that think write it. Their templates take it out of earlier turns.
+        thought = self._text(turn.get("reasoning_content"))
+        return Turn(role, f"<think>\n{thought}\n</think>\n\n{text}" if thought else text)
 
     def _text(self, content: object) -> str:
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
@@ -130,7 +135,8 @@ class Parser:
             time = datetime.fromisoformat(str(value))
             return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
         except (ValueError, OverflowError):
-            raise self._error(f'the "timestamp" {value!r} is neither a number nor an ISO 8601 time') from None
+            self._left_out["timestamps that are neither a number nor an ISO 8601 time"] += 1
+            return None
 
     def _error(self, cause: str) -> DatasetError:
         return DatasetError(f"{self._place}: {cause}")

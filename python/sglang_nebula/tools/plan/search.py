@@ -21,8 +21,9 @@ from sglang_nebula.tools.sim.scenario import Layout, Scenario, ScenarioError
 from sglang_nebula.tools.sim.workload import Workload
 
 _FOR_LAYOUTS = 0.6  # of the budget. The rest is for the batch limits of the best.
+_FOR_CURVE = 0.4  # of the budget, on top of it
 _CHEAP = 0.01  # of the budget. A candidate whose trials cost more gets only one, from which its edge is inferred.
-_OVERRUN = 3  # times the budget, after which the first answer within the limits will do
+_OVERRUN = 2  # times the budget, after which the first answer within the limits will do
 _AT_EDGE = 0.9  # of the tightest limit
 _PARTS = (1, 2, 3, 4, 8, 16)
 _FINALISTS = 3
@@ -76,7 +77,10 @@ class Search:
                 variants[leads[0]] = leads[1:]
         self._screen(list(variants), _FOR_LAYOUTS * self._budget)
         self._screen([each for lead in self._ranked()[:_FINALISTS] for each in variants[lead]], self._budget)
-        best = next(filter(None, (self._edge(lead, is_whole=True) for lead in self._ranked()[:_FINALISTS])), None)
+        best = None
+        for lead in self._ranked()[:_FINALISTS]:
+            with contextlib.suppress(ScenarioError):
+                best = best or self._edge(lead, is_whole=True)
         nearest = min(self._trials.values(), key=lambda each: max(self._goal.limits.shares(each.summary)), default=None)
         is_spent = self._work > _OVERRUN * self._budget
         stopped_short = bool(best and is_spent and self._goal.seeks_rate and best.pressure < _AT_EDGE)
@@ -136,8 +140,9 @@ class Search:
             leads.remove(lead := max(leads, key=lambda each: each.promise * ratios.get(each.group, usual)))
             to_beat = max((each.score for each in self._tried), default=0.0)
             if _DOUBT * usual * lead.promise > to_beat or self._work < budget / 2:
-                self._score(lead, to_beat)
-                self._tried.append(lead)
+                with contextlib.suppress(ScenarioError):  # a long run may meet a request that does not fit
+                    self._score(lead, to_beat)
+                    self._tried.append(lead)
 
     def _ranked(self) -> list[_Lead]:
         return sorted((each for each in self._tried if each.score), key=lambda each: -each.score)
@@ -192,12 +197,11 @@ class Search:
             part = max(_CLOSED_GENERATIONS * running, _LEAST_REQUESTS * lead.scale)
             workload = workload if is_whole else replace(workload, requests=min(part, workload.requests))
             return self._run(lead, steady.layout(running, limit, lead.parts), workload, 1 if is_whole else lead.scale)
-        least = workload.requests if is_whole or workload.is_timed else min(workload.requests, _LEAST_REQUESTS)
-        layout, requests = (
-            steady.layout(steady.room, steady.room, lead.parts),
-            _OPEN_GENERATIONS * steady.active(running),
-        )
-        trial = self._run(lead, layout, replace(workload, rate=load, requests=max(requests, least)), lead.scale)
+        layout, requests = steady.layout(steady.room, steady.room, lead.parts), workload.requests
+        if not workload.is_timed:  # or else all must meet the same stretch of it
+            least = requests if is_whole else min(requests, _LEAST_REQUESTS)
+            requests = max(_OPEN_GENERATIONS * steady.active(running), least)
+        trial = self._run(lead, layout, replace(workload, rate=load, requests=requests), lead.scale)
         is_near = load * workload.new_tokens > _NEAR_CAPACITY * steady.tokens_per_s(steady.room, lead.parts)
         if is_near and trial.pressure <= 1 and lead.capacity is None:
             clients = steady.active(steady.room)
@@ -220,14 +224,17 @@ class Search:
         most = self._goal.workload.most_at_once
         if self._goal.is_open:
             most = max(round(best.tokens_per_s * best.summary.time_per_token_ms / 1e3), 16) if best else 16
-        trials = []
+        trials: list[Trial] = []
         for clients in (1 << power for power in range(most.bit_length())):
+            if sum(each.work for each in trials) > _FOR_CURVE * self._budget:
+                break
             choices = [(lead, parts) for lead in leads for parts in {(1, 1), (2, 2), lead.parts}]
             lead, parts = max(choices, key=lambda each: each[0].steady.tokens_per_s(clients, each[1]))
             scenario = lead.steady.scenario
             workload = replace(scenario.workload, rate=None, clients=clients, requests=max(2 * clients, 8))
             scenario = replace(scenario, layout=lead.steady.layout(clients, clients, parts), workload=workload)
-            trials.append(run_trial(Goal(workload, Limits()), lead.candidate, scenario))
+            with contextlib.suppress(ScenarioError):
+                trials.append(run_trial(Goal(workload, Limits()), lead.candidate, scenario))
         return trials
 
 

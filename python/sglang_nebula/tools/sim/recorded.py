@@ -47,7 +47,7 @@ def _in_order(dataset: Dataset, seed: int) -> list[Record]:
     if not untimed:
         return sorted(dataset.records, key=lambda each: each.sent_at or 0.0)
     if len(untimed) < len(dataset.records):
-        raise DatasetError(f'{untimed[0].place}: it has no "timestamp", and other records have one')
+        raise DatasetError(f'{untimed[0].place}: it has no "timestamp" that can be read, and other records have one')
     return Random(seed).sample(untimed, len(untimed))  # files are often sorted by subject
 
 
