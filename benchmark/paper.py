@@ -103,8 +103,10 @@ def print_plan():
     for policy in ("pooled", "colocated", "plain", "auto"):
         layout, summary = found[policy].best.layout, found[policy].best.summary
         workers, batches = str(layout.target_workers), str(layout.target_batch or "-")
+        if layout.draft_workers:
+            workers = f"{layout.draft_workers}D+{workers}T"
         if policy == "pooled":
-            workers, batches = f"{layout.draft_workers}D+{workers}T", f"{layout.draft_batch}/{batches}"
+            batches = f"{layout.draft_batch}/{batches}"
         figures = (f"{each:,.0f}" for each in (summary.rounds_per_s, summary.tokens_per_s, summary.time_per_token_ms))
         print_row(policy, workers, batches, *figures)
 
