@@ -7,6 +7,8 @@ from support.models import assert_target_chose, small_prompt
 from support.server import concurrently, launch, nebula_flags, stream_through_a_kill
 
 KINDS = ("deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_moe", "qwen3_next", "qwen2_vl")
+# A recurrent model's prefix is only on the target that prefilled it. Of two targets, both have it after one miss.
+TRIES = dict.fromkeys(KINDS, 1) | {"qwen3_next": 2}
 # Shorter and longer than a window, than a block of the arena, and than a chunk of a prefill.
 LENGTHS = (5, WINDOW, 70, 150, 300)
 SMALL_CHUNKS = ("--chunked-prefill-size", 128)
@@ -31,14 +33,15 @@ def check_replies(server, target, prompts, new_tokens=48):
     return replies
 
 
-def check_two_turns(server, target):
+def check_two_turns(server, target, tries=1):
     """The second goes on from the first, and so from its cached prefix. Both have proposals passed and rejected."""
     prompts = list(map(text_prompt, LENGTHS))
     first = check_replies(server, target, prompts)
     longer = [prompt + reply["output_ids"] + [33] for prompt, reply in zip(prompts, first, strict=True)]
     check_replies(server, target, longer)
     server.wait_until_idle()
-    assert check_replies(server, target, [longer[-1] + [34]])[0]["meta_info"]["cached_tokens"] >= LENGTHS[-1] // 2
+    again = [check_replies(server, target, [longer[-1] + [34]])[0] for _ in range(tries)]
+    assert max(each["meta_info"]["cached_tokens"] for each in again) >= LENGTHS[-1] // 2
     totals = server.status()["scheduler"]
     assert totals["proposed"] / 2 < totals["accepted"] < totals["proposed"]
     server.wait_until_idle()
@@ -57,18 +60,18 @@ def test_every_token_is_the_targets_with_leases_of_one_round(families, forked, k
         *nebula_flags(target, draft, 2, 2), "--nebula-lease-rounds", 1, *SMALL_CHUNKS, command=forked
     ) as server:
         before = decoded_tokens(server)
-        check_two_turns(server, target)
+        check_two_turns(server, target, TRIES[kind])
         status = server.status()
         assert min(status["kv"]["migrations"], status["kv"]["restored_bytes"]) > 0
         # Requests went on from what the arenas had. A lease that had to compute its KV again would end with a prefill.
-        assert decoded_tokens(server) - before == (2 * len(LENGTHS) + 1) * 47
+        assert decoded_tokens(server) - before == (2 * len(LENGTHS) + TRIES[kind]) * 47
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_token_is_the_targets_with_drafters_inside_and_a_killed_target(families, forked, kind):
     target, draft = families.pair(kind)
     with launch(*nebula_flags(target, draft, None, 2), *SMALL_CHUNKS, command=forked) as server:
-        check_two_turns(server, target)
+        check_two_turns(server, target, TRIES[kind])
         before, prompt = server.status()["kv"]["restored_bytes"], text_prompt(200)
         assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 700))
         assert kind == "qwen3_next" or server.status()["kv"]["restored_bytes"] > before
