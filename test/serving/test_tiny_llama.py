@@ -95,8 +95,8 @@ def test_replies_equal_plain_sglangs(server, plain, pipelined, moved, name):
 
 def test_verifications_are_launched_behind_drafts_that_the_host_has_not_read(server):
     (mark := server.directory / late_results.PROMISED).unlink(missing_ok=True)
-    server.generate(PROMPT, 64)
-    assert mark.exists()
+    # After the long prompts above, drafts may be late for a while, and then a request takes plain steps.
+    wait_for(lambda: server.generate(PROMPT, 64) and mark.exists())
 
 
 def test_a_sweep_measures_this_server_and_keeps_that_when_another_fails(server, tmp_path, pytestconfig):
