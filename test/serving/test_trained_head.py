@@ -16,7 +16,7 @@ from sglang_nebula.tools.train.teacher import Teacher
 from support.draft_log import DraftLog
 from support.head_servers import steps
 from support.server import launch
-from support.training import questions, train, write_questions
+from support.training import prompts_for, train, write_questions
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def trained(heads, tmp_path_factory):
     head = Eagle3Head(transformers.AutoConfig.from_pretrained(folder / "head"))
     head.load_state_dict(weights := load_file(folder / "head" / "model.safetensors"), strict=False)
     replies = []
-    for prompt in map(teacher.encode, questions(6)):
+    for prompt in prompts_for(teacher, 6):
         reply = teacher.answer([prompt], 40, lambda count: None)[0]
         chosen = [logits.argmax(-1) for logits in draft_along(head, teacher, reply)]
         drafts = [dict(enumerate((each + weights["d2t"][each]).tolist(), len(prompt))) for each in chosen]

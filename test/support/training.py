@@ -7,11 +7,16 @@ import random
 import string
 
 from sglang_nebula.tools.cli.main import main
+from sglang_nebula.tools.dataset.records import Record, Turn
 
 
 def questions(count):
     rng = random.Random(0)
     return ["".join(rng.choices(string.ascii_letters + " é", k=rng.randint(3, 12))).strip() for _ in range(count)]
+
+
+def prompts_for(teacher, count):
+    return [Record(place="", turns=(Turn("user", each),)).prompt_ids(teacher.tokenizer) for each in questions(count)]
 
 
 def write_questions(path, count=84):

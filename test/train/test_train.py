@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from sglang_nebula.heads.format import WEIGHTS
-from sglang_nebula.tools.dataset.records import Record, Turn
 from sglang_nebula.tools.train import fitting
 from sglang_nebula.tools.train.length import choose_cutoff, labels
 from sglang_nebula.tools.train.teacher import Reply, Teacher
 from support.models import assert_target_chose
-from support.training import questions, train, write_questions
+from support.training import prompts_for, questions, train, write_questions
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +50,7 @@ def test_a_predictor_reports_on_each_horizon(reports):
 def test_batched_replies_are_the_models_own(models):
     teacher = Teacher(models.deep, 2, None, trust_remote_code=False)
     teacher.load()
-    prompts = [Record(place="", turns=(Turn("user", each),)).prompt_ids(teacher.tokenizer) for each in questions(24)]
+    prompts = prompts_for(teacher, 24)
     replies = teacher.answer(prompts, 48, lambda count: None)
     assert {bool(reply.has_ended) for reply in replies} == {False, True}
     for prompt, reply in zip(prompts, replies, strict=True):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from sglang.srt.runtime_context import get_exec
+
 from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
 from sglang_nebula.compat.requests import SPECULATE_PARAM
@@ -29,6 +31,11 @@ _FIELDS_OF_TARGETS = (
     *(*_MEDIA, "input_embeds", "positional_embed_overrides"),
     *("session_params", "custom_logit_processor", "return_hidden_states"),
 )
+# Each with the setting that allows it. SGLang's own refusals do not name the field.
+_FIELDS_TO_ENABLE = {
+    "custom_logit_processor": "enable_custom_logit_processor",
+    "return_hidden_states": "return_hidden_states_mode",
+}
 _CALLS_OF_TARGETS = (
     *("open_session", "load_lora_adapter", "load_lora_adapter_from_tensors", "unload_lora_adapter"),
     *(f"update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "ipc")),
@@ -110,6 +117,9 @@ def _check_fields(manager: Any, request: Any) -> None:
 
     for name in filter(has, _REFUSED_FIELDS if _has_targets(manager) else (*_REFUSED_FIELDS, *_FIELDS_OF_TARGETS)):
         raise UnsupportedError(name)
+    for name in filter(has, _FIELDS_TO_ENABLE):
+        if not getattr(get_exec().features, setting := _FIELDS_TO_ENABLE[name]):
+            raise ValueError(f"{name} needs a server that is launched with --{setting.replace('_', '-')}")
     for name in filter(has, _MEDIA):
         if manager.mm_processor is None:
             raise ValueError(f"{name} is not supported by this model")
