@@ -15,8 +15,14 @@ from sglang_nebula.tools.train.eagle3_head import Eagle3Head
 from sglang_nebula.tools.train.teacher import Teacher
 from support.draft_log import DraftLog
 from support.head_servers import steps
+from support.models import NEAR_TIE
 from support.server import launch
 from support.training import prompts_for, train, write_questions
+
+
+def best_of(logits, offsets):
+    """The best token, and any that nearly ties with it."""
+    return {each + int(offsets[each]) for each in (logits >= logits.max() - NEAR_TIE).nonzero()[:, 0].tolist()}
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +41,10 @@ def trained(heads, tmp_path_factory):
     replies = []
     for prompt in prompts_for(teacher, 6):
         reply = teacher.answer([prompt], 40, lambda count: None)[0]
-        chosen = [logits.argmax(-1) for logits in draft_along(head, teacher, reply)]
-        drafts = [dict(enumerate((each + weights["d2t"][each]).tolist(), len(prompt))) for each in chosen]
+        drafts = [
+            {at: best_of(row, weights["d2t"]) for at, row in enumerate(logits, len(prompt))}
+            for logits in draft_along(head, teacher, reply)
+        ]
         replies.append((prompt, reply.tokens.tolist(), drafts))
     pair = "--model-path", target, "--speculative-draft-model-path", str(folder / "head")
     return SimpleNamespace(
@@ -62,7 +70,7 @@ def test_it_is_recognised_and_runs_in_sglangs_drafter(trained, forked):
         for at, (_, *proposals) in chains:
             for step, proposal in enumerate(proposals):
                 if proposals[:step] == tokens[at + 1 : at + 1 + step]:
-                    assert proposal == drafts[step][at]
+                    assert proposal in drafts[step][at]
                     compared[step] += 1
     assert min(compared) > 5
 
@@ -72,8 +80,9 @@ def test_ahead_of_a_verification_it_goes_on_from_its_own_hidden_states(trained, 
     only_ahead = set()
     for chains, _, drafts in served(trained, forked, *steps(1), "--nebula-overlap", "on", "--nebula-depth", "fixed"):
         for (before, _), (at, (_, *proposals)) in pairwise(chains):
-            assert proposals in ([], [drafts[0][at]], [drafts[at - before][before]])
-            if proposals not in ([], [drafts[0][at]]):
+            if proposals and proposals[0] not in drafts[0][at]:
+                (proposal,) = proposals
+                assert proposal in drafts[at - before][before]
                 only_ahead.add(at - before)
     assert only_ahead == {1, 2}
 
