@@ -30,7 +30,7 @@ from sglang_nebula.tools.cli.options import (
 from sglang_nebula.tools.cli.plan_report import NAMES, Report
 from sglang_nebula.tools.cli.workloads import MOST_REQUESTS, add_workload, within_limits, workload_from
 from sglang_nebula.tools.plan.candidates import DEPTHS, Space
-from sglang_nebula.tools.plan.fleet import ONE_MACHINE, Cards, Fleet
+from sglang_nebula.tools.plan.fleet import Cards, Fleet, usual_sizes
 from sglang_nebula.tools.plan.parallel import Question, search_all
 from sglang_nebula.tools.plan.plot import plot_plan
 from sglang_nebula.tools.plan.trials import Goal, Limits
@@ -131,9 +131,7 @@ def _estimated(args: argparse.Namespace) -> PairProfile:
 
     shapes = read_shapes(profiles.model_flags(args))
     for name, _ in args.devices:
-        for ranks in (
-            each for each in shapes[TARGET].architecture.splits if each.bit_count() == 1 and each <= ONE_MACHINE
-        ):
+        for ranks in usual_sizes(shapes[TARGET].architecture):
             try:
                 sizes = args.depth or _PROFILE_DEPTH, ranks
                 profile = estimate_profile(shapes[DRAFT], shapes[TARGET], DATA_SHEETS[name], *sizes)

@@ -6,13 +6,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sglang_nebula.profiles.estimate import Shape, estimate_model
-from sglang_nebula.profiles.format import ModelProfile, PairProfile, ProfileError
+from sglang_nebula.profiles.format import Architecture, ModelProfile, PairProfile, ProfileError
 from sglang_nebula.profiles.hardware import DATA_SHEETS, card_in, interconnect_of
 from sglang_nebula.profiles.scaling import model_of
 from sglang_nebula.profiles.splitting import with_ranks
 from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
 
 ONE_MACHINE = 8  # the most GPUs of one target
+
+
+def usual_sizes(shape: Architecture) -> list[int]:
+    """The powers of two, up to one machine, that a model can be split over."""
+    return [each for each in shape.splits if each.bit_count() == 1 and each <= ONE_MACHINE]
 
 
 class Cards(NamedTuple):
@@ -57,7 +62,7 @@ class Fleet:
         target = self.profile.target
         if target.architecture is None or self.profile.device == "cpu":
             return [target.devices] if target.devices <= len(cards.gpus) else []
-        usual = [each for each in target.architecture.splits if each.bit_count() == 1 and each <= ONE_MACHINE]
+        usual = usual_sizes(target.architecture)
         own = {target.devices}.intersection(target.architecture.splits)
         return sorted(each for each in own.union(usual) if each <= len(cards.gpus))
 
