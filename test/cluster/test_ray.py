@@ -80,9 +80,7 @@ class Cluster:
         self.far_node = self._stack.enter_context(ray_nodes.far_node(self.address, info=1))
 
     def workers(self):
-        gauges = Gauges(
-            active=0, queued=0, parked=0, host_tokens_in_use=0, pool_depths={}, counters=self.router.counters
-        )
+        gauges = Gauges(active=0, queued=0, host_tokens_in_use=0, pool_depths={}, counters=self.router.counters)
         return [SimpleNamespace(**each) for each in describe(self.fleet, gauges)["workers"]]
 
     def far_target(self):

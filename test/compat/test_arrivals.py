@@ -77,13 +77,15 @@ class Scheduler(TargetScheduler):
 
 
 class Target:
+    admits = True  # by length
+
     def __init__(self):
         self.scheduler, self.joined, self.to_prefill, self._copies = Scheduler(), [], [], deque()
         model = SimpleNamespace(verify_width=WIDTH, slots=lambda *args: None, has_state=False)
         transfers = SimpleNamespace(
             restore=lambda pages, slots, stream, on_end, of_states: self._copies.append(on_end), pool=PoolRecords(None)
         )
-        self.arrivals = Arrivals(self.scheduler, model, transfers, self._arrived)
+        self.arrivals = Arrivals(self.scheduler, model, transfers, lambda reply, chosen: self.admits, self._arrived)
 
     def step(self, *arriving):
         self.arrivals.waiting += arriving
@@ -118,6 +120,16 @@ def test_a_restore_leaves_the_slots_that_a_prefill_beside_it_will_take(target, o
     scheduler.num_free_slots = enough
     target.step()
     assert target.joined == [moved]
+
+
+def test_a_restore_waits_for_length_aware_admission_unless_its_lease_is_brief(target):
+    lasting, brief = Reply(100, num_host_tokens=99), Reply(100, num_host_tokens=99)
+    brief.request.rounds_left, target.admits = 1, False
+    target.step(brief, lasting)
+    assert (target.joined, list(target.arrivals.waiting)) == ([brief], [lasting])
+    target.admits = True
+    target.step()
+    assert target.joined == [brief, lasting]
 
 
 def test_a_request_that_is_partly_restored_gives_up_its_row_until_its_prefill(target):

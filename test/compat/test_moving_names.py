@@ -19,7 +19,6 @@ NAMES = {
     "managers.schedule_batch:FINISH_LENGTH": None,
     "utils.hf_transformers_utils:get_tokenizer": None,
     "utils.common:set_prometheus_multiproc_dir": None,  # which makes `prometheus_multiproc_dir`, beside itself
-    "managers.scheduler:_make_abort_req": None,
     "utils.auth:auth_level": None,
     "sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch": None,
     "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner.get_spec_info": "self num_tokens",
@@ -28,7 +27,6 @@ NAMES = {
         "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config enable_overlap spec_algorithm "
         "chunked_req dllm_config"
     ),
-    "mem_cache.memory_pool:ReqToTokenPool": "size max_context_len device enable_memory_saver",
     "model_executor.forward_batch_info:ForwardBatch.init_new": (
         "batch model_runner capture_hidden_mode return_hidden_states_before_norm extend_position_info "
         "spec_mrope_positions kv_loc_plan write_cols"

@@ -10,7 +10,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from sglang.srt.configs.model_config import ModelConfig
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.compat import hooks
@@ -24,7 +23,6 @@ from sglang_nebula.launch.devices import place_workers, plan_workers
 from sglang_nebula.launch.refusals import REFUSALS
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.spexis import launch as pipeline
-from sglang_nebula.spexis.compat import main as coordinator_main
 from support.models import SMALL_VOCAB, smol
 from support.planning import NGRAM, pretend_gpus, resolver
 from support.server import LAUNCH_SERVER, user_environment
@@ -101,7 +99,12 @@ def resolve(models):
         (SPEXIS | {"nebula_lease_rounds": 1}, "--nebula-lease-rounds is not supported with --spec-mode spexis"),
         (SPEXIS | {"tokenizer_worker_num": 2}, "--tokenizer-worker-num is not supported with --spec-mode spexis"),
         (SPEXIS | {"use_ray": True}, "--use-ray is not supported"),
-        (SPEXIS | {"page_size": 16}, "--page-size is not supported"),
+        ({"nnodes": 2}, "--nnodes is not supported with --spec-mode nebula; .* use --use-ray"),
+        (SPEXIS | {"nnodes": 3}, "--nnodes must divide the 2 ranks"),
+        (SPEXIS | {"nnodes": 2}, "--dist-init-addr and an --nnodes above 1 need each other"),
+        (SPEXIS | {"node_rank": 1}, "--node-rank must be from 0 to 0"),
+        (SPEXIS | {"nnodes": 2, "dist_init_addr": "127.0.0.1"}, "--dist-init-addr must be node 0's host:port"),
+        (SPEXIS | {"nnodes": 2, "dist_init_addr": "192.0.2.77:5000"}, "this machine does not have 192.0.2.77"),
         (SPEXIS | {"enable_lora": True}, "--enable-lora is not supported with --spec-mode spexis; it is for"),
         (SPEXIS | {"enable_hierarchical_cache": True}, "--enable-hierarchical-cache is not supported"),
         (SPEXIS | {"enable_custom_logit_processor": True}, "--enable-custom-logit-processor is not supported"),
@@ -121,9 +124,12 @@ def test_a_bad_flag_is_refused_by_name_in_one_line(resolve, flags, message):
     assert "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "qwen3_next", "qwen2_vl"])
-def test_a_pipeline_refuses_all_but_text_models_with_full_attention(families, resolve, kind):
-    with pytest.raises(LaunchError, match="needs a text model with full attention"):
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("qwen3_next", "its recurrent state"), ("gemma3_text", "cannot split it"), ("qwen2_vl", "cannot split it")],
+)
+def test_a_pipeline_says_why_it_refuses_a_model(families, resolve, kind, reason):
+    with pytest.raises(LaunchError, match=f"not supported with --spec-mode spexis: .*{reason}"):
         resolve(**SPEXIS, model_path=families.pair(kind)[0])
 
 
@@ -159,7 +165,7 @@ def test_a_gpu_pipeline_is_one_worker_with_a_gpu_for_each_rank_of_each_stage(res
     deployment = pipeline.plan_pipeline(server_args, 2, 2)
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in deployment.workers] == ["0,1,2,3"]
     flags = deployment.stages[Stage.TARGET].server_args
-    assert (flags["pp_size"], flags["tp_size"], flags.get("speculative_algorithm")) == (2, 2, None)
+    assert (flags["pp_size"], flags["tp_size"], flags["speculative_num_steps"]) == (2, 2, 1)
     with pytest.raises(LaunchError, match="need 8 GPUs, but 5"):
         pipeline.plan_pipeline(server_args, 2, 4)
 
@@ -268,18 +274,6 @@ def test_a_gpu_plan_captures_graphs_for_whole_batches_on_the_right_devices(resol
         flags = deployment.stages[stage].server_args
         assert (flags.get("attention_backend"), flags["cuda_graph_max_bs_decode"]) == (backend, rows)
         assert flags["max_running_requests"] >= max(rows, 5 * 24)
-
-
-def test_a_pipelines_coordinator_reads_a_config_whose_quantisation_needs_a_gpu(models, monkeypatch):
-    config = transformers.AutoConfig.from_pretrained(models.llama)
-    config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-    path = models.config_only("gptq", config)
-    with pytest.raises(ValueError, match="quantization"):
-        ModelConfig(path)
-    monkeypatch.setattr(hooks, "_installed", set())
-    monkeypatch.setattr(ModelConfig, "_verify_quantization", ModelConfig._verify_quantization)
-    hooks.install_hooks({name: hook for name, hook in coordinator_main.HOOKS.items() if "ModelConfig" in name})
-    assert ModelConfig(path).context_len == config.max_position_embeddings
 
 
 def test_weights_are_estimated_closely_from_the_config():

@@ -37,7 +37,7 @@ def server(models, trained):
         *("--max-total-tokens", KV_TOKENS, "--chunked-prefill-size", 32),
         *("--forward-hooks", json.dumps(sabotage.HOOKS), "--enable-metrics", "--max-running-requests", 12),
     ]
-    with launch(*flags, SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1") as server:
+    with launch(*flags) as server:
         yield server
 
 

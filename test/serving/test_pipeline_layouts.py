@@ -1,12 +1,17 @@
 """Other models and layouts of a pipeline, each on a server of its own."""
 
 import json
+import os
+import signal
+from functools import partial
 
+import psutil
 import pytest
 
+from sglang_nebula.tools.sweep.servers import free_port
 from support import sabotage
 from support.models import assert_target_chose, chat, small_prompt, smol
-from support.server import concurrently, launch, nebula_flags
+from support.server import concurrently, launch, nebula_flags, wait_for
 from support.training import train, write_questions
 
 SPEXIS = ("--spec-mode", "spexis", "--pp-size", 2, "--spexis-drop-share", 0)
@@ -39,6 +44,38 @@ def test_plain_pipelining_serves_a_model_with_tied_embeddings(models):
         replies = server.generate([small_prompt(9, index) for index in range(4)], 20)
     for index, reply in enumerate(replies):
         assert_target_chose(models.deep, small_prompt(9, index), reply["output_ids"])
+
+
+def test_two_nodes_with_pages_and_sliding_windows_are_exact_and_survive_the_loss_of_the_far_stage(families):
+    model, address = families.pair("gpt_oss", is_deep=True)[0], f"127.0.0.1:{free_port()}"
+    flags = "--model-path", model, *SPEXIS, "--page-size", 4, "--nnodes", 2, "--dist-init-addr", address
+    node = partial(launch, *flags, OMP_NUM_THREADS="1")  # each would otherwise take all cores
+    with node("--node-rank", 1, until="") as far, node("--max-total-tokens", 256) as server:
+        assert_exact(server, model, [small_prompt(5 + 9 * index, index) for index in range(8)], 60)
+        assert server.status()["pipeline"]["accepted"] > 10
+        _, pid = server.status()["workers"][0]["rank_pids"]
+        assert psutil.Process(pid) in psutil.Process(far.process.pid).children(recursive=True)
+
+        stream = server.stream(small_prompt(9), 150, ignore_eos=True)
+        next(stream)
+        os.kill(pid, signal.SIGKILL)
+        ids = list(stream)[-1]["output_ids"]
+        assert (len(ids), server.status()["workers"][0]["restarts"]) == (150, 1)
+        assert_target_chose(model, small_prompt(9), ids)
+        server.wait_until_idle()
+
+        server.process.kill()
+        wait_for(lambda: far.process.poll() is not None)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "gpt_oss"])
+def test_latent_attention_experts_and_a_stage_of_windows_alone_are_exact_in_a_pipeline(families, kind):
+    model = families.pair(kind)[0]
+    with tight("--model-path", model, *SPEXIS, "--nebula-length-aware", "off") as server:
+        assert assert_exact(server, model, [small_prompt(5, index) for index in range(8)], 60) > 0
+        assert server.status()["pipeline"]["accepted"] > 10
+        server.wait_until_idle()
 
 
 @pytest.mark.long

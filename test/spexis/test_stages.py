@@ -9,53 +9,54 @@ from sglang_nebula.policy.steady import effective_batch
 from sglang_nebula.spexis.chain import Chain
 from sglang_nebula.spexis.selector import Selector
 from sglang_nebula.spexis.settings import PipelinePolicy
-from support.pipeline import POISON, SLOTS, Pipeline, continued
+from support.pipeline import SLOTS, Pipeline, continued
 
 
-def policy(stages=2, drop_share=0.0, prefill_chunk=64):
-    return PipelinePolicy(depth=stages - 1, stages=stages, drop_share=drop_share, prefill_chunk=prefill_chunk)
+def policy(stages=2, drop_share=0.0):
+    return PipelinePolicy(depth=stages - 1, stages=stages, drop_share=drop_share)
 
 
 def run_with_faults(seed):
     rng = Random(seed)
-    rules = policy(rng.choice([2, 3, 4]), rng.choice([0.0, 0.3, 1.0, None]), rng.choice([1, 4, 64]))
+    rules = policy(rng.choice([2, 3, 4]), rng.choice([0.0, 0.3, 1.0, None]))
     pipeline = Pipeline(rules, seed, rng.choice([0.0, 0.5, 0.9, 1.0]), rng.choice([1, 3, 8]))
-    scheduler, admitted, aborted = pipeline.scheduler, [], []
+    admitted, aborted = [], []
     for _ in range(400):
         event = rng.random()
-        if event < 0.05 and len(scheduler.requests) < 10:
+        if event < 0.05 and len(pipeline.free) > 100:
             prompt = [rng.randrange(100) for _ in range(rng.randint(1, 12))]
-            admitted.append(pipeline.admit(prompt, len(prompt) + rng.randint(1, 20), speculate=rng.random() < 0.8))
-        elif event < 0.07 and scheduler.requests:
-            aborted.append(request := rng.choice(list(scheduler.requests.values())))
+            admitted.append(pipeline.admit(prompt, len(prompt) + rng.randint(1, 20), speculates=rng.random() < 0.8))
+        elif event < 0.07 and pipeline.running:
+            aborted.append(request := rng.choice(pipeline.running))
             pipeline.remove(request)
             if rng.random() < 0.5:  # a retraction
                 admitted.append(pipeline.admit(request.tokens, request.max_length))
-        elif event < 0.073:
-            pipeline.crash()
         pipeline.move()
     pipeline.run()
-    assert set(admitted) == {*pipeline.finished, *aborted, *pipeline.failed}
+    assert set(admitted) == {*pipeline.finished, *aborted}
     for request in admitted:
-        assert request.tokens == continued(request.tokens[: request.sampling.prompt_length], len(request.tokens))
+        assert request.tokens == continued(request.prompt, len(request.tokens))
     assert sorted(pipeline.free) == list(range(1, SLOTS + 1))
+    return pipeline.num_skipped
 
 
-def test_tokens_are_exact_and_no_stale_kv_is_read_under_aborts_retractions_and_crashes():
-    for seed in range(300):
-        run_with_faults(seed)
+def test_tokens_are_exact_and_no_stale_kv_is_read_under_aborts_retractions_and_skipped_steps():
+    assert sum(map(run_with_faults, range(300))) > 100
 
 
 def test_those_runs_notice_rows_that_outlive_a_wrong_guess(monkeypatch):
-    def void(chain):
-        chain.assumed, chain.fed = [], max(len(chain.request.tokens) - 1, getattr(chain, "fed", 0))
-        for row in chain.rows:
-            row.is_void = True
-        chain.rows.clear()
-
-    monkeypatch.setattr(Chain, "void", void)
+    monkeypatch.setattr(Chain, "void", lambda chain: chain.rows.clear())
     with pytest.raises((AssertionError, IndexError)):
         list(map(run_with_faults, range(20)))
+
+
+def test_the_last_stage_knows_a_row_to_be_lost_after_a_wrong_guess_anywhere_before_it():
+    chain = Chain(None, 7, 5, 99)
+    for guess, truth, is_next_lost in [(1, 1, False), (2, 3, True), (4, 4, True)]:
+        row = chain.rows[-1] if chain.rows else chain.add_row()
+        row.guess, row.truth = guess, truth
+        assert chain.add_row().is_lost == is_next_lost
+    assert chain.assumed == [1, 2, 4]
 
 
 @pytest.mark.parametrize("stages", [2, 4])
@@ -65,10 +66,10 @@ def test_each_guess_that_is_followed_is_counted_once(stages, accuracy, accepted,
     pipeline = Pipeline(policy(stages), accuracy=accuracy)
     pipeline.admit([1, 2, 3], 23)
     pipeline.run()
-    counters = pipeline.scheduler.counters
+    counters = pipeline.counters
     assert (counters.accepted_guesses + counters.dropped_guesses * accuracy) == accepted
     assert (counters.rejected_guesses + counters.dropped_guesses * (1 - accuracy)) == rejected
-    assert counters.dropped_guesses < 9, "only when the last stage's report overtakes the first's"
+    assert counters.dropped_guesses < 9, "only when the verdict comes before the next step"
 
 
 def test_the_least_confident_guesses_are_the_ones_dropped():
@@ -77,7 +78,7 @@ def test_the_least_confident_guesses_are_the_ones_dropped():
         for index in range(8):
             pipeline.admit([index], 45)
         pipeline.run()
-        return pipeline.scheduler.counters.rejected_guesses, pipeline.scheduler.counters.accepted_guesses
+        return pipeline.counters.rejected_guesses, pipeline.counters.accepted_guesses
 
     (wrong_of_all, right_of_all), (wrong, right) = rejected(0.0), rejected(0.3)
     assert wrong < 0.5 * wrong_of_all
@@ -89,16 +90,8 @@ def test_with_every_guess_dropped_the_requests_form_one_micro_batch_for_each_sta
     for index in range(8):
         pipeline.admit([index], 20)
     pipeline.run()
-    assert {len(step.work) for step in pipeline.steps[:-8]} == {2}
-    assert not any(work.wants_guess or work.assumed for step in pipeline.steps for work in step.work)
-
-
-def test_a_request_that_crashes_the_stages_fails_alone():
-    pipeline = Pipeline(policy())
-    others = [pipeline.admit([index], 20) for index in range(3)]
-    guilty = pipeline.admit([5, POISON], 20)
-    pipeline.run()
-    assert (pipeline.failed, set(pipeline.finished)) == ([guilty], set(others))
+    assert {len(step) for step in pipeline.steps[:-8]} == {2}
+    assert all(row.guess is None for step in pipeline.steps for row in step)
 
 
 def test_the_equations_give_a_whole_batch_for_perfect_guesses_and_a_micro_batch_for_none():

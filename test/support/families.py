@@ -76,10 +76,12 @@ def random_model(kind, **settings):
     return model
 
 
-def _pair(directory, kind):
-    """The folders of a target and of its draft."""
-    model = random_model(kind)
-    folders = [Path(directory, name) for name in (kind, f"{kind}-draft")]
+def _pair(directory, kind, is_deep=False):
+    """The folders of a target and of its draft. A deep one has each kind of windowed layer twice."""
+    model = random_model(
+        kind, **{"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2} if is_deep else {}
+    )
+    folders = [Path(directory, name + "-deep" * is_deep) for name in (kind, f"{kind}-draft")]
     for folder, each in zip(folders, (model, disturbed(model)), strict=True):
         each.save_pretrained(folder)
         cut_tokenizer(add_tokenizer(folder))

@@ -10,42 +10,32 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 
 from sglang_nebula.compat.loading import load_runner
 from sglang_nebula.policy.worker.slots import Row
-from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.spexis.compat.shard import SrtShard
-from sglang_nebula.spexis.messages import Work
-from sglang_nebula.spexis.sequences import Job, Sequence
+from sglang_nebula.worker.model import Segments
 from support import gpu_stand_ins
 from support.models import small_prompt, teacher_forced
 
 PREFIXES, STEPS = [7, 20, 1], 3  # three requests, which a graph pads to four
 
 
-def job(sequence, start, end):
-    return Job(sequence, Work(sequence.row.index, [], start, end, [], 0, []))
-
-
 def decode(runner, path, is_last, backend, patch):
-    sequences = [
-        Sequence(Row(row, list(range(row, 100, 3))), Sampling(), small_prompt(32, row + len(backend)))
-        for row in (1, 2, 3)
-    ]
+    rows, texts = [1, 2, 3], [small_prompt(32, row + len(backend)) for row in (1, 2, 3)]
     shard = SrtShard(runner, 2)
-    prefills = [job(each, 0, end) for each, end in zip(sequences, PREFIXES, strict=True)]
-    if is_last:
-        shard.finish_prefills(prefills)
-    else:
-        shard.pass_on(prefills, is_prefill=True)
+    shard.map_slots([Row(row, list(range(row, 100, 3))) for row in rows])
+    prompts = [token for text, end in zip(texts, PREFIXES, strict=True) for token in text[:end]]
+    shard.pass_on(Segments(rows, [0] * 3, PREFIXES, torch.tensor(prompts)), is_prefill=True)
 
     patch.setattr(runner, "attn_backend", pkgutil.resolve_name(backend)(runner))
     patch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)
     patch.setattr(runner, "decode_cuda_graph_runner", DecodeCudaGraphRunner(runner))
     for step in range(STEPS):
-        rows = [job(each, at + step, at + step + 1) for each, at in zip(sequences, PREFIXES, strict=True)]
+        seen = [text[: end + step + 1] for text, end in zip(texts, PREFIXES, strict=True)]
+        segments = Segments(rows, [len(each) - 1 for each in seen], [1] * 3, torch.tensor([each[-1] for each in seen]))
+        values = shard.pass_on(segments, is_prefill=False).values
+        assert len(values) == len(rows)
         if is_last:
-            expected = [teacher_forced(path, each.sequence.tokens[: each.work.end])[-1] for each in rows]
-            torch.testing.assert_close(shard.finish_rounds(rows), torch.stack(expected), atol=1e-3, rtol=0)
-        else:
-            assert len(shard.pass_on(rows, is_prefill=False)[0]) == len(rows)
+            expected = torch.stack([teacher_forced(path, each)[-1] for each in seen])
+            torch.testing.assert_close(values, expected, atol=1e-3, rtol=0)
     assert runner.decode_cuda_graph_runner.backend.replays == STEPS
     torch.distributed.barrier()
 

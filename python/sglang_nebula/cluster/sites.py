@@ -104,7 +104,10 @@ class LocalSite:
             if self._turns and arenas[0]:
                 descriptors[0].append(turn := self._turns[self._turn_of(devices)].join())
                 stack.callback(os.close, turn)
-            return LocalWorker(call, infos, descriptors, self._environment, self._template)
+            return self.start_ranks(call, infos, descriptors)
+
+    def start_ranks(self, call: Call, infos: Sequence[RankInfo], descriptors: Sequence[Sequence[int]]) -> LocalWorker:
+        return LocalWorker(call, infos, descriptors, self._environment, self._template)
 
     def end_turns(self) -> None:
         """Later workers join a running server, whose workers cannot wait for them."""

@@ -1,9 +1,22 @@
-"""A last check on each request that SGLang's scheduler is about to admit."""
+"""Our changes to SGLang's rule of admission."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sglang.srt.environ import envs
+from sglang.srt.managers import schedule_policy
 from sglang.srt.managers.schedule_policy import AddReqResult
+
+
+def reserved_tokens() -> int:
+    """The most of a request's `max_new_tokens` for which SGLang keeps memory free."""
+    return int(schedule_policy.CLIP_MAX_NEW_TOKENS)
+
+
+def lift_reserve() -> None:
+    """In this process, unless the user has chosen its size."""
+    if not envs.SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION.is_set():
+        schedule_policy.CLIP_MAX_NEW_TOKENS = 1
 
 
 def gated(adder_class: Any, admits: Callable[[Any, Sequence[Any]], bool]) -> Any:

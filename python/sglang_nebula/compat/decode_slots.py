@@ -29,7 +29,8 @@ def slide_windows(batch: Any, *, spares_unwritten: bool) -> None:
         return
     for reply in batch.reqs:
         request = reply.request
-        written = request.num_queued_tokens + cache.swa_retain_window if spares_unwritten else request.num_kv_tokens
+        is_spared = spares_unwritten and request.kv.blocks
+        written = request.num_queued_tokens + cache.swa_retain_window if is_spared else request.num_kv_tokens
         cache.evict_sliding_windows(reply, min(request.num_kv_tokens, written))
 
 

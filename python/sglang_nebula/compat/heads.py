@@ -13,6 +13,7 @@ from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.adapter import Adapter
 from sglang_nebula.heads.format import Base
 from sglang_nebula.heads.hints import LengthHints
+from sglang_nebula.heads.length import LengthPredictor
 from sglang_nebula.heads.storage import check_mark, load_adapter, load_predictor, mark_tokens
 from sglang_nebula.kv.streams import upload
 
@@ -24,16 +25,17 @@ def adapter_for(runner: Any, folder: Path) -> Adapter:
     return adapter.to(runner.device, torch.bfloat16 if runner.dtype is torch.bfloat16 else torch.float32)
 
 
-def hints_for(runner: Any, folder: Path) -> tuple[LengthHints, int]:
-    """With the number of layers whose output they are made from."""
+def predictor_for(runner: Any, folder: Path) -> tuple[LengthPredictor, int]:
+    """With the number of layers whose output it reads."""
     predictor, base, mark = load_predictor(folder)
     _check_weights(runner, folder, base, mark)
-    return LengthHints(predictor.to(runner.device), runner.max_total_num_tokens + runner.page_size), base.exit_layer
+    return predictor.to(runner.device), base.exit_layer
 
 
 def tap_exit(runner: Any, folder: Path) -> LengthHints:
     """Have every pass of a whole model write hints. Graphs that are captured from now on will too."""
-    model, (hints, exit_layer) = runner.model, hints_for(runner, folder)
+    model, (predictor, exit_layer) = runner.model, predictor_for(runner, folder)
+    hints = LengthHints(predictor, runner.max_total_num_tokens + runner.page_size)
     if not hasattr(model, "set_eagle3_layers_to_capture"):
         raise LaunchError(f"--nebula-length-predictor cannot read the hidden states of a {type(model).__name__}")
 

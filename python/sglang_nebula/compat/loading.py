@@ -68,14 +68,16 @@ def _enter_sglang(flags: dict[str, Any], log_prefix: str, rank: int, meeting_pla
     """Set this process up as one of SGLang's schedulers would be. Returns its ServerArgs."""
     load_plugins()
     install_hooks(HOOKS)
-    rendezvous.keep_local(meeting_place)
+    rendezvous.prepare(meeting_place, flags.get("dist_init_addr"))
     # One rank's GPU may hold another worker too. The budget has allowed for that, and the pool's size is checked.
     envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.set(False)
     server_args = process.resolve_flags(flags)
     # Our CPU platform turns the overlap loop off for a plain server. A worker runs what it would on a GPU.
     settle(server_args, disable_overlap_schedule=flags.get("disable_overlap_schedule", False))
-    process.enter(server_args, log_prefix, rank, 0 if flags["device"] == "cpu" else rank)  # it sees only its own GPUs
-    if flags["device"] != "cpu" and (node := get_numa_node_if_available(server_args, rank)) is not None:
+    # It sees only the GPUs of its worker's ranks on this machine.
+    gpu = rank % (flags.get("tp_size", 1) * flags.get("pp_size", 1) // flags.get("nnodes", 1))
+    process.enter(server_args, log_prefix, rank, 0 if flags["device"] == "cpu" else gpu)
+    if flags["device"] != "cpu" and (node := get_numa_node_if_available(server_args, gpu)) is not None:
         numa_bind_to_node(node)
     return server_args
 

@@ -1,12 +1,10 @@
-"""What SGLang 1.0.1 moves or changes, and both modes use. The other such names are in this folder too."""
+"""What SGLang 1.0.1 moves or changes, and several modules use. The other such names are in this folder too."""
 
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import FINISH_LENGTH
-from sglang.srt.managers.scheduler import _make_abort_req as abort_message
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
-__all__ = ["FINISH_LENGTH", "MAKES_SAMPLING_INFO", "abort_message", "new_batch", "slot_table_on_host"]
+__all__ = ["FINISH_LENGTH", "MAKES_SAMPLING_INFO", "new_batch"]
 
 MAKES_SAMPLING_INFO = "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch"  # for a hook
 
@@ -22,7 +20,3 @@ def new_batch(batch_class: Any, requests: list[Any], scheduler: Any) -> Any:
         scheduler.enable_overlap,
         scheduler.spec_algorithm,
     )
-
-
-def slot_table_on_host(num_rows: int, max_length: int) -> Any:
-    return ReqToTokenPool(num_rows, max_length, "cpu", False)

@@ -36,3 +36,8 @@ def own_ranks() -> Ranks:
     if whole.world_size == 1:
         return OneRank()
     return _GroupRanks(whole, _GroupRanks(replica) if replica.world_size > 1 else OneRank())
+
+
+def all_ranks() -> Ranks:
+    """Of all stages of a pipeline."""
+    return _GroupRanks(get_parallel().world_group)

@@ -12,12 +12,14 @@ from sglang_nebula.cluster.sites import new_meeting_place
 from sglang_nebula.compat.hooks import install_hooks
 
 
-def keep_local(place: int | None = None) -> None:
-    """Meet in a file in place of a TCP store, and have Gloo and NCCL use loopback."""
-    envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.set(f"file:///proc/self/fd/{place or new_meeting_place()}")
+def prepare(place: int | None, address: str | None) -> None:
+    """Unless the ranks meet at an `address`, they do in a file, and Gloo and NCCL use loopback."""
+    method = f"tcp://{address}" if address else f"file:///proc/self/fd/{place or new_meeting_place()}"
+    envs.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE.set(method)
     # It is for SGLang's own scheduler loop, and would leave a file in /dev/shm when a worker is killed.
     envs.SGLANG_USE_MESSAGE_QUEUE_BROADCASTER.set(False)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if not address:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     install_hooks({"distributed.parallel_state.GroupCoordinator.__init__": _with_one_gloo_group})
 
 

@@ -37,7 +37,7 @@ class _HiddenStates(list[Any]):
 class Reply(Req):
     # What every round touches. In slots these lie together, and not among SGLang's hundreds of fields.
     __slots__ = (
-        *("request", "row", "_speculates", "_send_every", "_surely_runs_to", "_stop_tokens"),
+        *("request", "row", "speculates", "_send_every", "_surely_runs_to", "_stop_tokens"),
         *("output_ids", "kv", "grammar", "finished_reason", "send_token_offset"),
         *("spec_verify_ct", "spec_num_correct_drafts", "spec_num_cap_tokens", "spec_correct_drafts_histogram"),
     )
@@ -61,7 +61,7 @@ class Reply(Req):
         self.request, self._processor = request, processor
         self.row = 0  # of the device's table of slots. SGLang forgets it at the end, before the last write-back.
         params = self.sampling_params
-        self._speculates = speculates(params)
+        self.speculates = speculates(params)
         # SGLang takes its latency metrics from the pieces of a reply, even of one that is not streamed.
         unstreamed = DEFAULT_FORCE_STREAM_INTERVAL if get_observability().enable_metrics else math.inf
         self._send_every = 1 if self.stream else unstreamed
@@ -145,8 +145,11 @@ class Reply(Req):
             self._surely_runs_to = 0
             self._processor._accept_grammar_tokens(self, list(self.output_ids))
 
-    def commit(self, run: list[int], num_proposals: int, logprobs: list[Logprobs] | None) -> bool:
-        """Append a verdict's tokens, and cut `run` where the reply ends. Returns whether it has any to send."""
+    def commit(self, run: list[int], num_proposals: int | None, logprobs: list[Logprobs] | None) -> bool:
+        """Append a verdict's tokens, and cut `run` where the reply ends. Returns whether it has any to send.
+
+        With no `num_proposals`, the caller counts the round.
+        """
         output, accepted = self.output_ids, len(run) - 1
         if len(output) + accepted < self._surely_runs_to and self._stop_tokens.isdisjoint(run):
             output.fromlist(run)
@@ -155,7 +158,15 @@ class Reply(Req):
         if logprobs:
             self._add_logprobs(run, logprobs)
         self.kv.kv_committed_len += len(run)
-        if self._speculates:
+        if num_proposals is not None:
+            self.count_round(accepted, num_proposals)
+        if len(output) - self.send_token_offset < self._send_every and self.finished_reason is None:
+            return False
+        self.stream = True  # or SGLang would send only at exact multiples of its interval, which a run can skip
+        return True
+
+    def count_round(self, accepted: int, num_proposals: int) -> None:
+        if self.speculates:
             self.spec_verify_ct += 1
             self.spec_num_correct_drafts += accepted
             self.spec_num_cap_tokens += 1 + num_proposals
@@ -163,10 +174,6 @@ class Reply(Req):
                 self.spec_correct_drafts_histogram[accepted] += 1
             except IndexError:
                 self.update_spec_correct_drafts_histogram(accepted)
-        if len(output) - self.send_token_offset < self._send_every and self.finished_reason is None:
-            return False
-        self.stream = True  # or SGLang would send only at exact multiples of its interval, which a run can skip
-        return True
 
     def is_worth_sending(self) -> bool:
         """Whether it has gathered as many tokens as SGLang would send. The caller then sends them."""

@@ -1,12 +1,12 @@
 """Slots in SGLang's pool for KV that comes from the host, and how the requests go on once it is there."""
 
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS
 from sglang.srt.mem_cache.allocation import alloc_req_slots
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
+from sglang_nebula.compat.admission import reserved_tokens
 from sglang_nebula.compat.moving import new_batch
 from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import TargetScheduler
@@ -103,5 +103,5 @@ class RestoreGroup:
 
     def _growth(self, reply: Reply) -> float:
         """The slots that it may yet need under this lease, estimated as SGLang's admission does."""
-        most = min(reply.outlook().most_left, CLIP_MAX_NEW_TOKENS, reply.request.rounds_left * self._width)
+        most = min(reply.outlook().most_left, reserved_tokens(), reply.request.rounds_left * self._width)
         return float(most + 2 * self._width)

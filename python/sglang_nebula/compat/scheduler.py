@@ -47,6 +47,15 @@ class Prefill(NamedTuple):
     num_tokens: int
     scores_prompts: bool
 
+    @property
+    def whole(self) -> list[Reply]:
+        """Those that get a token."""
+        return [each for each in self.replies if each is not self.unfinished]
+
+    def masks(self) -> dict[int, list[bytes]]:
+        replies = enumerate(self.replies)
+        return {index: each.masks([]) for index, each in replies if each.has_grammar and each is not self.unfinished}
+
 
 class TargetScheduler(Scheduler):
     hooks: dict[str, Callable[..., Any]] = {  # noqa: RUF012
@@ -299,7 +308,7 @@ class TargetScheduler(Scheduler):
             output.next_token_token_ids_logprobs_idx = [each.logprob.token_ids_logprob or [] for each in batch.reqs]
         super().process_batch_result(batch, result)
 
-    def commit_rounds(self, replies: list[Reply], to_send: list[Reply], num_tokens: int) -> None:
+    def commit_rounds(self, replies: list[Reply], to_send: list[Reply], num_tokens: int, num_rounds: int) -> None:
         """Free, stream and count, once each of `replies` has taken its tokens."""
         assert self._committing
         reporter = self.metrics_reporter
@@ -313,7 +322,7 @@ class TargetScheduler(Scheduler):
             self.output_streamer.stream_output(to_send, any(each.return_logprob for each in to_send))
         if replies:
             reporter.num_generated_tokens += num_tokens
-            reporter.update_spec_metrics(len(replies), num_tokens - len(replies), num_accept_tokens=num_tokens)
+            reporter.update_spec_metrics(num_rounds, num_tokens - num_rounds, num_accept_tokens=num_tokens)
             reporter.forward_ct_decode += 1
             reporter.report_decode_stats(self._committing[1].can_run_cuda_graph, self.running_batch, num_tokens)
 

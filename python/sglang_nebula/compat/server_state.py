@@ -25,7 +25,6 @@ from sglang.srt.utils.msgspec_utils import msgspec_to_builtins
 
 from sglang_nebula.compat.intake import priority_of
 from sglang_nebula.policy.router.admission import Admission
-from sglang_nebula.policy.router.host_cache import HostCache
 from sglang_nebula.policy.router.records import Request
 from sglang_nebula.protocol.counters import Counters
 from sglang_nebula.protocol.workers import SchedulerReport
@@ -51,7 +50,8 @@ def read_scheduler(scheduler: Any) -> SchedulerReport:
 @dataclass(frozen=True, kw_only=True)
 class Occupancy:
     queues: Sequence[Admission]  # one for each port
-    cache: HostCache  # the targets'
+    num_used_tokens: int  # of the targets' arena
+    num_evictable_tokens: int
     is_paused: bool
     schedulers: Sequence[SchedulerReport]
     counters: Counters
@@ -109,19 +109,19 @@ class ServerState:
             "memory_usage": self._target.memory_usage | {"token_capacity": self._num_tokens},
             "startup_time": self._target.startup_time,
         }
-        if counters.rounds:
-            state["avg_spec_accept_length"] = 1 + counters.accepted / counters.rounds
+        if rounds := counters.rounds - counters.accepted_guesses:
+            state["avg_spec_accept_length"] = (counters.rounds + counters.accepted) / rounds
         state.pop("custom_sigquit_handler", None)
         return dict(msgspec_to_builtins(state))
 
     def publish(self, occupancy: Occupancy, now: float) -> None:
-        stats, queues, used = self._stats, occupancy.queues, occupancy.cache.num_used_tokens
+        stats, queues, used = self._stats, occupancy.queues, occupancy.num_used_tokens
         running, queued = sum(len(each.running) for each in queues), sum(len(each.queued) for each in queues)
         queued_tokens = sum(each.num_queued_tokens for each in queues)
         stats.num_paused_reqs = running if occupancy.is_paused else 0
         stats.num_grammar_queue_reqs = sum(each.num_compiling for each in occupancy.schedulers)
         stats.num_used_tokens = stats.kv_used_tokens = used
-        stats.kv_evictable_tokens = occupancy.cache.num_evictable_tokens
+        stats.kv_evictable_tokens = occupancy.num_evictable_tokens
         stats.kv_available_tokens = self._num_tokens - used - stats.kv_evictable_tokens
         stats.token_usage = stats.full_token_usage = used / self._num_tokens
         if now - self._counted_at >= _RATE_S:
@@ -171,9 +171,12 @@ class ServerState:
         stats = self._stats
         stats.gen_throughput = (rise("rounds") + rise("accepted")) / (now - self._counted_at)
         stats.num_retracted_reqs = rise("retracted_requests")
-        if rise("rounds"):
-            stats.spec_accept_length = 1 + rise("accepted") / rise("rounds")
-            stats.spec_accept_rate = rise("accepted") / max(rise("proposed"), 1)
+        # A pipeline counts each token as a round, and SGLang a run of right guesses with the token after them.
+        if rounds := rise("rounds") - rise("accepted_guesses"):
+            accepted = rise("accepted") + rise("accepted_guesses")
+            stats.spec_accept_length = 1 + accepted / rounds
+            proposed = rise("proposed") + rise("accepted_guesses") + rise("rejected_guesses")
+            stats.spec_accept_rate = accepted / max(proposed, 1)
         if rise("prompt_tokens"):
             stats.cache_hit_rate = rise("cached_tokens") / rise("prompt_tokens")
         self._counted, self._counted_at = counters, now

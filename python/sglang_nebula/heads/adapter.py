@@ -1,4 +1,4 @@
-"""The drafting adapter (Spexis, section 6): a linear layer and an attention layer, before the model's norm and head.
+"""Spexis's drafting adapter: a linear layer and an attention layer, before the model's norm and head.
 
 Attention has one KV head and a window, so it adds little to a token's KV, and a step reads a fixed amount of it.
 """
@@ -27,7 +27,7 @@ class Adapter(nn.Module):
         self.register_buffer("slopes", 2.0 ** -torch.linspace(0, 8, shape.heads))
 
     def remember(self, hidden: torch.Tensor) -> torch.Tensor:
-        """`[tokens, 2 * head_dim]`: all that later tokens need of these."""
+        """`[tokens, memory_width]`: all that later tokens need of these."""
         memory: torch.Tensor = self.key_value(self.standardize(hidden))
         return memory
 

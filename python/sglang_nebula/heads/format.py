@@ -5,12 +5,11 @@ Users keep these, so every version must stay readable: add a version, never edit
 
 import json
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 CHECKPOINT = "checkpoint.pt"  # only until training ends
 
@@ -36,10 +35,21 @@ class Base(Struct, frozen=True, forbid_unknown_fields=True):
         return f"{self.model_type}, {self.layers} layers of {self.hidden_size}, {self.vocab_size} tokens"
 
 
+class CopyingShape(Struct, frozen=True, forbid_unknown_fields=True):
+    vocabulary: Count  # the tokens that the adapter can name without copying them
+    key_dim: Count = 128
+
+
 class AdapterShape(Struct, frozen=True, forbid_unknown_fields=True):
     heads: Count
     head_dim: Count = 128
     window: Count = 256
+    copying: CopyingShape | UnsetType = UNSET  # from version 2 on
+
+    @property
+    def memory_width(self) -> int:
+        """The numbers that it keeps for each token."""
+        return 2 * self.head_dim + (2 * self.copying.key_dim if self.copying else 0)
 
 
 class PredictorShape(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,12 +57,20 @@ class PredictorShape(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="format"):
-    version: int = VERSION
+    LATEST: ClassVar[int] = 1
+
+    version: int = 1
     base: Base
 
 
 class AdapterConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-adapter"):
+    LATEST: ClassVar[int] = 2
+
     shape: AdapterShape
+
+    def __post_init__(self) -> None:
+        if bool(self.shape.copying) != (self.version == 2):
+            raise ValueError("`shape.copying` is in version 2, and only there")
 
 
 class PredictorConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-length-predictor"):
@@ -75,10 +93,12 @@ def read_config(folder: Path, kind: type[Config]) -> Config:
     if not isinstance(document, dict) or document.get("format") != wanted:
         raise HeadError(f'{folder} holds the wrong kind of weights: {CONFIG} lacks "format": "{wanted}"')
     version = document.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise HeadError(f"{path} has version {version}, and this release reads up to {VERSION}; upgrade sglang-nebula")
+    if isinstance(version, int) and version > kind.LATEST:
+        raise HeadError(
+            f"{path} has version {version}, and this release reads up to {kind.LATEST}; upgrade sglang-nebula"
+        )
     try:
-        if version != VERSION:
+        if version not in range(1, kind.LATEST + 1):
             raise msgspec.ValidationError(f"its version is {version!r}")
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from sglang_nebula.heads.adapter import Adapter
+from sglang_nebula.heads.copying import CopyingAdapter
 from sglang_nebula.heads.format import CONFIG, WEIGHTS, AdapterConfig, Base, HeadError, PredictorConfig, read_config
 from sglang_nebula.heads.length import LengthPredictor
 
@@ -55,7 +56,7 @@ def save_head(folder: Path, config: AdapterConfig | PredictorConfig, head: nn.Mo
 def load_adapter(folder: Path) -> tuple[Adapter, Base, torch.Tensor]:
     """With the model that it is for, and that one's mark."""
     config = read_config(folder, AdapterConfig)
-    adapter = Adapter(config.base.hidden_size, config.shape)
+    adapter = (CopyingAdapter if config.shape.copying else Adapter)(config.base.hidden_size, config.shape)
     return adapter, config.base, _load_weights(folder, adapter)
 
 

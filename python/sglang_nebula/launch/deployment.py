@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.router.supervisor import Limits
@@ -71,6 +71,24 @@ class RayPlan:
 
 
 @dataclass(frozen=True)
+class Nodes:
+    """The machines of a pipeline that has several."""
+
+    # SGLang's flags that all nodes take from the first.
+    SIZES: ClassVar = "max_total_tokens", "max_running_requests", "pp_max_micro_batch_size", "cuda_graph_max_bs_decode"
+
+    count: int
+    rank: int  # of this one
+    host: str  # of the first
+    port: int
+    settings: dict[str, str]  # that must be the same on all
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
 class Predictor:
     folder: Path
     precisions: tuple[float, ...]
@@ -106,6 +124,16 @@ class Deployment:
     head: HeadPlan | None = None
     avoided_gpus: frozenset[str] = frozenset()  # no worker is put on these unless they are named
     numa_nodes: dict[str, int] | None = None  # by device, if the user has chosen them
+    nodes: Nodes | None = None
+
+    @property
+    def host(self) -> str | None:
+        """Where workers on other machines reach the router."""
+        return self.ray.host if self.ray else self.nodes.host if self.nodes else None
+
+    @property
+    def has_arenas(self) -> bool:
+        return bool(self.stages[Stage.TARGET].spare_pages)
 
     def models_of(self, stage: Stage) -> tuple[Stage, ...]:
         """The stages whose models a worker of this stage holds, its own first."""

@@ -15,6 +15,7 @@ _SPEC_FLAGS = (
     *("speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk"),
     "speculative_algorithm",
 )
+_OF_NODES = ("nnodes", "node_rank", "dist_init_addr")
 REFUSALS = (
     Refusal("it is for one of SGLang's own drafters: name that with --speculative-algorithm", ("spec:",)),
     Refusal("the router, not a second server, decides where a request's KV goes", ("disagg:",)),
@@ -65,7 +66,7 @@ REFUSALS = (
     Refusal(
         "the router starts, replaces and resizes workers, each on one machine; use --use-ray for several machines",
         (
-            *("nnodes", "node_rank", "dist_init_addr", "nccl_port", "gated_launch_port", "dwdp_size"),
+            *(*_OF_NODES, "nccl_port", "gated_launch_port", "dwdp_size"),
             *("elastic_ep_", "ep_join_", "max_ep_size", "enable_dp_attention_local_control_broadcast"),
         ),
     ),
@@ -82,16 +83,17 @@ REFUSALS = (
     ),
     Refusal("that server talks to a Scheduler directly", ("grpc_mode", "smg_grpc_mode", "grpc_port")),
 )
-# A pipeline's stages are bare runners with one Scheduler among them. Of these groups it honours only the listed flags.
+# Of these groups a pipeline honours only the listed flags.
 _IN_A_PIPELINE: dict[str, tuple[str, ...]] = {
     "schedule": (
         *("mem_fraction_static", "max_running_requests", "max_queued_requests", "max_total_tokens"),
         *("chunked_prefill_size", "max_prefill_tokens", "schedule_", "retraction_policy", "priority_scheduling_"),
         *("enable_priority_scheduling", "disable_", "default_priority_value", "abort_on_", "enable_mixed_chunk"),
+        *("page_size", "swa_full_tokens_ratio"),
     ),
     "memory": ("disable_radix_cache", "radix_eviction_policy"),
     "exec.features": ("enable_fp32_lm_head", "enable_tf32_matmul", "disable_outlines_disk_cache"),
-    "parallel": ("tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method"),
+    "parallel": ("tp_size", "pp_size", "dist_timeout", "enable_p2p_check", "load_balance_method", *_OF_NODES),
     **dict.fromkeys(("lora", "mm", "exec.mamba", "exec.overlap"), ()),
 }
 _NOT_IN_A_PIPELINE = (
@@ -106,7 +108,8 @@ def flag_group(name: str) -> str:
 
 def reason_to_refuse(name: str, mode: str) -> str | None:
     group = flag_group(name)
-    for reason, names in () if name.startswith(_SPEC_FLAGS) else REFUSALS:
+    is_honoured = name.startswith(_SPEC_FLAGS) or (mode == "spexis" and name in _OF_NODES)
+    for reason, names in () if is_honoured else REFUSALS:
         if name.startswith(names) or f"{group}:" in names:
             return reason
     is_pooled = name in _NOT_IN_A_PIPELINE or not name.startswith(_IN_A_PIPELINE.get(group, ""))

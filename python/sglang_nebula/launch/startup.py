@@ -22,7 +22,7 @@ from sglang_nebula.spexis import launch as pipeline
 logger = logging.getLogger(__name__)
 
 _MAX_QUEUED_REQUESTS = 65_536
-_NOT_ABOUT_SPLITS = ("dist_timeout", "enable_p2p_check", "load_balance_method", "moe_runner_backend")
+_NOT_ABOUT_SPLITS = ("node_rank", "dist_timeout", "enable_p2p_check", "load_balance_method", "moe_runner_backend")
 
 
 def prepare_launch(server_args: Any, resolve_stock_flags: Callable[[], None]) -> None:

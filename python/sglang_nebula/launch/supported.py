@@ -20,8 +20,8 @@ _NEED_THE_DRAFT_PORT = ("nebula_draft_priority", "nebula_draft_running_requests"
 _NEED_RAY = ("nebula_draft_resources", "nebula_target_resources", "nebula_host")
 _CHOOSE_GPUS = ("nebula_draft_devices", "nebula_target_devices", "base_gpu_id", "gpu_id_step", "numa_node")
 _OF_A_PIPELINE = ("pp_size", "spexis_")
-# A pipeline has one target and no drafter, and its pages are single tokens.
-_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "page_size", "tokenizer_worker_num")
+# A pipeline has one target and no drafter.
+_OF_THE_POOLS = ("nebula_", "speculative_", "use_ray", "tokenizer_worker_num")
 _OF_BOTH = (
     "nebula_target_devices",
     "nebula_target_batch",
@@ -107,6 +107,7 @@ def chain_depth(server_args: Any, head: str | None) -> int:
     if server_args.spec_mode == "spexis":
         if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
             raise LaunchError(f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}")
+        _check_nodes(server_args)
         return server_args.pp_size - 1
     if given.get("speculative_eagle_topk", 1) != 1:
         raise LaunchError("--speculative-eagle-topk must be 1: a lookup proposes a chain, not a tree")
@@ -127,6 +128,16 @@ def stated_targets(server_args: Any) -> int | None:
     is_copies = server_args.dp_size > 1 and not server_args.enable_dp_attention
     count: int | None = server_args.dp_size if is_copies else server_args.nebula_target_workers
     return count
+
+
+def _check_nodes(args: Any) -> None:
+    ranks = args.pp_size * args.tp_size
+    if not (isinstance(args.nnodes, int) and args.nnodes > 0 and ranks % args.nnodes == 0):
+        raise LaunchError(f"--nnodes must divide the {ranks} ranks of --pp-size and --tp-size, and is {args.nnodes!r}")
+    if args.node_rank not in range(args.nnodes):
+        raise LaunchError(f"--node-rank must be from 0 to {args.nnodes - 1}, not {args.node_rank!r}")
+    if (args.nnodes > 1) != bool(args.dist_init_addr):
+        raise LaunchError("--dist-init-addr and an --nnodes above 1 need each other")
 
 
 def _check_data_parallelism(args: Any) -> None:

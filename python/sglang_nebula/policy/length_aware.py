@@ -7,6 +7,7 @@ from sglang_nebula.policy.forecast import WINDOW, Forecast, Outlook
 from sglang_nebula.policy.steady import beats_per_token, step_size
 
 _CAUTION = 1.0  # standard deviations
+_REVIEW_TOKENS = 8
 
 
 def gain(period: float, batch: int, prefill_ratio: float, delay: int, waits: Sequence[int]) -> float:
@@ -32,8 +33,8 @@ class LengthAwareAdmission:
         """There are `batch` of `running`, with `held` tokens of KV between them."""
         if not batch or held + newcomer.length + (batch + 1) * WINDOW <= self._capacity:
             return True
-        # A refusal stands until a request comes or goes, or all have grown by a token.
-        if (state := (newcomer, batch, held // batch)) != self._refused:
+        # A refusal stands until a request comes or goes, or all have grown by a few tokens.
+        if (state := (newcomer, batch, held // (_REVIEW_TOKENS * batch))) != self._refused:
             own = self.forecast.memory([newcomer], accuracy)
             memory = self.forecast.memory(running, accuracy, held, _CAUTION)
             self._refused = state if self._gain(newcomer, own, memory, batch, accuracy, costs) > 1 else None

@@ -56,9 +56,7 @@ class Fleet(Generic[M]):
             from sglang_nebula.cluster.on_ray.site import RaySite
 
             self._ray = RaySite(deployment.ray.address, environment, directory)
-        self.hub: Hub[M | Loading | Ready | Heartbeat] = Hub(
-            incoming | Loading, directory, deployment.ray.host if deployment.ray else None
-        )
+        self.hub: Hub[M | Loading | Ready | Heartbeat] = Hub(incoming | Loading, directory, deployment.host)
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
         self.handles: dict[str, WorkerHandle] = {}
         self._quorums: dict[str, Quorum] = {}
@@ -161,13 +159,17 @@ class Fleet(Generic[M]):
             logger.error("Worker %s could not be started: %s", worker_id, error)
             self.supervisor.exited(worker_id, f"could not be started: {error}", time.monotonic())
 
+    def _assign(self, worker_id: str) -> Assignment:
+        deployment, worker = self.deployment, self.plans[worker_id]
+        models = deployment.models_of(worker.stage)
+        costs = [self._costs.get((stage, worker.devices), deployment.stages[stage].costs) for stage in models]
+        # The flags of further HTTP servers hold the API keys, which should not cross a network.
+        return Assignment(replace(deployment, services={}), worker, *costs)
+
     def _spawn(self, worker_id: str) -> WorkerHandle:
         deployment, worker = self.deployment, self.plans[worker_id]
         plan, models = deployment.stages[worker.stage], deployment.models_of(worker.stage)
-        costs = [self._costs.get((stage, worker.devices), deployment.stages[stage].costs) for stage in models]
-        # The flags of further HTTP servers hold the API keys, which should not cross a network.
-        assignment = Assignment(replace(deployment, services={}), worker, *costs)
-        call = Call(plan.function, assignment, worker.environment)
+        call = Call(plan.function, self._assign(worker_id), worker.environment)
         # Ranks that keep the same rows share an arena, as do the copies of a draft model that is not split.
         by_model = [self._arenas[stage] for stage in models]
         arenas = [[own[rank % len(own)] for own in by_model if own] for rank in range(plan.ranks)]

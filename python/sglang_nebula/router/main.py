@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
@@ -53,6 +53,8 @@ def run_router(
     directory: str,
     keeper: Connection,
     ready: Connection,
+    kind: type[Fleet[ToRouter]] = Fleet,
+    summary: Callable[[Status, Status, float], str] = summarize,
 ) -> None:
     """`port_args` has the sockets of each model's HTTP server. `directory` lasts while `keeper` is open.
 
@@ -67,11 +69,11 @@ def run_router(
     setproctitle.setproctitle("sglang::nebula_router")
     process.enter(server_args, " router")
     limits = {stage: queue_limits(deployment.running_limit(stage)) for stage in port_args}
-    router = Router(deployment.policy, deployment.arena_tokens, limits, relay.endpoint)
-    fleet: Fleet[ToRouter] = Fleet(deployment, site, router, ToRouter, environment, directory)
+    router = Router(deployment.policy, deployment.arena_tokens * deployment.has_arenas, limits, relay.endpoint)
+    fleet = kind(deployment, site, router, ToRouter, environment, directory)
     try:
         server = Server(router, fleet, relay)
-        ready.send(server.open(server_args, port_args))
+        ready.send(server.open(server_args, port_args, summary))
         server.run()
     except Exception:
         logger.exception("The router has failed")
@@ -98,7 +100,9 @@ class Server:
         self._published = (0, 0), -math.inf
         self._tick_at, self._is_stopping = 0.0, False
 
-    def open(self, server_args: Any, port_args: Mapping[Stage, Any]) -> dict[str, Any]:
+    def open(
+        self, server_args: Any, port_args: Mapping[Stage, Any], summary: Callable[[Status, Status, float], str]
+    ) -> dict[str, Any]:
         """Wait for all workers to load, and connect to the HTTP servers. Returns the greeting for the launcher."""
         self._work_until(self._fleet.is_loaded, math.inf)
         deployment = self._fleet.deployment
@@ -112,7 +116,7 @@ class Server:
         sizes = deployment.arena_tokens, deployment.max_running_requests
         self._state = ServerState(server_args, port_args[TARGET], details[TARGET], *sizes)
         labels = self._state.metric_labels
-        self._monitor = Monitor(self._status, summarize, Metrics(labels) if labels else None, time.monotonic())
+        self._monitor = Monitor(self._status, summary, Metrics(labels) if labels else None, time.monotonic())
         self._publish(time.monotonic())
         return self._state.greeting(self._clients[TARGET].intake.max_input_length)
 
@@ -215,12 +219,19 @@ class Server:
         latest = self._fleet.reports.latest
         occupancy = Occupancy(
             queues=queues,
-            cache=self.router.caches[TARGET],
+            num_used_tokens=self._num_used_tokens([TARGET]),
+            num_evictable_tokens=self.router.caches[TARGET].num_evictable_tokens,
             is_paused=self.router.is_paused,
             schedulers=[each.scheduler for each in latest.values() if each.scheduler],
             counters=self._fleet.reports.counters,
         )
         self._state.publish(occupancy, now)
+
+    def _num_used_tokens(self, stages: Iterable[Stage]) -> int:
+        """In the fullest of these arenas. A pipeline has none, and its one KV pool stands in."""
+        if self._fleet.deployment.has_arenas:
+            return max(self.router.caches[stage].num_used_tokens for stage in stages)
+        return sum(each.num_used_slots for each in self._fleet.reports.latest.values())
 
     def _fresh_status(self) -> Status:
         self._fleet.probe()
@@ -234,9 +245,9 @@ class Server:
             depths[pool.stage] += len(pool)
         gauges = Gauges(
             active=sum(len(model.admission.running) for model in router.models.values()),
-            queued=sum(len(model.admission.queued) for model in router.models.values()),
-            parked=0,
-            host_tokens_in_use=max(cache.num_used_tokens for cache in router.caches.values()),
+            # With those that are on their way back to the queue.
+            queued=sum(len(model.requests) - len(model.admission.running) for model in router.models.values()),
+            host_tokens_in_use=self._num_used_tokens(Stage),
             pool_depths=depths,
             counters=router.counters,
         )

@@ -14,15 +14,13 @@ Status = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Gauges:
-    """What the process that holds the queue knows, and the workers do not."""
+    """What the router knows, and the workers do not."""
 
     active: int
     queued: int
-    parked: int
     host_tokens_in_use: int
     pool_depths: dict[Stage, int]
     counters: Counters
-    drop_share: float = 0.0
 
 
 def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
@@ -42,7 +40,7 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
         },
         "scheduler": {
             "pool_depths": {str(stage): depth for stage, depth in gauges.pool_depths.items()},
-            "parked_requests": gauges.parked + sum(each.num_parked for each in fleet.reports.latest.values()),
+            "parked_requests": sum(each.num_parked for each in fleet.reports.latest.values()),
             "delayed_requests": counters.delayed_requests,
             "retracted_tokens": counters.retracted_tokens,
             "rounds": counters.rounds,
@@ -67,7 +65,7 @@ def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
             "accepted": counters.accepted_guesses,
             "rejected": counters.rejected_guesses,
             "dropped": counters.dropped_guesses,
-            "drop_share": gauges.drop_share,
+            "drop_share": max((each.drop_share for each in fleet.reports.latest.values()), default=0.0),
             "steps": counters.steps,
             "rows": counters.step_rows,
         },

@@ -1,56 +1,50 @@
-"""The stages' processes, which the fleet runs as the ranks of one worker."""
+"""The router's side of a pipeline: one worker, whose ranks may be on several machines."""
 
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
+from sglang_nebula.cluster.sites import LocalSite, WorkerHandle
 from sglang_nebula.launch.deployment import Deployment
-from sglang_nebula.policy.router.supervisor import ResizeError
-from sglang_nebula.protocol.stage import DRAFT, TARGET, Stage
-from sglang_nebula.protocol.workers import Heartbeat, Pass, Ready
-from sglang_nebula.router.fleet import Fleet, local_site
-from sglang_nebula.router.status import Gauges, Status, describe
-from sglang_nebula.spexis.messages import Guessed, Report, Step
-from sglang_nebula.spexis.scheduler import PipelineScheduler, Verdict
-from sglang_nebula.spexis.settings import of_pipeline
+from sglang_nebula.policy.router.supervisor import ResizeError, Scheduler
+from sglang_nebula.protocol.routes import ToRouter
+from sglang_nebula.protocol.stage import Stage
+from sglang_nebula.router import main
+from sglang_nebula.router.fleet import Fleet
+from sglang_nebula.spexis.nodes import FirstNode
+from sglang_nebula.spexis.summary import summarize
 
 
-class PipelineFleet(Fleet[Report]):
-    def __init__(self, deployment: Deployment, environment: Mapping[str, str], directory: str) -> None:
-        site = local_site(deployment, environment)
-        self.pipeline = PipelineScheduler(of_pipeline(deployment.policy), deployment.arena_tokens)
-        super().__init__(deployment, site, self.pipeline, Report | Ready | Heartbeat, environment, directory)
+class PipelineFleet(Fleet[ToRouter]):
+    def __init__(
+        self,
+        deployment: Deployment,
+        site: LocalSite,
+        scheduler: Scheduler,
+        incoming: Any,
+        environment: Mapping[str, str],
+        directory: str,
+    ) -> None:
+        self._nodes = FirstNode(deployment, site) if deployment.nodes else None
+        super().__init__(deployment, site, scheduler, incoming, environment, directory)
 
     def add(self, stage: Stage, gpu: int | None) -> str:
         raise ResizeError("adding a worker is not supported with --spec-mode spexis")
 
-    def send(self, step: Step) -> None:
-        assert self.pipeline.worker
-        for rank in range(self.deployment.stages[TARGET].ranks):
-            self.hub.send(self.pipeline.worker.name, step, rank)
+    def supervise(self) -> None:
+        if self._nodes:
+            self._nodes.answer()
+        super().supervise()
 
-    def verdicts(self) -> Iterator[list[Verdict]]:
-        """Pass each report that has arrived to the scheduler, and yield what came of it."""
-        for worker_id, report in self.receive():
-            # The status and the trace show the pipeline by its first stage.
-            if isinstance(report, Guessed) and (step := self.pipeline.in_flight.get(report.step)):
-                now, size = time.monotonic(), len(step.rows)
-                self.reports.timeline.add(Pass(worker_id, TARGET, now - report.seconds, now, size, step.load.rounds))
-            if verdicts := self.pipeline.receive(report):
-                yield verdicts
+    def stop(self) -> None:
+        super().stop()
+        if self._nodes:
+            self._nodes.close()
 
-    def describe(self, *, queued: int, tokens_in_use: int) -> Status:
-        pipeline = self.pipeline
-        gauges = Gauges(
-            active=len(pipeline.requests),
-            queued=queued,
-            parked=0,
-            host_tokens_in_use=tokens_in_use,
-            pool_depths={DRAFT: 0, TARGET: pipeline.num_ready},
-            counters=pipeline.counters,
-            drop_share=pipeline.selector.share,
-        )
-        status = describe(self, gauges)
-        # The coordinator hands out the slots, so the stages' heartbeats do not count them.
-        for worker in status["workers"]:
-            worker["kv_tokens_in_use"] = tokens_in_use if pipeline.worker else 0
-        return status
+    def _spawn(self, worker_id: str) -> WorkerHandle:
+        if not self._nodes:
+            return super()._spawn(worker_id)
+        return self._nodes.start(self.hub, worker_id, self._assign(worker_id))
+
+
+run_router = partial(main.run_router, kind=PipelineFleet, summary=summarize)

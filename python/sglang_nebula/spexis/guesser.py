@@ -1,81 +1,59 @@
-"""The work of the stages before the last."""
+"""The work of the first stage, which guesses the next tokens."""
 
 import torch
 
 from sglang_nebula.heads.adapter import Adapter
-from sglang_nebula.heads.hints import LengthHints
+from sglang_nebula.heads.copying import CopyingAdapter
+from sglang_nebula.heads.length import LengthPredictor
 from sglang_nebula.kv.streams import upload
-from sglang_nebula.sampling.rows import SamplingRows
-from sglang_nebula.spexis.messages import Guess
-from sglang_nebula.spexis.sequences import Job, sampler_for, split_passes
-from sglang_nebula.spexis.shard import Shard
+from sglang_nebula.spexis.messages import Guessed
+from sglang_nebula.spexis.stage import Choices, Passed, SamplingStage, Shard
 
 
-class MiddleStage:
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-
-    @torch.inference_mode()
-    def __call__(self, jobs: list[Job]) -> None:
-        for each, is_prefill in zip(split_passes(jobs), (True, False), strict=True):
-            if each:
-                self._shard.pass_on(each, is_prefill=is_prefill)
-
-
-class Guesser:
+class Guesser(SamplingStage):
     """It samples as the last stage will, with the same noise. So a guess that is close is usually the same token."""
 
+    is_first = True
+
     def __init__(
-        self, shard: Shard, sampling: SamplingRows, num_slots: int, adapter: Adapter | None, hints: LengthHints | None
+        self, shard: Shard, num_rows: int, num_slots: int, adapter: Adapter | None, predictor: LengthPredictor | None
     ) -> None:
-        self._shard = shard
-        self._sampling = sampling
-        self._adapter = adapter
-        self._hints = hints
+        super().__init__(shard, num_rows)
+        self._adapter, self._predictor = adapter, predictor
         if adapter:
-            # By slot, so that it follows KV into the prefix cache.
-            self._memory = adapter.key_value.weight.new_zeros(num_slots + 1, adapter.key_value.out_features)
+            # By slot, so that they follow KV into the prefix cache.
+            self._memory = adapter.key_value.weight.new_zeros(num_slots, adapter.shape.memory_width)
+            self._tokens = torch.zeros(num_slots, dtype=torch.int64, device=shard.device)
 
-    @torch.inference_mode()
-    def __call__(self, jobs: list[Job]) -> list[Guess]:
-        prefills, rounds = split_passes(jobs)
-        if prefills:
-            self._pass_on(prefills, is_prefill=True)
-        if not rounds:
-            return []
-        states, slots = self._pass_on(rounds, is_prefill=False)
-        guesses = [Guess(job.work.epoch) for job in rounds]
-        if rows := [row for row, job in enumerate(rounds) if job.work.wants_guess]:
-            chosen = self._guess([rounds[row] for row in rows], states[upload(rows, states.device)])
-            for row, (token, confidence) in zip(rows, chosen, strict=True):
-                guesses[row].token, guesses[row].confidence = int(token), confidence
-        if self._hints:
-            self._hints.write(states, slots)
-            for guess, hint in zip(guesses, self._hints.at(slots).tolist(), strict=True):
-                guess.ends_within = hint
-        return guesses
-
-    def _pass_on(self, jobs: list[Job], *, is_prefill: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        states, slots = self._shard.pass_on(jobs, is_prefill=is_prefill)
+    def finish(self, passed: Passed, choices: Choices) -> None:
+        self._latest = passed
         if self._adapter:
-            self._memory[slots] = self._adapter.remember(states)
-        return states, slots
+            self._memory[passed.slots] = self._adapter.remember(passed.values)
+            self._tokens[passed.slots] = passed.tokens.long()
 
-    def _guess(self, jobs: list[Job], states: torch.Tensor) -> list[list[float]]:
-        """A token for each, and its probability."""
-        logits = self._shard.head(self._adapt(self._adapter, jobs, states) if self._adapter else states)
-        no_proposals = torch.empty((len(jobs), 0), dtype=torch.int64, device=states.device)
-        tokens = sampler_for(jobs, self._sampling).sample(logits[:, None], no_proposals)[:, :1]
-        confidences = logits.softmax(-1).gather(1, tokens).nan_to_num()
-        guesses: list[list[float]] = torch.cat((tokens.double(), confidences.double()), dim=1).tolist()
-        return guesses
+    def guess(self, indices: list[int], choices: Choices) -> Guessed:
+        guessed, states = Guessed(), self._latest.values
+        hints = self._predictor.ends_within(states) if self._predictor else None
+        if indices:
+            logits = self._logits(states[upload(indices, states.device)], choices)
+            no_proposals = torch.empty((len(indices), 0), dtype=torch.int64, device=states.device)
+            tokens = self._sampling.sampler(*choices).sample(logits[:, None], no_proposals)[:, :1]
+            confidences = logits.softmax(-1).gather(1, tokens).nan_to_num()
+            guessed.tokens, guessed.confidences = tokens[:, 0].tolist(), confidences[:, 0].tolist()
+        if hints is not None:
+            guessed.ends_within = hints.tolist()
+        return guessed
 
-    def _adapt(self, adapter: Adapter, jobs: list[Job], states: torch.Tensor) -> torch.Tensor:
-        device = states.device
-        distances = torch.arange(min(adapter.shape.window, max(job.work.end for job in jobs)), device=device)
-        positions = upload([job.work.end - 1 for job in jobs], device)[:, None] - distances
-        rows = upload([job.sequence.row.index for job in jobs], device)
-        slots = self._shard.slot_table[rows[:, None], positions.clamp(min=0)]
-        seen = torch.where(positions < 0, -1, distances)
-        adapted: torch.Tensor = adapter(states[:, None], self._memory[slots], seen[:, None])
-        return adapted[:, 0].to(states.dtype)
+    def _logits(self, states: torch.Tensor, choices: Choices) -> torch.Tensor:
+        if (adapter := self._adapter) is None:
+            return self.shard.head(states)
+        distances = torch.arange(min(adapter.shape.window, max(choices.positions)) - 1, -1, -1, device=states.device)
+        rows, ends = upload([choices.rows, choices.positions], states.device)
+        positions = ends[:, None] - 1 - distances
+        slots = self.shard.slot_table[rows[:, None], positions.clamp(min=0)]
+        inputs = states[:, None], self._memory[slots], torch.where(positions < 0, -1, distances)[:, None]
+        if not isinstance(adapter, CopyingAdapter):
+            return self.shard.head(adapter(*inputs)[:, 0].to(states.dtype))
+        tokens = self._tokens[slots]
+        chances = adapter.chances(*inputs, tokens.masked_fill(positions < 0, -1))
+        return adapter.logits(*chances, tokens, self.shard.vocab_size)[:, 0]

@@ -47,6 +47,10 @@ class Selector:
         self._unreviewed = 0
         self._owed = 0.0  # drops, so that a fraction of one is not lost on a small step
 
+    @property
+    def is_review_due(self) -> bool:
+        return not self._is_fixed and self._unreviewed >= _REVIEW_EVERY
+
     def wants_guesses(self, step: int) -> bool:
         return self.share < 1 or (not self._is_fixed and step % _PROBE_EVERY == 0)
 
@@ -80,7 +84,7 @@ class Selector:
             expected = tokens_per_s(choice, requests, self._stages, lambda rows: step_s(rows, choice.share < 1))
             return expected / _WORTH_A_CHANGE if is_change else expected
 
-        if self._is_fixed or self._unreviewed < _REVIEW_EVERY or not requests:
+        if not (self.is_review_due and requests):
             return
         self.share, _, self._first_bin = max(choices(self._trials, self._hits, self._stages), key=rate)
         self._trials = [count * _FADE for count in self._trials]

@@ -71,11 +71,11 @@ class StockScheduler(TargetScheduler):
             return None
         return self._describe_prefill(batch) if batch.forward_mode.is_extend() else batch.reqs[:]
 
-    def commit_rounds(self, replies: list[Reply], to_send: list[Reply], num_tokens: int) -> None:
+    def commit_rounds(self, replies: list[Reply], to_send: list[Reply], num_tokens: int, num_rounds: int) -> None:
         assert self._committing
         accepted = (self._committing[1].accept_lens - 1).tolist()
         self.draft_worker.on_verify_complete_cpu(accepted, batch_size=len(accepted))
-        super().commit_rounds(replies, to_send, num_tokens)
+        super().commit_rounds(replies, to_send, num_tokens, num_rounds)
 
     def release(self, reply: Reply) -> None:
         self.draft_worker.note_request_finished(rid=reply.rid, natural_stop=False)

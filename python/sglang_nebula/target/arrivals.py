@@ -1,13 +1,14 @@
 """Requests between their lease and SGLang's batches. Each gets the KV that the host has and the device lacks."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.restores import RestoreGroup
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.kv.streams import upload
+from sglang_nebula.policy.forecast import WINDOW
 from sglang_nebula.protocol.workers import Needs
 from sglang_nebula.worker.model import Model
 from sglang_nebula.worker.ranges import marked
@@ -20,12 +21,14 @@ class Arrivals:
         scheduler: TargetScheduler,
         model: Model,
         transfers: Transfers,
+        admits: Callable[[Reply, Sequence[Reply]], bool],
         on_arrival: Callable[[Reply, bool, bool, float], None],
     ) -> None:
         """`on_arrival` is told whether the request was restored, whether it needs no prefill, and the time."""
         self.waiting: deque[Reply] = deque()  # for memory, in order, so that new requests cannot starve a moved one
         self.restoring: dict[Reply, None] = {}
         self._scheduler, self._model, self._transfers, self._on_arrival = scheduler, model, transfers, on_arrival
+        self._admits = admits
         self._needs = Needs(transfers.pool.window, transfers.pool.state_pages)
 
     @marked("nebula.restore")
@@ -40,7 +43,9 @@ class Arrivals:
                 group = group or RestoreGroup(self._scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
                 if start < end or self._needs_no_prefill(reply, start):
-                    if not group.add(reply, max(start, end)):
+                    is_brief = reply.request.rounds_left < WINDOW  # the forecast is for requests that stay
+                    is_welcome = is_brief or self._admits(reply, [each for each, _, _ in group.members])
+                    if not (is_welcome and group.add(reply, max(start, end))):
                         break
                     self.restoring[self.waiting.popleft()] = None
                     continue

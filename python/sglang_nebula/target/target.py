@@ -1,6 +1,5 @@
 """A target's step. SGLang's event loop calls `step`, launches what that has planned, and later calls `commit`."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,29 +8,22 @@ from operator import attrgetter
 
 import torch
 
-from sglang_nebula.compat.reply import ClientKey, Reply
+from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
-from sglang_nebula.policy.labels import Labeller
+from sglang_nebula.policy.forecast import Forecast
 from sglang_nebula.policy.settings import Policy
-from sglang_nebula.policy.worker.target import Batch, TargetPolicy
+from sglang_nebula.policy.worker.target import Batch
 from sglang_nebula.policy.worker.target_request import CLOSED, TargetRequest
-from sglang_nebula.protocol.leases import Abort, AddBlocks, End, Grant, Reroute, Revoke
-from sglang_nebula.protocol.rounds import Chain, Proposals
-from sglang_nebula.protocol.routes import RELAY, ROUTER, ToWorker
-from sglang_nebula.protocol.streams import Output
-from sglang_nebula.protocol.workers import Call, Configure, Flush
+from sglang_nebula.protocol.leases import Abort, End
+from sglang_nebula.protocol.rounds import Chain
 from sglang_nebula.target.arrivals import Arrivals
-from sglang_nebula.target.lengths import Lengths
+from sglang_nebula.target.leaseholder import Leaseholder
 from sglang_nebula.target.verifier import UNREAD, Extras, Result, Rounds, Verifier
 from sglang_nebula.target.write_backs import WriteBacks
 from sglang_nebula.worker.model import width_for
 from sglang_nebula.worker.ranges import marked
 from sglang_nebula.worker.services import Services
 
-_GRAMMAR_POLL_S = 0.002  # a grammar compiles on a thread that rings no socket
-# Replies that are not streamed go to the relay together, at this interval. It bounds what a failover computes again.
-_UNSTREAMED_S = 1.0
-_GAUGES_S = 0.05
 _PROPOSALS = attrgetter("proposals")
 
 
@@ -51,7 +43,7 @@ class Launch:
         return self.prefill is None and not (self.batch.load.proposals or self.batch.looks_ahead)
 
 
-class Target:
+class Target(Leaseholder):
     def __init__(
         self,
         scheduler: TargetScheduler,
@@ -61,22 +53,13 @@ class Target:
         precisions: Sequence[float] = (),
     ) -> None:
         """`precisions` are a length predictor's."""
-        self.policy = TargetPolicy(policy, services.spec, services.usage)
-        self._scheduler, self._verifier = scheduler, verifier
-        self._spec, self._model, self._mailbox, self._transfers, self._ranks, self._usage = services
-        self._arrivals = Arrivals(scheduler, self._model, self._transfers, self._arrived)
-        self._lengths = (
-            Lengths(scheduler, self._spec, precisions, self._usage.counters) if policy.length_aware else None
-        )
-        self._labeller = Labeller()
-        self._replies: dict[TargetRequest, Reply] = {}
+        super().__init__(scheduler, services.mailbox, services.spec, services.usage, policy, Forecast(1, precisions))
+        self._verifier = verifier
+        self._model, self._transfers, self._ranks = services.model, services.transfers, services.ranks
+        self._arrivals = Arrivals(scheduler, self._model, self._transfers, self.admits, self._arrived)
         self._write_backs = WriteBacks(scheduler, self._model, self._transfers, self.policy.holdings, self._replies)
-        self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._revoked: dict[Reply, Abort | None] = {}  # while their KV is being restored
         self._launches: deque[Launch] = deque()
-        self._has_progressed = self._rounds_are_due = False
-        self._now = 0.0  # of this step, and the same on all ranks
-        self._send_all_at = self._gauge_at = 0.0
 
     @marked("nebula.target_step")
     def step(self) -> bool:
@@ -91,29 +74,6 @@ class Target:
         has_batch = self.plan(now)
         self._send(now)
         return has_batch
-
-    def receive(self, sender: str, message: ToWorker, now: float) -> None:
-        match message:
-            case Proposals() | Reroute() | AddBlocks():
-                self.policy.receive(message, now)
-            case Configure():
-                self.policy.receive(message, now)
-                held = self.policy.holdings.by_lease.values()
-                self._mailbox.send_all(self._labeller.configured(message.weight_version, held))
-            case Grant():
-                self._mailbox.send_all(self._labeller.granted(message.leases))
-                for lease in message.leases:
-                    self._scheduler.open(self.policy.add(lease, now), lease, self._opened)
-            case Revoke():
-                for lease_id, abort in message.leases.items():
-                    if request := self.policy.holdings.by_lease.get(lease_id):
-                        self._revoke(self._replies[request], abort)
-            case Flush():
-                self._scheduler.flush()
-            case Call():
-                with self._mailbox.excused():
-                    answer = self._scheduler.call(message)
-                self._mailbox.send(ROUTER, answer)
 
     def plan(self, now: float, *, may_compute: bool = True) -> bool:
         """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
@@ -171,27 +131,6 @@ class Target:
         is_waiting = len(self._replies) == len(self.policy.drafts.awaited) or self.policy.drafts.needs_this_device
         self._has_progressed |= bool(launch.prefill or finished) or not is_waiting
 
-    def validated(self, reply: Reply) -> None:
-        if reply.is_finished:
-            self._close(reply, End.FINISHED)
-        else:
-            self._arrivals.waiting.append(reply)
-            self._has_progressed = True
-
-    def retracted(self, reply: Reply) -> None:
-        self._usage.counters.retracted_requests += 1
-        self._usage.counters.retracted_tokens += len(reply.request.tokens)
-        self._close(reply, End.RETRACTED)
-        self._write_back(self._now)  # before a prefill takes its row
-
-    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool:
-        return self._lengths is None or self._lengths.admits(reply, chosen)
-
-    @property
-    def wake_at(self) -> float:
-        polls = self._scheduler.is_compiling and self.policy.may_compute
-        return min(self.policy.wake_at, time.monotonic() + _GRAMMAR_POLL_S if polls else math.inf)
-
     def _read_mail(self) -> float:
         """It may wait for some. Returns the time."""
         now, mail = self._mailbox.receive(*self._wait())
@@ -233,9 +172,6 @@ class Target:
         assert launch.result
         return not launch.is_plain and self._ranks.share(launch.result.stopwatch.has_ended())
 
-    def _opened(self, reply: Reply) -> None:
-        self._replies[reply.request], self._ids[reply.key] = reply, reply.request.request
-
     def _arrived(self, reply: Reply, was_restored: bool, joins: bool, now: float) -> None:
         request = reply.request
         if was_restored:
@@ -261,20 +197,15 @@ class Target:
         return Extras(dict(processors), [index for index, each in own if each.return_hidden_states])
 
     def _plan_prefill(self, prefill: Prefill, now: float) -> None:
-        replies, unfinished = prefill.replies, prefill.unfinished
-        whole = [each for each in replies if each is not unfinished]
+        replies, unfinished, whole = prefill.replies, prefill.unfinished, prefill.whole
         for reply in whole:
             self._assign_row(reply)
-            self._usage.counters.prompt_tokens += len(reply.request.tokens)
-            self._usage.counters.cached_tokens += reply.cached_tokens
+        self._count_prefill(prefill)
         requests = [each.request for each in whole]
         batch = self.policy.launch_prefill(requests, unfinished and unfinished.request, prefill.num_tokens, now)
-        masks = {index: each.masks([]) for index, each in enumerate(replies) if each.has_grammar and each in whole}
-        work = Rounds(
-            [each.row for each in replies], prefill.ends, [], [], masks, None, self._extras(replies, unfinished)
-        )
+        rows, extras = [each.row for each in replies], self._extras(replies, unfinished)
+        work = Rounds(rows, prefill.ends, [], [], prefill.masks(), None, extras)
         self._launches.append(Launch(batch, replies, work, prefill))
-        self._rounds_are_due = unfinished is not None
 
     def _choose_rounds(self, now: float, *, may_compute: bool) -> list[TargetRequest]:
         """Requests that are ready, and have slots for their rounds."""
@@ -294,24 +225,6 @@ class Target:
                 self._model.take_part(width)
             self._has_progressed = True
         return width
-
-    def _make_room(self) -> bool:
-        """Get slots for all running requests. False if that must wait."""
-        if may_take := self._may_take_slots():
-            self._scheduler.take_slots()
-            self._has_progressed = True
-        return may_take
-
-    def _may_take_slots(self) -> bool:
-        """Not while too few are free and others hold some, since only running requests can be retracted."""
-        scheduler = self._scheduler
-        if scheduler.can_take_slots():
-            return True
-        scheduler.commit_now()
-        is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
-        is_held = is_leaving or self._arrivals.restoring or scheduler.chunked_req
-        self._has_progressed |= not is_held
-        return not is_held or scheduler.can_take_slots()
 
     def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
         replies = [self._replies[each] for each in requests]
@@ -370,53 +283,26 @@ class Target:
                     to_send.append(reply)
                 live.append(reply)
                 num_tokens += len(run)
-        self._scheduler.commit_rounds(live, to_send, num_tokens)
+        self._scheduler.commit_rounds(live, to_send, num_tokens, len(live))
         return runs, [each for each in to_send if each.is_finished]
 
     def _revoke(self, reply: Reply, abort: Abort | None) -> None:
         if reply in self._arrivals.restoring:
             self._revoked[reply] = abort or self._revoked.get(reply)
             return
-        self._scheduler.commit_now()
-        if reply.request.state is not CLOSED:
-            if reply in self._arrivals.waiting:
-                self._arrivals.waiting.remove(reply)
-            self._leave(reply, End.REVOKED, abort)
+        if reply in self._arrivals.waiting:
+            self._arrivals.waiting.remove(reply)
+        super()._revoke(reply, abort)
 
-    def _leave(self, reply: Reply, end: End, abort: Abort | None = None) -> None:
-        """It keeps its slots until its KV has been taken off them."""
-        self._scheduler.withdraw(reply, abort)
-        self._close(reply, End.FINISHED if abort else end, keeps_slots=True)
+    def _take_in(self, reply: Reply) -> None:
+        self._arrivals.waiting.append(reply)
 
-    def _close(self, reply: Reply, end: End, *, keeps_slots: bool = False) -> None:
-        self._send_outputs()
-        self._ids.pop(reply.key, None)
+    def _let_go(self, reply: Reply) -> None:
         self._verifier.release(reply.row)
-        resume = None if end is End.FINISHED else reply.hand_over()
-        self.policy.close(reply.request, end, resume, keeps_slots=keeps_slots)
-        if self._lengths:
-            self._lengths.ended(reply)
 
-    def _send_outputs(self) -> None:
-        for keys, body in self._scheduler.take_outputs():
-            self._mailbox.send(RELAY, Output(self._spec.stage, [self._ids[key] for key in keys], body))
-
-    def _send(self, now: float) -> None:
-        """The asks first, since a drafter may be waiting."""
-        self._mailbox.send_all(self.policy.drafts.take())
-        if now >= self._send_all_at:
-            self._send_all_at = now + _UNSTREAMED_S
-            self._scheduler.stream(self._scheduler.running())
-        self._send_outputs()
-        self._write_back(now)
-        if progress := self.policy.holdings.take_progress():
-            self._mailbox.send(RELAY, progress)
-        if now >= self._gauge_at or not self._replies:
-            self._gauge_at = now + _GAUGES_S
-            self._usage.num_used_slots = self._spec.num_slots - self._scheduler.num_free_slots
-        self._usage.num_parked = len(self._arrivals.waiting)
+    def _is_restoring(self) -> bool:
+        return bool(self._arrivals.restoring)
 
     def _write_back(self, now: float) -> None:
-        for request in self._write_backs.start(now):
-            self._scheduler.release(self._replies.pop(request))
-            self._has_progressed = True
+        self._release(self._write_backs.start(now))
+        self._usage.num_parked = len(self._arrivals.waiting)

@@ -62,6 +62,11 @@ class Mailbox:
 
     def receive(self, until: float, is_done: Callable[[], bool] | None = None) -> tuple[float, Mail]:
         """The time and the mail, the same on every rank. It waits for mail until `until`, or until `is_done`."""
+        now, mail = self._ranks.share(self.read(until, is_done))
+        return now, self.take_local() + mail if self.local else mail
+
+    def read(self, until: float, is_done: Callable[[], bool] | None = None) -> tuple[float, Mail]:
+        """As `receive`, but only the first rank waits and has mail."""
         mail: Mail = []
         if self._ranks.index == 0:
             for source in self._wait(0.0 if self.local else until, is_done):
@@ -69,8 +74,11 @@ class Mailbox:
         self._turned_at = now = time.monotonic()
         if now - self._checked_at > HEARTBEAT_S:
             self._check(now)
-        now, mail = self._ranks.share((now, mail))
-        return now, self.take_local() + mail if self.local else mail
+        return now, mail
+
+    def wake_for(self, socket: zmq.Socket[bytes]) -> None:
+        """A message on it ends a wait too. The caller reads it."""
+        self._poller.register(socket, zmq.POLLIN)
 
     @contextmanager
     def excused(self) -> Iterator[None]:

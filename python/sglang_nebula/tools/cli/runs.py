@@ -24,7 +24,7 @@ from sglang_nebula.tools.cli.options import (
 from sglang_nebula.tools.cli.workloads import add_workload, workload_from
 from sglang_nebula.tools.sim.emulate import emulate
 from sglang_nebula.tools.sim.pictures import plot_run, write_trace
-from sglang_nebula.tools.sim.scenario import Arrangement, Layout, LengthAware, Scenario, ScenarioError
+from sglang_nebula.tools.sim.scenario import SGLANG_RESERVE, Arrangement, Layout, LengthAware, Scenario, ScenarioError
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sim.summary import Summary
 from sglang_nebula.tools.sim.workload import Workload
@@ -104,8 +104,9 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--reserve-tokens",
         type=count,
-        default=defaults.reserve_tokens,
-        help="as SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION; default: %(default)s",
+        default=SGLANG_RESERVE,
+        action=Stated,
+        help="as SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION; default: %(default)s, which length-aware admission replaces",
     )
 
 
@@ -126,7 +127,7 @@ def run_emulate(args: argparse.Namespace) -> Output:
 
 
 def _scenario(args: argparse.Namespace) -> Scenario:
-    args.interconnect = stated(args, "interconnect")
+    args.interconnect, args.reserve_tokens = stated(args, "interconnect"), stated(args, "reserve_tokens")
     given = {name: value for name, value in vars(args).items() if name in Layout.__dataclass_fields__}
     layout = Layout(**given, restore_full=args.kv_restore == "full")
     _refuse_strays(args, layout)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sglang_nebula.tools.train.length import LengthReport
 
 # Epochs and learning rate.
-_SCHEDULES = {"adapter": (5, 1e-4), "length": (5, 3e-4), "eagle3": (5, 1e-3)}
+_SCHEDULES = {"adapter": (5, 5e-4), "length": (5, 3e-4), "eagle3": (5, 1e-3)}
 _DRAFT_VOCAB_SIZE = 32_000
 
 
@@ -34,12 +34,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-prompts", type=count, default=2000, help="default: %(default)s")
     parser.add_argument("--max-prompt-tokens", type=count, default=1024, help="skip longer ones; default: %(default)s")
     parser.add_argument("--max-new-tokens", type=count, default=512, help="of a reply; default: %(default)s")
+    parser.add_argument("--replies", type=count, default=1, help="to each prompt; all but one are sampled; default: 1")
     parser.add_argument("--batch-size", type=count, default=32, help="replies generated at once; default: %(default)s")
     parser.add_argument("--epochs", type=count, help="default: 5")
-    parser.add_argument("--learning-rate", type=positive, help="default: 1e-4, 3e-4 and 1e-3, in that order")
+    parser.add_argument("--learning-rate", type=positive, help="default: 5e-4, 3e-4 and 1e-3, in that order")
     parser.add_argument("--precision", type=share, help="that a predictor's cut-offs must reach; default: 0.8")
     parser.add_argument(
-        "--draft-vocab-size", type=count, help="the commonest tokens, which EAGLE-3 keeps; default: 32,000"
+        "--draft-vocab-size", type=count, help="the commonest tokens, which a guess may name; default: 32,000"
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trust-remote-code", action="store_true")
@@ -50,8 +51,8 @@ def run(args: argparse.Namespace) -> Output:
     began = time.monotonic()
     if args.precision is not None and args.head != "length":
         raise TrainingError("--precision is for `train length`")
-    if args.draft_vocab_size is not None and args.head != "eagle3":
-        raise TrainingError("--draft-vocab-size is for `train eagle3`")
+    if args.draft_vocab_size is not None and args.head == "length":
+        raise TrainingError("--draft-vocab-size is for `train adapter` and `train eagle3`")
     if args.head == "eagle3" and (args.exit_layer or args.pp_size != 2):
         raise TrainingError("an EAGLE-3 head reads three layers of SGLang's choice, and has no exit to set")
     # Weights with no config may be ours, from a run that was stopped as it ended. That left its checkpoint too.
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> Output:
     schedule = fitting.Schedule(epochs=args.epochs or epochs, learning_rate=args.learning_rate or rate, seed=args.seed)
     report: AdapterReport | LengthReport | Eagle3Report
     if args.head == "adapter":
-        report = train_adapter(teacher, replies, schedule, args.output)
+        report = train_adapter(teacher, replies, schedule, args.output, args.draft_vocab_size or _DRAFT_VOCAB_SIZE)
         rows = [
             ["draft", "accuracy"],
             ["bare exit", f"{report.bare_accuracy:.1%}"],

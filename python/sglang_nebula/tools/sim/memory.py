@@ -1,20 +1,25 @@
-"""A modelled target's pool of KV slots, with SGLang's rules of admission and retraction, and its prefix cache."""
+"""A modelled target's pool of KV slots, with a server's rules of admission and retraction, and its prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from sglang_nebula.policy.forecast import Outlook
+from sglang_nebula.policy.forecast import Forecast, Outlook
+from sglang_nebula.policy.length_aware import LengthAwareAdmission
 from sglang_nebula.policy.settings import headroom
 from sglang_nebula.policy.worker.target_request import WAITING, TargetRequest
+from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.prefixes import RadixCache, prefix_of
 from sglang_nebula.tools.sim.reserve import Reserve
+from sglang_nebula.tools.sim.scenario import SGLANG_RESERVE
 
 
 class Memory:
-    def __init__(self, num_slots: int, num_rows: int, depth: int, reserve_tokens: int) -> None:
+    def __init__(self, spec: Ready, num_rows: int, depth: int, reserve_tokens: int) -> None:
         self.num_used_slots = 0
         self.reserve = Reserve(reserve_tokens)
-        self._num_slots, self._headroom, self._width = num_slots, headroom(depth), depth + 1
+        is_lifted, self._costs = reserve_tokens < SGLANG_RESERVE, spec.profile
+        self._by_length = LengthAwareAdmission(spec.num_slots, Forecast(1)) if is_lifted else None
+        self._num_slots, self._headroom, self._width = spec.num_slots, headroom(depth), depth + 1
         self._num_rows = num_rows
         self._longest: dict[TargetRequest, int] = {}  # that each admitted request can get within its lease
         self._num_promised_slots = 0  # if all got that long
@@ -31,7 +36,7 @@ class Memory:
         shared = self._prefixes.in_use(prefix := prefix_of(request.tokens))
         if self._longest and self._num_promised_slots + longest + self._headroom - shared > self._num_slots:
             newcomer = Outlook(length + self._headroom - shared, 0, longest - length)
-            if not self.reserve.count_admissible([newcomer], self._outlooks(), self._num_slots - self.num_used_slots):
+            if not self._admits(newcomer):
                 return None
         self._longest[request] = longest
         self._num_promised_slots += longest + self._headroom - shared
@@ -68,6 +73,12 @@ class Memory:
         self.release(request, caches=False)
         self.reserve.retracted(list(self._outlooks()))
         return request
+
+    def _admits(self, newcomer: Outlook) -> bool:
+        held, rule = self.num_used_slots, self._by_length
+        if not self.reserve.admits(newcomer, self._outlooks(), self._num_slots - held):
+            return False
+        return not rule or rule.admits(newcomer, self._outlooks(), len(self._longest), held, 1.0, self._costs)
 
     def _outlooks(self) -> Iterable[Outlook]:
         for request, longest in self._longest.items():

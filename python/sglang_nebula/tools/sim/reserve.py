@@ -1,4 +1,4 @@
-"""A model of SGLang's own rule of admission, which a server applies as well as the length-aware one."""
+"""A model of SGLang's own rule of admission, with a reserve for the tokens to come."""
 
 from collections.abc import Collection, Iterable
 
@@ -16,13 +16,9 @@ class Reserve:
         self._clip = clip
         self._ratio = _FIRST_RATIO
 
-    def count_admissible(self, waiting: Iterable[Outlook], running: Iterable[Outlook], free: int) -> int:
-        room, count = free - self._ratio * sum(min(each.most_left, self._clip) for each in running), 0
-        for newcomer in waiting:
-            if (room := room - newcomer.length - min(newcomer.most_left, self._clip)) < 0:
-                break
-            count += 1
-        return count
+    def admits(self, newcomer: Outlook, running: Iterable[Outlook], free: int) -> bool:
+        reserved = self._ratio * sum(min(each.most_left, self._clip) for each in running)
+        return newcomer.length + min(newcomer.most_left, self._clip) <= free - reserved
 
     def stepped(self) -> None:
         self._ratio = max(self._ratio - (_FIRST_RATIO - _LEAST_RATIO) / _DECAY_STEPS, _LEAST_RATIO)

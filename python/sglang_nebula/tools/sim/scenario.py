@@ -30,6 +30,7 @@ from sglang_nebula.tools.sim.workload import Workload
 Arrangement = Literal["pooled", "colocated", "paired", "plain", "pipelined", "spexis"]
 LengthAware = Literal["off", "observed", "predictor"]
 UNLIMITED = 1 << 40
+SGLANG_RESERVE = 4096  # tokens of a reply, at most, for which it keeps memory free
 _FREE = Curve((1,), (0.0,))
 _PAGE_SIZE = 32  # of a drafter. Handing out single slots would take a quarter of a run's time.
 _READ_S, _RUN_S = 1e-4, 5e-6  # assumed for a NIXL transfer, and for each run of rows in it
@@ -68,7 +69,13 @@ class Layout:
     kv_tokens: int | None = None  # None: what the devices have room for
     drop_share: float | None = None  # None: from acceptance
     length_aware: LengthAware = "observed"
-    reserve_tokens: int = 4096  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION
+    reserve_tokens: int | None = None  # SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION, if that is set
+
+    @property
+    def reserve(self) -> int:
+        """In a server of ours, length-aware admission takes its place."""
+        is_lifted = self.policy in ("pooled", "spexis") and self.length_aware != "off"
+        return self.reserve_tokens or (1 if is_lifted else SGLANG_RESERVE)
 
     @property
     def is_pipeline(self) -> bool:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from sglang_nebula.heads.storage import same_mark, written_whole
 from sglang_nebula.tools.dataset.records import Record
 from sglang_nebula.tools.train.errors import TrainingError
-from sglang_nebula.tools.train.teacher import Reply, Teacher
+from sglang_nebula.tools.train.teacher import Question, Reply, Teacher
 
 MIN_PROMPTS = 7
 # Of every `MIN_PROMPTS` prompts in the order of their hashes, one is held out and one calibrates.
@@ -28,6 +28,7 @@ class Limits:
     max_prompt_tokens: int  # a longer prompt is left out
     max_new_tokens: int
     batch_size: int
+    replies: int  # to each prompt that is trained on. The first is greedy, and the others are sampled.
 
 
 class Entry(NamedTuple):
@@ -36,8 +37,7 @@ class Entry(NamedTuple):
 
     def read(self, device: torch.device) -> Reply:
         with safe_open(self.shard, "pt") as file:
-            keys = (key for name in Reply._fields if (key := f"{self.number}.{name}") in file.keys())  # noqa: SIM118
-            return Reply(*(file.get_tensor(key).to(device) for key in keys))
+            return Reply(*(file.get_tensor(f"{self.number}.{name}").to(device) for name in Reply._fields))
 
 
 class Corpus(NamedTuple):
@@ -72,14 +72,19 @@ def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: 
         teacher.base.exit_layer,
         limits.max_new_tokens,
         *teacher.feature_layers,
+        Reply._fields,
     ]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     _claim(folder, digest, teacher.mark)
     entries = _stored(folder)
+    # Reply `n` is to prompt `n % len(prompts)`.
+    part_of = {number: number % len(prompts) % MIN_PROMPTS for number in range(limits.replies * len(prompts))}
+    part_of = {number: part for number, part in part_of.items() if number < len(prompts) or part > _CALIBRATES}
+    questions = {n: Question(prompts[n % len(prompts)], n if n >= len(prompts) else None) for n in part_of}
     # By length, for little padding.
-    missing = sorted(set(range(len(prompts))) - set(entries), key=lambda number: (len(prompts[number]), number))
-    tokens = 0
-    with tqdm(None, "Generating replies", len(prompts), initial=len(entries), unit="prompt", mininterval=2) as bar:
+    missing = sorted(questions.keys() - entries, key=lambda n: (len(questions[n].prompt), n % len(prompts), n))
+    tokens, done = 0, len(questions) - len(missing)
+    with tqdm(None, "Generating replies", len(questions), initial=done, unit="reply", mininterval=2) as bar:
 
         def count(new: int) -> None:
             nonlocal tokens
@@ -93,7 +98,7 @@ def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: 
                 folder / f"replies-{missing[first]}.safetensors",
             )
             try:
-                replies = teacher.answer([prompts[number] for number in numbers], limits.max_new_tokens, count)
+                replies = teacher.answer([questions[number] for number in numbers], limits.max_new_tokens, count)
             except torch.OutOfMemoryError as error:
                 raise TrainingError("the GPU is out of memory: resume with a lower --batch-size") from error
             _write(shard, dict(zip(numbers, replies, strict=True)))
@@ -102,7 +107,7 @@ def collect(prompts: list[list[int]], teacher: Teacher, limits: Limits, folder: 
             bar.miniters = 0  # or it would skip the updates of the token count
 
     def part(*places: int) -> list[Entry]:
-        return [entries[number] for number in range(len(prompts)) if number % MIN_PROMPTS in places]
+        return [entries[number] for number, place in part_of.items() if place in places]
 
     return Corpus(part(*range(_CALIBRATES + 1, MIN_PROMPTS)), part(_CALIBRATES), part(_HELD_OUT), digest)
 
@@ -128,7 +133,7 @@ def _stored(folder: Path) -> dict[int, Entry]:
 def _write(shard: Path, replies: dict[int, Reply]) -> None:
     tensors = {f"{number}.{name}": part for number, reply in replies.items() for name, part in reply._asdict().items()}
     with written_whole(shard) as path:
-        save_file({name: part for name, part in tensors.items() if part is not None}, path)
+        save_file(tensors, path)
 
 
 def _claim(folder: Path, digest: str, mark: torch.Tensor) -> None:

@@ -1,6 +1,5 @@
 """Distils the target's distribution into an EAGLE-3 head, over several steps of a draft."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,9 +9,9 @@ from torch.nn.functional import kl_div
 
 from sglang_nebula.heads.format import CONFIG, WEIGHTS
 from sglang_nebula.heads.storage import written_whole
-from sglang_nebula.tools.train.corpus import Corpus, Entry
+from sglang_nebula.tools.train.corpus import Corpus
 from sglang_nebula.tools.train.eagle3_head import Eagle3Head, head_config
-from sglang_nebula.tools.train.fitting import Schedule, fit, sample_states
+from sglang_nebula.tools.train.fitting import Schedule, commonest_tokens, fit, sample_states
 from sglang_nebula.tools.train.teacher import Reply, Teacher
 
 STEPS = 3
@@ -29,7 +28,7 @@ class Eagle3Report(Struct):
 
 def train_eagle3(teacher: Teacher, corpus: Corpus, schedule: Schedule, folder: Path, vocab_size: int) -> Eagle3Report:
     entries = corpus.training + corpus.calibration
-    kept = _commonest_tokens(entries, teacher, vocab_size)
+    kept = commonest_tokens(entries, teacher.base.vocab_size, vocab_size, 0).to(teacher.device)
     config = head_config(teacher.config, len(kept))
     torch.manual_seed(schedule.seed)
     head = Eagle3Head(config).to(teacher.device)
@@ -57,18 +56,8 @@ def train_eagle3(teacher: Teacher, corpus: Corpus, schedule: Schedule, folder: P
     return report
 
 
-def _commonest_tokens(entries: Sequence[Entry], teacher: Teacher, count: int) -> torch.Tensor:
-    """In the replies, and in ascending order."""
-    counts = torch.zeros(teacher.base.vocab_size, dtype=torch.int64, device=teacher.device)
-    for reply in (entry.read(teacher.device) for entry in entries):
-        assert reply.tokens is not None
-        counts += reply.tokens[-len(reply.final) :].bincount(minlength=len(counts))
-    return counts.argsort(descending=True, stable=True)[:count].sort().values
-
-
 def draft_along(head: Eagle3Head, teacher: Teacher, reply: Reply) -> list[torch.Tensor]:
     """Step `k`'s logits are for the reply's tokens from `1 + k` on. The first is the prefill's, and is not drafted."""
-    assert reply.tokens is not None
     if (num_drafts := len(reply.final) - 1) == 0:
         return [head.lm_head(head.fc(reply.exit[:0].float()))]
     steps: list[torch.Tensor] = head(reply.exit[:-1].float(), teacher.embed(reply.tokens[1:-1]), num_drafts, STEPS)
@@ -80,7 +69,6 @@ def _evaluate(head: Eagle3Head, teacher: Teacher, corpus: Corpus, kept: torch.Te
     passed, drafts = [0] * STEPS, [0] * STEPS
     for entry in corpus.held_out:
         reply = entry.read(teacher.device)
-        assert reply.tokens is not None
         wanted = reply.tokens[-len(reply.final) :]
         is_alive = torch.ones_like(wanted, dtype=torch.bool)
         for step, logits in enumerate(draft_along(head, teacher, reply)):

@@ -45,10 +45,19 @@ def sample_states(entries: Sequence[Entry], device: torch.device) -> tuple[torch
     return torch.cat(exits), torch.cat(finals)
 
 
+def commonest_tokens(entries: Sequence[Entry], vocab_size: int, most: int, least_count: int) -> torch.Tensor:
+    """In the replies, and in ascending order. There is always one."""
+    counts = torch.zeros(vocab_size, dtype=torch.int64)
+    for reply in (entry.read(counts.device) for entry in entries):
+        counts += reply.tokens[-len(reply.final) :].bincount(minlength=vocab_size)
+    size = max(min(int((counts >= least_count).sum()), most), 1)
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
 def fit(head: nn.Module, loss: Loss, entries: Sequence[Entry], schedule: Schedule, folder: Path, run: str) -> None:
     """`run` names all else that the result depends on. A checkpoint of another run is refused."""
     checkpoint, run, device = folder / CHECKPOINT, f"{run} {schedule}", next(head.parameters()).device
-    optimizer = torch.optim.AdamW(head.parameters(), schedule.learning_rate, weight_decay=_WEIGHT_DECAY)
+    optimizer = torch.optim.AdamW(head.parameters(), schedule.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True)
     first = _resume(checkpoint, run, head, optimizer) if checkpoint.exists() else 0
     rng, size = Random(schedule.seed), schedule.replies_per_step
     order = [entry for _ in range(schedule.epochs) for entry in rng.sample(entries, len(entries))]

@@ -1,0 +1,48 @@
+"""What the first node of a pipeline tells the others."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sglang_nebula.cluster.sockets import Connection
+from sglang_nebula.errors import LaunchError
+from sglang_nebula.launch.deployment import Nodes
+from sglang_nebula.protocol.workers import Endpoint
+from sglang_nebula.spexis.nodes import FirstNode, Order, Report
+from sglang_nebula.tools.sweep.servers import free_port
+from support.server import wait_for
+
+SETTINGS = {"--page-size": "16"}
+
+
+@pytest.fixture
+def deployment():
+    return SimpleNamespace(nodes=Nodes(2, 0, "127.0.0.1", free_port(), SETTINGS))
+
+
+@pytest.fixture
+def refusal_for(deployment):
+    first = FirstNode(deployment, None)
+
+    def refusal_for(name, settings):
+        node = Connection(Endpoint(f"tcp://{deployment.nodes.address}"), name, Order)
+        node.send(Report(1, settings))
+        (order,) = wait_for(lambda: first.answer() or list(node.receive()))
+        node.close()
+        return order.refusal
+
+    yield refusal_for
+    first.close()
+
+
+def test_a_node_with_other_settings_is_told_all_of_them(refusal_for):
+    assert refusal_for("a", {"--schedule-policy": "lpm"}) == (
+        "--page-size is unset on node 1 but 16 on node 0; --schedule-policy is lpm on node 1 but unset on node 0"
+    )
+    assert refusal_for("b", SETTINGS) is None
+    assert refusal_for("c", SETTINGS) == "another server has --node-rank 1"
+
+
+def test_an_address_that_is_in_use_is_named(deployment, refusal_for):
+    with pytest.raises(LaunchError, match=r"cannot listen on --dist-init-addr 127\.0\.0\.1"):
+        FirstNode(deployment, None)
