@@ -1,32 +1,24 @@
 """Print the tables of docs/results.md on speculation inside a pipeline.
 
-    python benchmark/spexis.py [equations] [breakdown] [tensor] [admission] [turnaround]
+    python benchmark/spexis.py [equations] [breakdown] [tensor] [admission]
 
-All but the last are simulated, on costs that are estimated from the models' shapes and from data sheets. The last
-runs a real server, and needs an otherwise idle machine.
+They are simulated, on costs that are estimated from the models' shapes and from data sheets.
 """
 
-import json
-import tempfile
 from dataclasses import replace
 from functools import cache
 from itertools import product
-from pathlib import Path
 from statistics import fmean
-from typing import get_args
 
-import psutil
-import requests
 from tables import print_chosen, print_header, print_row
 
 from sglang_nebula.policy.steady import effective_batch
 from sglang_nebula.profiles.estimate import Shape, estimate_profile
 from sglang_nebula.profiles.format import Architecture
 from sglang_nebula.profiles.hardware import DATA_SHEETS, DataSheet
-from sglang_nebula.tools.sim.scenario import Layout, LengthAware, Scenario
+from sglang_nebula.tools.sim.scenario import Layout, Scenario
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sim.workload import Workload
-from sglang_nebula.tools.sweep.servers import launched
 
 LLAMA_70B = Shape(
     "Llama-3.3-70B", 141_200_000_000, 327_680, Architecture(layers=80, hidden=8192, parameters=70_600_000_000)
@@ -41,7 +33,7 @@ ACCURACY = 0.78
 # More clients than the memory has room for.
 CHAT = Workload(requests=1500, clients=400, prompt_tokens=300, new_tokens=250, length_spread=0.7, acceptance=ACCURACY)
 SEEDS = range(3)
-RESERVES = {"None": 1, "SGLang's": 4096}
+LONG = {"new_tokens": 2000, "requests": 200, "clients": 100}
 
 
 def steady_batch(stages, accuracy, share, count=128, new_tokens=1000):
@@ -78,12 +70,11 @@ def print_breakdown():
         "+ selective": {"policy": "spexis"},
         "+ length-aware": {"policy": "spexis", "length_aware": "predictor"},
     }
-    print_header("KV tokens", "Reserve", *steps)
+    print_header("KV tokens", *steps)
     for kv_tokens in (20_000, 40_000, Scenario(TWO_CARDS, Layout(), CHAT).split.kv_tokens(TWO_CARDS)):
-        for name, reserve in RESERVES.items():
-            base = Layout(length_aware="off", kv_tokens=kv_tokens, reserve_tokens=reserve)
-            plain, *rates = (under_limit(replace(base, **step))[0] for step in steps.values())
-            print_row(f"{kv_tokens:,}", name, f"{plain:,.0f}", *(f"{rate / plain - 1:+.1%}" for rate in rates))
+        base = Layout(length_aware="off", kv_tokens=kv_tokens)
+        plain, *rates = (under_limit(replace(base, **step))[0] for step in steps.values())
+        print_row(f"{kv_tokens:,}", f"{plain:,.0f}", *(f"{rate / plain - 1:+.1%}" for rate in rates))
 
 
 def print_tensor():
@@ -102,36 +93,18 @@ def print_tensor():
 
 
 def print_admission():
-    print_header("Lengths", "Reserve", "Off", "Observed lengths", "Predictor")
-    for lengths, workload in [("Spread", CHAT), ("As asked for", replace(CHAT, length_spread=0.0))]:
-        for name, reserve in RESERVES.items():
-            base = Layout(policy="spexis", kv_tokens=40_000, reserve_tokens=reserve)
-            runs = [under_limit(replace(base, length_aware=each), workload) for each in get_args(LengthAware)]
-            print_row(lengths, name, *(f"{rate:,.0f}; {tokens:,.0f}" for rate, tokens in runs))
-
-
-def print_turnaround():
-    """The coordinator's CPU time for each step."""
-    tiny = {"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8, "intermediate_size": 64}
-    flags = [
-        *("--model-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--load-format", "dummy", "--log-level", "warning"),
-        *("--spec-mode", "spexis", "--pp-size", "2", "--spexis-drop-share", "0", "--max-total-tokens", "65536"),
-        *("--json-model-override-args", json.dumps(tiny)),
-    ]
-    with tempfile.TemporaryDirectory() as logs, launched(flags, Path(logs, "log")) as url:
-        [coordinator] = [each for each in psutil.Process().children(True) if each.name() == "sglang::scheduler"]
-
-        def counts():
-            pipeline = requests.get(f"{url}/nebula/status", timeout=60).json()["pipeline"]
-            return pipeline["steps"], pipeline["rows"], sum(coordinator.cpu_times()[:2])
-
-        print_header("Rows a step", "Coordinator's CPU time a step, ms")
-        for batch in (1, 16, 64):
-            before, params = counts(), {"temperature": 0, "max_new_tokens": 400, "ignore_eos": True}
-            body = {"input_ids": [[100 + index] * 16 for index in range(batch)], "sampling_params": params}
-            requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
-            steps, rows, seconds = (after - earlier for after, earlier in zip(counts(), before, strict=True))
-            print_row(f"{rows / steps:.0f}", f"{1e3 * seconds / steps:.1f}")
+    rules = {
+        "SGLang's reserve": {"length_aware": "off"},
+        "No rule": {"length_aware": "off", "reserve_tokens": 1},
+        "Observed lengths": {"length_aware": "observed"},
+        "Predictor": {"length_aware": "predictor"},
+    }
+    exact = replace(CHAT, length_spread=0.0)
+    loads = {"Spread": CHAT, "As asked for": exact, "2,000 tokens, as asked for": replace(exact, **LONG)}
+    print_header("Lengths", *rules)
+    for lengths, workload in loads.items():
+        runs = [under_limit(Layout(policy="spexis", kv_tokens=40_000, **each), workload) for each in rules.values()]
+        print_row(lengths, *(f"{rate:,.0f}; {tokens:,.0f}" for rate, tokens in runs))
 
 
 if __name__ == "__main__":
@@ -140,6 +113,5 @@ if __name__ == "__main__":
         "breakdown": print_breakdown,
         "tensor": print_tensor,
         "admission": print_admission,
-        "turnaround": print_turnaround,
     }
     print_chosen(tables, __doc__)

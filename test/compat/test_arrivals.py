@@ -65,7 +65,7 @@ class Batch:
 class Scheduler(TargetScheduler):
     num_free_slots, page_size = 1000, 1
     chunked_req = _unmerged = compute_stream = token_to_kv_pool_allocator = model_config = spec_algorithm = None
-    enable_overlap = is_hybrid_swa = False
+    enable_overlap = is_hybrid_swa = enable_priority_preemption = False
     runner = SimpleNamespace(lora_manager=None)
 
     def __init__(self):
@@ -120,6 +120,20 @@ def test_a_restore_leaves_the_slots_that_a_prefill_beside_it_will_take(target, o
     scheduler.num_free_slots = enough
     target.step()
     assert target.joined == [moved]
+
+
+def test_rounds_between_the_chunks_of_a_prompt_leave_it_the_slots_for_the_rest(target):
+    scheduler = target.scheduler
+    scheduler.chunked_req = Reply(300, num_computed=64)
+    scheduler.running_batch = SimpleNamespace(
+        reqs=[],
+        tree_cache=None,
+        filter_batch=list,
+        check_decode_mem=lambda: True,
+        new_tokens_required_next_decode=lambda: 10,
+    )
+    for scheduler.num_free_slots, fits in [(300 - 64 + 10, True), (300 - 64 + 9, False)]:
+        assert scheduler.can_take_slots() == fits
 
 
 def test_a_restore_waits_for_length_aware_admission_unless_its_lease_is_brief(target):

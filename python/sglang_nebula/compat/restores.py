@@ -21,8 +21,8 @@ class RestoreGroup:
         self.members: list[tuple[Reply, int, int]] = []
         self._scheduler, self._width, self._needs = scheduler, width, needs
         self._promised = scheduler.new_token_ratio_tracker.current * sum(map(self._growth, others))
-        if chunked := scheduler.chunked_req:  # SGLang takes the slots for its next chunk without a check
-            self._promised += chunked.seqlen - chunked.extend_end + self._growth(chunked)
+        if chunked := scheduler.chunked_req:
+            self._promised += scheduler.num_promised_slots + self._growth(chunked)
         self._is_alone = not (others or chunked)
         self._promised_in_window = len(others) * 2 * width
         self._adapters = {each.lora_id for each in (*others, chunked) if each}

@@ -9,7 +9,7 @@ import math
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from types import SimpleNamespace
@@ -198,7 +198,7 @@ class TargetScheduler(Scheduler):
     def has_prefill(self) -> bool:
         return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
 
-    def outranks_any(self, replies: list[Reply]) -> bool:
+    def outranks_any(self, replies: Sequence[Reply]) -> bool:
         """Whether one of these has a higher priority than a running request, and so may take its memory."""
         if not (self.enable_priority_preemption and replies):
             return False
@@ -206,15 +206,32 @@ class TargetScheduler(Scheduler):
         lowest = max((sign * each.priority for each in self.admitted()), default=-math.inf)
         return any(sign * each.priority < lowest for each in replies)
 
+    def commit_if_preempting(self) -> None:
+        """SGLang preempts when its rows run out, and a request cannot be taken from a batch in flight."""
+        if self.enable_priority_preemption:
+            newcomers = [*self.waiting_queue, *self.grammar_manager.grammar_queue]
+            if self.req_to_token_pool.available_size() <= len(newcomers) and self.outranks_any(newcomers):
+                self.commit_now()
+
     @property
     def is_compiling(self) -> bool:
         return bool(self.grammar_manager.grammar_queue)
 
     @property
     def num_free_slots(self) -> int:
-        allocator, cache = self.token_to_kv_pool_allocator, self.tree_cache
+        allocator = self.token_to_kv_pool_allocator
         free = allocator.full_available_size() if self.is_hybrid_swa else allocator.available_size()
-        return int(free + cache.full_evictable_size())
+        return int(free) + self.num_cached_slots
+
+    @property
+    def num_promised_slots(self) -> int:
+        """For the rest of a prompt in mid-prefill. SGLang takes them without a check."""
+        return int(self.chunked_req.seqlen - self.chunked_req.extend_end) if self.chunked_req else 0
+
+    @property
+    def num_cached_slots(self) -> int:
+        """Those of the free ones that hold a prefix."""
+        return int(self.tree_cache.full_evictable_size())
 
     @property
     def num_free_window_slots(self) -> float:
@@ -266,10 +283,15 @@ class TargetScheduler(Scheduler):
 
     def can_take_slots(self) -> bool:
         self.running_batch.filter_batch()
-        if self.running_batch.check_decode_mem():
-            return True
-        decode_slots.slide_windows(self.running_batch, spares_unwritten=False)
-        return bool(self.running_batch.check_decode_mem())
+        if not self._has_room_for_rounds():
+            decode_slots.slide_windows(self.running_batch, spares_unwritten=False)
+            return self._has_room_for_rounds()
+        return True
+
+    def _has_room_for_rounds(self) -> bool:
+        batch, promised = self.running_batch, self.num_promised_slots
+        is_short = promised and batch.new_tokens_required_next_decode() + promised > self.num_free_slots
+        return not is_short and bool(batch.check_decode_mem())
 
     def take_slots(self) -> None:
         """For two rounds of every running request, or many if there is room. When there is none, SGLang retracts."""
@@ -281,7 +303,8 @@ class TargetScheduler(Scheduler):
         """For many rounds of every running request. Returns whether there was plenty of room."""
         self.running_batch.filter_batch()
         decode_slots.slide_windows(self.running_batch, spares_unwritten=True)
-        return decode_slots.take_many(self.running_batch, min(self.num_free_slots, self.num_free_window_slots))
+        num_free_slots = min(self.num_free_slots - self.num_promised_slots, self.num_free_window_slots)
+        return decode_slots.take_many(self.running_batch, num_free_slots)
 
     def plan_rounds(self, replies: list[Reply]) -> None:
         if not self._has_decayed:

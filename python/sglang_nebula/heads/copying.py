@@ -1,7 +1,8 @@
-"""An adapter that can also copy a token from its context, as a pointer network does, and has an output layer of its own.
+"""An adapter that can also copy a token from its context, as a pointer network does.
 
 Much of a reply repeats its prompt or itself. Copying those tokens takes few weights, and so little data to learn.
-They also cover most of the rare ones, so the output layer has only the common ones, and is far cheaper than the model's.
+They cover most of the rare ones too, so the adapter has an output layer of only the common ones, which is far cheaper
+than the model's.
 """
 
 import torch

@@ -160,4 +160,5 @@ class Heartbeat(Struct, array_like=True, tag=True):
     scheduler: SchedulerReport | None = None
     rises: list[Rise] = []  # of SGLang's metrics, from a worker on Ray
     num_draft_slots: int = 0  # in use in the pool of a drafter inside a target
+    num_cached_slots: int = 0  # that only its prefix cache holds
     drop_share: float = 0.0  # of a pipeline's guesses

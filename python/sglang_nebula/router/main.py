@@ -216,11 +216,12 @@ class Server:
         if counts == self._published[0] and now < self._published[1] + _PUBLISH_S:
             return
         self._published = counts, now
-        latest = self._fleet.reports.latest
+        latest, has_arenas = self._fleet.reports.latest, self._fleet.deployment.has_arenas
+        on_devices = sum(each.num_cached_slots for each in latest.values())
         occupancy = Occupancy(
             queues=queues,
             num_used_tokens=self._num_used_tokens([TARGET]),
-            num_evictable_tokens=self.router.caches[TARGET].num_evictable_tokens,
+            num_evictable_tokens=self.router.caches[TARGET].num_evictable_tokens if has_arenas else on_devices,
             is_paused=self.router.is_paused,
             schedulers=[each.scheduler for each in latest.values() if each.scheduler],
             counters=self._fleet.reports.counters,

@@ -33,14 +33,14 @@ from sglang_nebula.spexis.lockstep import Follower, Leader
 from sglang_nebula.spexis.settings import of_pipeline
 from sglang_nebula.spexis.stage import Stage
 from sglang_nebula.spexis.target import PipelineTarget
-from sglang_nebula.worker.calibration import AT_START_UP, PassTimer
+from sglang_nebula.worker.calibration import PassTimer
 from sglang_nebula.worker.heartbeat import report_loading
 from sglang_nebula.worker.mailbox import Mailbox
 from sglang_nebula.worker.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
-_EFFORT = AT_START_UP._replace(repeats=3)  # the selector goes by these curves for good
+_REPEATS = 3  # the selector goes by these timings for good
 # Every stage sees every request, which must count only once.
 _AFTER_THE_FIRST_STAGE = {"enable_metrics": False, "enable_trace": False, "kv_events_config": None}
 
@@ -83,7 +83,8 @@ def run(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None:
     else:
         path = f"{os.path.dirname(info.address.endpoint.removeprefix('ipc://'))}/stages.{info.address.generation}"
         lockstep = Leader(ranks, path, deployment.host)
-        logger.info("Ready: a step of one token takes %.1f ms on the slowest stage", costs.step(1) * 1e3)
+        times_ms = (1e3 * curve(1) for curve in (costs.step, costs.unguessed_step or costs.step))
+        logger.info("Ready: a step of one token takes %.1f ms on the slowest stage, or %.1f without a guess", *times_ms)
     mailbox = Mailbox(info.address, spec, usage, ranks)
     if isinstance(lockstep, Leader):
         mailbox.wake_for(lockstep.listener.socket)
@@ -119,10 +120,10 @@ def _costs(stage: Stage, plan: StagePlan, policy: Policy, ranks: Ranks, known: P
         num_slots=plan.pool_tokens,
         page_size=plan.server_args["page_size"],
         agree=lambda seconds: -ranks.least([-round(seconds * 1e9)])[0] / 1e9,
-        effort=_EFFORT,
     )
     if known:
         timer.warm_up()
         return known
     costs = timer.measure_passes(plan.ranks * plan.token_bytes, math.inf, math.inf).costs
-    return msgspec.structs.replace(costs, unguessed_step=timer.measure_without_proposals())
+    unguessed, guessed = timer.compare_depths([0, 1], _REPEATS)
+    return msgspec.structs.replace(costs, step=guessed, unguessed_step=unguessed)

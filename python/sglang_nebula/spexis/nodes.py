@@ -71,6 +71,9 @@ class SpreadWorker:
     def pids(self) -> list[int]:
         return [*self._local.pids, *(pid for rank in sorted(self.reports) for pid in self.reports[rank].pids)]
 
+    def has_reached(self, node_rank: int) -> bool:
+        return node_rank in self.reports
+
     def fate(self) -> str | None:
         if self.generation and (ended := next((each for each in self.reports.values() if each.fate), None)):
             self._fate = f"{ended.fate} on node {ended.node_rank}"
@@ -115,6 +118,12 @@ class FirstNode:
                 logger.error("Refused a node: %s", refusal)
                 self._listener.send_to(name, Order(refusal=refusal))
                 continue
+            if (
+                self._worker
+                and self._heard.get(report.node_rank, [name])[0] != name
+                and self._worker.has_reached(report.node_rank)
+            ):
+                self._worker.kill()  # the ranks of a node's next server cannot join a meeting that has passed
             self._heard[report.node_rank] = name, time.monotonic()
             generation = self._worker.generation if self._worker else None
             if self._worker and generation and generation.address.generation == report.generation:
@@ -150,16 +159,14 @@ def run_node(
     process.enter(server_args, f" node {nodes.rank}")
     logger.info("Waiting for node 0 at %s", nodes.address)
     connection: Connection[Order] = Connection(Endpoint(f"tcp://{nodes.address}"), uuid4().hex, Order)
-    connection.socket.tcp_keepalive = 1
     hang_ups = connection.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     report, worker = Report(nodes.rank, nodes.settings), None
     try:
-        while not hang_ups.poll(0):
+        while not (hang_ups.poll(0) and hang_ups.recv_multipart() and _is_gone(nodes)):
             report.fate = report.fate or (worker.fate() if worker else None)
             connection.send(report)
-            while not connection.wait(_REPORT_S) and not hang_ups.poll(0):
-                pass
-            for order in connection.receive():
+            time.sleep(_REPORT_S)
+            for order in list(connection.receive())[-1:]:
                 if order.refusal:
                     raise LaunchError(order.refusal)
                 wanted = order.generation.address.generation if order.generation else 0
@@ -173,7 +180,6 @@ def run_node(
                     own = own_address_towards(nodes.host, int(order.generation.address.endpoint.rpartition(":")[2]))
                     worker = _start_ranks(site, assignment, order.generation, own)
                     report = Report(nodes.rank, nodes.settings, wanted, worker.pids)
-            time.sleep(_REPORT_S)
         logger.info("Node 0 has stopped")
     except LaunchError as error:
         logger.error("Node 0 has refused this node: %s", error)
@@ -181,6 +187,16 @@ def run_node(
     finally:
         site.close()
         keeper.close()
+
+
+def _is_gone(nodes: Nodes) -> bool:
+    """A connection may also have been reset on the way, and ZeroMQ then makes another."""
+    time.sleep(_REPORT_S)
+    try:
+        own_address_towards(nodes.host, nodes.port)
+    except OSError:
+        return True
+    return False
 
 
 def _start_ranks(site: LocalSite, assignment: Assignment, generation: Generation, own_address: str) -> LocalWorker:

@@ -165,8 +165,7 @@ class PipelineTarget(Leaseholder):
         """A prefill goes first, as in SGLang, but running requests get a step between the chunks of a long one."""
         scheduler, pipeline, may_compute = self._scheduler, self._pipeline, not self.policy.is_paused
         yields = self._rounds_are_due and pipeline.has_ready
-        if scheduler.outranks_any(scheduler.waiting_queue):
-            scheduler.commit_now()  # a request cannot be preempted from a batch in flight
+        scheduler.commit_if_preempting()
         if prefill := scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill)
             return True

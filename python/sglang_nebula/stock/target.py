@@ -16,8 +16,7 @@ class StockTarget(Target):
 
     def plan(self, now: float, *, may_compute: bool = True) -> bool:
         scheduler = self._scheduler
-        if scheduler.outranks_any(scheduler.waiting_queue):
-            scheduler.commit_now()  # a request cannot be preempted from a batch in flight
+        scheduler.commit_if_preempting()
         planned = scheduler.plan_batch(may_admit=self.policy.may_compute)
         if isinstance(planned, Prefill):
             self._plan_prefill(planned, now)

@@ -43,15 +43,19 @@ class Arrivals:
                 group = group or RestoreGroup(self._scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
                 if start < end or self._needs_no_prefill(reply, start):
-                    is_brief = reply.request.rounds_left < WINDOW  # the forecast is for requests that stay
-                    is_welcome = is_brief or self._admits(reply, [each for each, _, _ in group.members])
-                    if not (is_welcome and group.add(reply, max(start, end))):
+                    if not (self._is_welcome(reply, group) and group.add(reply, max(start, end))):
                         break
                     self.restoring[self.waiting.popleft()] = None
                     continue
             self._on_arrival(self.waiting.popleft(), False, False, now)
         if group and group.members:
             self._restore(group, now)
+
+    def _is_welcome(self, reply: Reply, group: RestoreGroup) -> bool:
+        """Length-aware admission is for requests that stay, and must not hold up an urgent one behind them."""
+        if reply.request.rounds_left < WINDOW or self._scheduler.outranks_any(self.waiting):
+            return True
+        return self._admits(reply, [each for each, _, _ in group.members])
 
     def _restorable_end(self, reply: Reply) -> int:
         """The host's copy is of no use short of the snapshot that goes with it, or of the window that it ends with."""

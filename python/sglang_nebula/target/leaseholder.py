@@ -174,6 +174,7 @@ class Leaseholder(ABC):
         if now >= self._gauge_at or not self._replies:
             self._gauge_at = now + _GAUGES_S
             self._usage.num_used_slots = self._spec.num_slots - self._scheduler.num_free_slots
+            self._usage.num_cached_slots = self._scheduler.num_cached_slots
 
     def _release(self, requests: Iterable[TargetRequest]) -> None:
         for request in requests:

@@ -79,8 +79,7 @@ class Target(Leaseholder):
         """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
         may_compute = may_compute and self.policy.may_compute
         yields = self._rounds_are_due and self.policy.has_ready
-        if self._scheduler.outranks_any(self._scheduler.waiting_queue):
-            self._scheduler.commit_now()  # a request cannot be preempted from a batch in flight
+        self._scheduler.commit_if_preempting()
         if prefill := self._scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill, now)
             return True

@@ -85,8 +85,16 @@ class PassTimer:
         costs = Profile(step, prefill, context_s / steps, token_bytes, *links, SHORT_CONTEXT)
         return Measurement(costs, rounds, plain)
 
-    def measure_without_proposals(self) -> Curve:
-        return self._curve(self._batch_sizes(), partial(self._round, depth=0))
+    def compare_depths(self, depths: list[int], repeats: int) -> list[Curve]:
+        """Rounds of each depth, timed in turn so that a slow spell cannot favour one. Each point is its fastest run."""
+        runs = [
+            [self._curve(self._batch_sizes(), partial(self._round, depth=each)) for each in depths]
+            for _ in range(repeats)
+        ]
+        sizes = min((curve.sizes for run in runs for curve in run), key=len)
+        return [
+            Curve(sizes, tuple(min(each(size) for each in own) for size in sizes)) for own in zip(*runs, strict=True)
+        ]
 
     def _plain_sizes(self) -> list[int]:
         """Passes of fewer tokens than one verification. A CPU's kernels take six for the cost of one, but not seven."""

@@ -16,7 +16,7 @@ class Usage:
     def __init__(self, name: str, stage: Stage) -> None:
         self.counters = Counters()
         self.num_used_slots = self.num_draft_slots = 0  # of the requests that it answers, and that it drafts for
-        self.num_parked = 0
+        self.num_parked = self.num_cached_slots = 0
         self.drop_share = 0.0
         self.free_at = 0.0  # when the latest batch ended
         # The heartbeat calls these, so that they cost a step nothing.
@@ -61,5 +61,6 @@ class Usage:
         copies = [self._copies.popleft() for _ in range(len(self._copies))]
         counters, slots = replace(self.counters), self.num_used_slots + self.num_draft_slots
         scheduler, rises = self.read_scheduler(), self.take_rises(now)
-        gauges = slots, self.num_parked
-        return Heartbeat(stalled_s, probe, counters, *gauges, passes, copies, now, scheduler, rises, 0, self.drop_share)
+        heartbeat = Heartbeat(stalled_s, probe, counters, slots, self.num_parked, passes, copies, now, scheduler, rises)
+        heartbeat.num_cached_slots, heartbeat.drop_share = self.num_cached_slots, self.drop_share
+        return heartbeat

@@ -34,7 +34,13 @@ def _without_speculation() -> AbstractContextManager[object]:
     return context
 
 
+def _in_order(original: Callable[..., Any], *args: Any) -> list[list[int]]:
+    """SGLang queues the requests whose grammars are ready in the order of a set, and a copy of one may have another."""
+    return [sorted(indices) for indices in original(*args)]
+
+
 class StageScheduler(TargetScheduler):
+    hooks = TargetScheduler.hooks | {"constrained.grammar_manager.GrammarManager._pp_sync_ready_failed": _in_order}
     shard: SrtShard
     running_mbs = mbs = ()  # the batches of SGLang's own loop
 
