@@ -11,7 +11,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -32,7 +31,6 @@ QUESTIONS = [
 ]
 STOCK = "--pp-size", "2"
 SPEXIS = *STOCK, "--spec-mode", "spexis"
-DROPPED = *SPEXIS, "--spexis-drop-share", "1"
 TINY = {"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8, "intermediate_size": 64}
 # By clients, the groups of questions that each server gets in its turns.
 TURNS = {1: [[each] for each in QUESTIONS[::11]], 8: [QUESTIONS[1::4]]}
@@ -46,7 +44,6 @@ def serving(model, *flags):
         words = ["OMP_NUM_THREADS=1", "--model-path", model, *flags]
         with launched(words, Path(logs, "log")) as url:
             yield url
-            print(*(each for each in Path(logs, "log").read_text().splitlines() if "Ready:" in each), file=sys.stderr)
 
 
 def with_adapter():
@@ -84,51 +81,80 @@ class Tally:
         return f"{tokens / seconds:.2f}; {right} of {right + wrong}"
 
 
+@contextlib.contextmanager
+def suspended_servers(model, flags_by_name):
+    """A machine's speed drifts, so servers take turns. Yields a context manager that lets the named one run."""
+
+    @contextlib.contextmanager
+    def turn_of(name):
+        url, launcher = servers[name]
+        os.killpg(launcher.pid, signal.SIGCONT)
+        yield url, launcher
+        os.killpg(launcher.pid, signal.SIGSTOP)
+
+    servers = {}
+    with contextlib.ExitStack() as stack:
+        for name, flags in flags_by_name.items():
+            earlier = set(psutil.Process().children())
+            url = stack.enter_context(serving(model, *flags))
+            (launcher,) = set(psutil.Process().children()) - earlier
+            servers[name] = url, launcher
+            os.killpg(launcher.pid, signal.SIGSTOP)
+            stack.callback(os.killpg, launcher.pid, signal.SIGCONT)
+        yield turn_of
+
+
+def cpu_s_to_generate(url, processes, batch, new_tokens, **params):
+    params |= {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    body = {"input_ids": [[100 + index] * 16 for index in range(batch)], "sampling_params": params}
+    before = sum(sum(each.cpu_times()[:2]) for each in processes)
+    requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
+    return sum(sum(each.cpu_times()[:2]) for each in processes) - before
+
+
+def host_ms_a_step(url, batch):
+    """The first stage's CPU time, times the share of py-spy's samples that are outside the model and the guess."""
+    first = psutil.Process(requests.get(f"{url}/nebula/status", timeout=60).json()["workers"][0]["pid"])
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = f"py-spy record --pid {first.pid} --rate 200 --nonblocking --function --format raw -o {file.name}"
+        with subprocess.Popen(command.split(), stdout=subprocess.DEVNULL) as sampler:
+            steps = pipeline_status(url)["steps"]
+            seconds = cpu_s_to_generate(url, [first], batch, 400)
+            steps = pipeline_status(url)["steps"] - steps
+            sampler.send_signal(signal.SIGINT)
+        samples = [line.rsplit(" ", 1) for line in file]
+    outside = (count for stack, count in samples if "ModelRunner.forward" not in stack and "Guesser." not in stack)
+    return 1e3 * seconds / steps * sum(map(int, outside)) / sum(int(count) for _, count in samples)
+
+
 def print_host():
-    """With a model that costs next to nothing, CPU time is that of the host's loops."""
-
-    def cpu_s(title=""):
-        processes = [each for each in psutil.Process().children(True) if title in " ".join(each.cmdline())]
-        return sum(sum(each.cpu_times()[:2]) for each in processes)
-
+    """With a model that costs next to nothing. The requests that are compared with stock's ask for no guesses."""
     tiny = "--load-format", "dummy", "--json-model-override-args", json.dumps(TINY), "--max-total-tokens", "65536"
-    servers = {"Stock": STOCK, "All dropped": DROPPED, "None dropped": (*SPEXIS, "--spexis-drop-share", "0")}
-    print_header("Server", "Requests", "Tokens a CPU second", "Rows a step", "First stage's CPU time a step, ms")
-    for name, flags in servers.items():
-        with serving(smol("135M"), *flags, *tiny) as url:
-            for batch in (1, 16, 64):
-                params = {"temperature": 0, "max_new_tokens": 400, "ignore_eos": True}
-                body = {"input_ids": [[100 + index] * 16 for index in range(batch)], "sampling_params": params}
-                before, whole_s, first_s = pipeline_status(url), cpu_s(), cpu_s("PP0")
-                requests.post(f"{url}/generate", json=body, timeout=3600).raise_for_status()
-                cells = [f"{400 * batch / (cpu_s() - whole_s):,.0f}", "", ""]
-                if before and (after := pipeline_status(url)):
-                    steps, rows = (after[each] - before[each] for each in ("steps", "rows"))
-                    cells[1:] = f"{rows / steps:.0f}", f"{1e3 * (cpu_s('PP0') - first_s) / steps:.1f}"
-                print_row(name, batch, *cells)
+    servers = {"Stock": (*STOCK, *tiny), "Ours": (*SPEXIS, "--spexis-drop-share", "0", *tiny)}
+    print_header("Requests", "Stock's tokens a CPU second", "Ours", "Host time a step, with guesses, ms")
+    with suspended_servers(smol("135M"), servers) as turn_of:
+        for batch in (1, 16, 64):
+            seconds = Counter()
+            for _, name in product(range(4), servers):
+                with turn_of(name) as (url, launcher):
+                    seconds[name] += cpu_s_to_generate(url, [launcher, *launcher.children(True)], batch, 100, **PLAIN)
+            with turn_of("Ours") as (url, _):
+                host_ms = host_ms_a_step(url, batch)
+            print_row(batch, *(f"{400 * batch / seconds[name]:,.0f}" for name in servers), f"{host_ms:.2f}")
 
 
 def print_stages():
-    """A machine's speed drifts, so the servers take turns. All but one are suspended at any time."""
-    servers, tallies = {}, defaultdict(Tally)
-    with contextlib.ExitStack() as stack:
-        for name, flags in {"Stock": STOCK, "Bare exit": SPEXIS, "Adapter": with_adapter()}.items():
-            earlier = set(psutil.Process().children())
-            url = stack.enter_context(serving(smol("360M"), *flags))
-            (launcher,) = set(psutil.Process().children()) - earlier
-            servers[name] = url, launcher.pid, {}
-            os.killpg(launcher.pid, signal.SIGSTOP)
-            stack.callback(os.killpg, launcher.pid, signal.SIGCONT)
-        servers["Adapter, no guesses"] = *servers["Adapter"][:2], PLAIN
+    servers, tallies = {"Stock": STOCK, "Bare exit": SPEXIS, "Adapter": with_adapter()}, defaultdict(Tally)
+    rows = {name: (name, {}) for name in servers} | {"Adapter, no guesses": ("Adapter", PLAIN)}
+    with suspended_servers(smol("360M"), servers) as turn_of:
         for clients, groups in TURNS.items():
-            for questions, (name, (url, group, fields)) in product(groups, servers.items()):
-                os.killpg(group, signal.SIGCONT)
-                tallies[name, clients].chat(url, questions, clients, **fields)
-                os.killpg(group, signal.SIGSTOP)
-        print_header("Server", "1 client", "8 clients", "Stock's texts")
-        for name in servers:
-            is_exact = all(tallies[name, clients].texts == tallies["Stock", clients].texts for clients in TURNS)
-            print_row(name, *(tallies[name, clients] for clients in TURNS), is_exact)
+            for questions, (row, (name, fields)) in product(groups, rows.items()):
+                with turn_of(name) as (url, _):
+                    tallies[row, clients].chat(url, questions, clients, **fields)
+    print_header("Server", "1 client", "8 clients", "Stock's texts")
+    for row in rows:
+        is_exact = all(tallies[row, clients].texts == tallies["Stock", clients].texts for clients in TURNS)
+        print_row(row, *(tallies[row, clients] for clients in TURNS), is_exact)
 
 
 def print_nodes():

@@ -53,6 +53,8 @@ def test_two_nodes_with_pages_and_sliding_windows_are_exact_and_survive_the_loss
     with node("--node-rank", 1, until="") as far, node("--max-total-tokens", 256) as server:
         assert_exact(server, model, [small_prompt(5 + 9 * index, index) for index in range(8)], 60)
         assert server.status()["pipeline"]["accepted"] > 10
+        # No round ends between two of SGLang's log lines, since every guess is right.
+        assert server.generate(small_prompt(3), 150, logit_bias={"7": 100})["output_ids"] == [7] * 150
         _, pid = server.status()["workers"][0]["rank_pids"]
         assert psutil.Process(pid) in psutil.Process(far.process.pid).children(recursive=True)
 

@@ -12,7 +12,7 @@ from sglang_nebula.profiles.format import load_profile
 from sglang_nebula.tools.cli.main import main
 from sglang_nebula.tools.train.eagle3 import draft_along
 from sglang_nebula.tools.train.eagle3_head import Eagle3Head
-from sglang_nebula.tools.train.teacher import Teacher
+from sglang_nebula.tools.train.teacher import Question, Teacher
 from support.draft_log import DraftLog
 from support.head_servers import steps
 from support.models import NEAR_TIE
@@ -40,7 +40,7 @@ def trained(heads, tmp_path_factory):
     head.load_state_dict(weights := load_file(folder / "head" / "model.safetensors"), strict=False)
     replies = []
     for prompt in prompts_for(teacher, 6):
-        reply = teacher.answer([prompt], 40, lambda count: None)[0]
+        reply = teacher.answer([Question(prompt)], 40, lambda count: None)[0]
         drafts = [
             {at: best_of(row, weights["d2t"]) for at, row in enumerate(logits, len(prompt))}
             for logits in draft_along(head, teacher, reply)

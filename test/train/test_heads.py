@@ -1,51 +1,41 @@
-"""Stored heads, and the first stage's use of them. `heads_v1.json` describes a version, and may never change."""
-
-import json
-import math
-from pathlib import Path
+"""Stored heads of every version."""
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from sglang_nebula.heads.format import CONFIG, WEIGHTS, HeadError
+from sglang_nebula.heads.copying import CopyingAdapter
+from sglang_nebula.heads.format import CONFIG, WEIGHTS, AdapterShape, CopyingShape, HeadError
 from sglang_nebula.heads.storage import check_mark, load_adapter, load_predictor
-from sglang_nebula.tools.train.adapter import adapt
-from sglang_nebula.tools.train.teacher import Reply
-
-VERSION_1 = json.loads(Path(__file__).with_name("heads_v1.json").read_text())
-
-
-def made_up(shape, seed=0):
-    return torch.arange(seed, seed + math.prod(shape), dtype=torch.float64).square().sin().float().view(shape)
-
-
-STATES = made_up([12, 8])
+from support.stored_heads import DESCRIBED, STATES, VOCAB, logits_in_training, store_heads
 
 
 @pytest.fixture
 def stored(tmp_path):
-    for head, described in VERSION_1.items():
-        (folder := tmp_path / head).mkdir()
-        (folder / CONFIG).write_text(json.dumps(described["config"]))
-        save_file({name: made_up(shape, len(name)) for name, shape in described["shapes"].items()}, folder / WEIGHTS)
-    return tmp_path
+    return store_heads(tmp_path)
 
 
-def drafted(adapter):
-    return adapt(adapter, Reply(STATES, STATES, None))
+def test_each_version_computes_what_it_did_when_it_was_stored(stored):
+    for name in ("adapter", "copying adapter"):
+        logits = logits_in_training(load_adapter(stored / name)[0])
+        assert logits[-1].tolist() == pytest.approx(DESCRIBED[name]["output"], abs=1e-4)
+    assert load_predictor(stored / "length")[0].ends_within(STATES).tolist() == DESCRIBED["length"]["output"]
 
 
-def test_version_1_computes_what_it_did_when_it_was_stored(stored):
-    expected = {head: described["output"] for head, described in VERSION_1.items()}
-    assert drafted(load_adapter(stored / "adapter")[0])[-1].tolist() == pytest.approx(expected["adapter"], abs=1e-4)
-    assert load_predictor(stored / "length")[0].ends_within(STATES).tolist() == expected["length"]
+@torch.no_grad()
+def test_an_adapter_copies_what_followed_the_latest_tokens_before_and_sees_no_later_one():
+    adapter = CopyingAdapter(VOCAB, AdapterShape(1, 4, copying=CopyingShape(1, 4)))
+    adapter.copy_query.weight.zero_()
+    adapter.copy_gates.bias.copy_(torch.tensor([-20.0, 30, 0, 0, 0]))
+    chances = logits_in_training(adapter).exp()
+    assert chances.argmax(-1).tolist() == [0, 0, 0, 4, 1, 4, 0, 0, 7, 5, 7, 5]  # it can name only token 0
+    assert chances.sum(-1).tolist() == pytest.approx([1.0] * 12, abs=1e-5)
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        (CONFIG, lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*upgrade"),
+        (CONFIG, lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*upgrade"),
+        (CONFIG, lambda data: data.replace(b'"version": 1', b'"version": 2'), "damaged.*copying"),
         (CONFIG, lambda data: data.replace(b"-adapter", b"-length-predictor"), "wrong kind"),
         (CONFIG, lambda data: data.replace(b'"heads": 2', b'"heads": 3'), "does not have the tensors"),
         (CONFIG, lambda data: data.replace(b'"heads": 2', b'"heads": "2"'), "damaged.*heads"),

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from sglang_nebula.heads.format import WEIGHTS
 from sglang_nebula.tools.train import fitting
 from sglang_nebula.tools.train.length import choose_cutoff, labels
-from sglang_nebula.tools.train.teacher import Reply, Teacher
+from sglang_nebula.tools.train.teacher import Question, Reply, Teacher
 from support.models import assert_target_chose
 from support.training import prompts_for, questions, train, write_questions
 
@@ -51,13 +51,33 @@ def test_batched_replies_are_the_models_own(models):
     teacher = Teacher(models.deep, 2, None, trust_remote_code=False)
     teacher.load()
     prompts = prompts_for(teacher, 24)
-    replies = teacher.answer(prompts, 48, lambda count: None)
+    replies = teacher.answer(list(map(Question, prompts)), 48, lambda count: None)
     assert {bool(reply.has_ended) for reply in replies} == {False, True}
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply.exit) == len(prompt) + len(reply.final) - 1
         ids = teacher.logits(reply.final).argmax(-1).tolist()
         assert (ids[-1] == 2) == reply.has_ended
         assert_target_chose(models.deep, prompt, ids[:4])
+
+
+def test_sampled_replies_differ_by_seed_and_not_by_their_batch(models):
+    teacher = Teacher(models.deep, 2, None, trust_remote_code=False)
+    teacher.load()
+    first, second = prompts_for(teacher, 2)
+    asked = [Question(first), *(Question(each, seed) for each in (first, second) for seed in range(4))]
+    together = teacher.answer(asked, 40, lambda count: None)
+    assert len({tuple(each.tokens.tolist()) for each in together}) > 5
+    for question, reply in zip(asked, together, strict=True):
+        (alone,) = teacher.answer([question], 40, lambda count: None)
+        assert torch.equal(reply.tokens, alone.tokens)
+        torch.testing.assert_close(reply.exit, alone.exit, atol=1e-2, rtol=0)
+
+
+def test_further_replies_go_to_training_alone_and_leave_the_cached_ones(run, reports, folder, tmp_path, capsys):
+    shutil.copytree(folder / "replies", tmp_path / "replies")
+    report = run("adapter", tmp_path / "out", "--replies", 2, "--epochs", 1, cache=("--cache", tmp_path / "replies"))
+    assert report["held_out"]["tokens"] == reports["adapter"]["held_out"]["tokens"]
+    assert re.search(r"Generating replies: .* 84/144.*144/144", capsys.readouterr().err, re.S)
 
 
 @pytest.mark.parametrize("head", ["adapter", "length"])
@@ -159,7 +179,7 @@ def test_trained_weights_are_never_overwritten(run, reports, folder, tmp_path, o
 
 def test_a_reply_that_was_cut_short_teaches_only_what_is_known():
     def within_4(has_ended):
-        return [each[:, 0].tolist() for each in labels(Reply(None, torch.zeros(6, 1), torch.tensor(has_ended)))]
+        return [each[:, 0].tolist() for each in labels(Reply(None, torch.zeros(6, 1), torch.tensor(has_ended), None))]
 
     assert within_4(True) == [[False] * 2 + [True] * 4, [True] * 6]
     assert within_4(False)[1] == [True] * 3 + [False] * 3

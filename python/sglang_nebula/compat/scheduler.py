@@ -345,6 +345,7 @@ class TargetScheduler(Scheduler):
             self.output_streamer.stream_output(to_send, any(each.return_logprob for each in to_send))
         if replies:
             reporter.num_generated_tokens += num_tokens
+            num_rounds = max(num_rounds, not reporter.spec_num_forward_ct)  # its log line divides by them
             reporter.update_spec_metrics(num_rounds, num_tokens - num_rounds, num_accept_tokens=num_tokens)
             reporter.forward_ct_decode += 1
             reporter.report_decode_stats(self._committing[1].can_run_cuda_graph, self.running_batch, num_tokens)

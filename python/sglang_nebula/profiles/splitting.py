@@ -19,7 +19,7 @@ from sglang_nebula.protocol.stage import TARGET
 _WIDTH_PER_LAYER = 100
 _GUESS_LAYERS = 1.5  # a head and an adapter cost as much as this many
 # A stage idles while its next step is scheduled, which SGLang hides only without a pipeline. Measured on ours.
-_STEP_S, _ROW_S = 2.2e-3, 55e-6
+_STEP_S, _ROW_S = 1.6e-3, 5e-6
 
 
 def with_ranks(pair: PairProfile, ranks: int, link: Interconnect) -> PairProfile:
@@ -73,7 +73,7 @@ class Split(NamedTuple):
         def split(curve: Curve, share: float, is_step: bool = True) -> Curve:
             seconds = []
             for tokens, whole_s in zip(curve.sizes, curve.seconds, strict=True):
-                between_s = link.latency_us * 1e-6 + tokens * token_s + is_step * (_STEP_S + tokens * _ROW_S)
+                between_s = link.latency_us * 1e-6 + tokens * token_s + _STEP_S + is_step * tokens * _ROW_S
                 seconds.append(share * whole_s + (between_s if self.stages > 1 else 0.0))
             return Curve(curve.sizes, tuple(seconds))
 
