@@ -58,6 +58,9 @@ class Batch:
     def filter_batch(self, keep_indices):
         self.reqs = [self.reqs[index] for index in keep_indices]
 
+    def merge_batch(self, other):
+        self.reqs += other.reqs
+
     def is_empty(self):
         return not self.reqs
 

@@ -103,3 +103,10 @@ def test_requests_beyond_a_targets_memory_wait_and_are_not_swapped():
     """There is room for about 8 of 24, and the link takes five rounds to restore one."""
     specs = {"d": ready(DRAFT, batch_limit=4), "t": ready(TARGET, batch_limit=4, num_slots=1000, link=2e6)}
     assert serve(specs, 24, new_tokens=200).counters.restored_bytes < 24 * 208 * TOKEN_BYTES / 3
+
+
+def test_length_aware_admission_swaps_more_of_those_and_still_finishes_sooner():
+    specs = {"d": ready(DRAFT, batch_limit=4), "t": ready(TARGET, batch_limit=4, num_slots=1000, link=2e6)}
+    reserving, aware = (serve(specs, 24, new_tokens=200, length_aware=each) for each in (False, True))
+    assert reserving.counters.restored_bytes < aware.counters.restored_bytes < 24 * 208 * TOKEN_BYTES / 2
+    assert aware.seconds < 0.8 * reserving.seconds

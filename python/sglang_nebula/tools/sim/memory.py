@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sglang_nebula.policy.forecast import Forecast, Outlook
 from sglang_nebula.policy.length_aware import LengthAwareAdmission
-from sglang_nebula.policy.settings import headroom
+from sglang_nebula.policy.settings import Policy, headroom
 from sglang_nebula.policy.worker.target_request import WAITING, TargetRequest
 from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.tools.sim.prefixes import RadixCache, prefix_of
@@ -14,11 +14,11 @@ from sglang_nebula.tools.sim.scenario import SGLANG_RESERVE
 
 
 class Memory:
-    def __init__(self, spec: Ready, num_rows: int, depth: int, reserve_tokens: int) -> None:
+    def __init__(self, spec: Ready, num_rows: int, policy: Policy) -> None:
         self.num_used_slots = 0
-        self.reserve = Reserve(reserve_tokens)
-        is_lifted, self._costs = reserve_tokens < SGLANG_RESERVE, spec.profile
-        self._by_length = LengthAwareAdmission(spec.num_slots, Forecast(1)) if is_lifted else None
+        self.reserve = Reserve(1 if policy.length_aware else SGLANG_RESERVE)
+        depth, self._costs = policy.depth, spec.profile
+        self._by_length = LengthAwareAdmission(spec.num_slots, Forecast(1)) if policy.length_aware else None
         self._num_slots, self._headroom, self._width = spec.num_slots, headroom(depth), depth + 1
         self._num_rows = num_rows
         self._longest: dict[TargetRequest, int] = {}  # that each admitted request can get within its lease

@@ -39,7 +39,7 @@ class ModelledTarget:
         if policy.head:
             self.policy.drafts.slot_teller = SlotTeller("", self.policy.holdings.by_lease, _slots_of)
         self._moves_freely = scenario.ideal
-        self._memory = Memory(spec, scenario.most_states, policy.depth, scenario.layout.reserve)
+        self._memory = Memory(spec, scenario.most_states, policy)
         self._queue: deque[TargetRequest] = deque()  # for memory
         self._restoring: set[TargetRequest] = set()
         self._revoked: set[TargetRequest] = set()  # of those

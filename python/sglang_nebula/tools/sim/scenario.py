@@ -73,8 +73,8 @@ class Layout:
 
     @property
     def reserve(self) -> int:
-        """In a server of ours, length-aware admission takes its place."""
-        is_lifted = self.policy in ("pooled", "spexis") and self.length_aware != "off"
+        """Of a pipeline. In one of ours, length-aware admission takes its place."""
+        is_lifted = self.policy == "spexis" and self.length_aware != "off"
         return self.reserve_tokens or (1 if is_lifted else SGLANG_RESERVE)
 
     @property
@@ -228,6 +228,7 @@ class Scenario:
             prefill_chunk=UNLIMITED if self.ideal else self.layout.prefill_chunk,
             lease_rounds=self.lease_rounds,
             plain_batch_limit=self.layout.target_batch,
+            length_aware=self.layout.policy == "pooled" and self.layout.length_aware != "off",
             # When moving is free, there is no reason to keep a request where its KV is.
             restore_full=self.layout.restore_full or self.ideal,
         )
