@@ -42,8 +42,11 @@ class Stage:
     def __init__(self):
         self.queue, self.kv = deque(), {}
 
-    def run(self, slots, start, tokens):
+    def run(self, slots, start, tokens, may_follow_a_gap=False):
         """Returns all tokens that the last of these follows, as this stage's KV has them."""
+        if may_follow_a_gap:  # which a skipped step has left. Any row that reads this one's KV then fails.
+            self.kv[slots[start]] = [-1]
+            return [-1]
         context = self.kv[slots[start - 1]] if start else []
         assert len(context) == start, "stale KV"
         assert all(self.kv[slots[at]] == context[: at + 1] for at in range(start)), "stale KV"
@@ -101,7 +104,10 @@ class Pipeline:
             self.num_skipped += 1
             self._verdicts.append((None, []))
             return
-        works = [(row.chain.request.slots, row.position - 1, [row.token]) for row in rows]
+        works = [
+            (row.chain.request.slots, row.position - 1, [row.token], is_last and (row.is_lost or row.is_void))
+            for row in rows
+        ]
         works = works or [(request.slots, 0, request.tokens)]
         tokens = [next_token(stage.run(*work)) for work in works]
         if is_last:

@@ -51,7 +51,8 @@ class CopyingAdapter(Adapter):
         scores = (self.copy_query(stream) @ (own[:, 1:] + successor[:, :-1]).mT).float() * self._key_dim**-0.5
 
         endings = pad(tokens, (_LONGEST_MATCH - 1, 0), value=-1).unfold(1, _LONGEST_MATCH, 1).flip(-1)
-        matches = (endings[:, -hidden.shape[1] :, None] == endings[:, None, :-1]).cumprod(-1)
+        in_window = distances[..., :-1, None] + torch.arange(_LONGEST_MATCH, device=tokens.device) < self.shape.window
+        matches = ((endings[:, -hidden.shape[1] :, None] == endings[:, None, :-1]) & in_window).cumprod(-1)
         gates = self.copy_gates(stream).float()
         scores = scores + gates[..., :1] + (matches * gates[:, :, None, 1:]).sum(-1)
 
