@@ -1,12 +1,11 @@
 """The router's side of a pipeline: one worker, whose ranks may be on several machines."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from sglang_nebula.cluster.sites import LocalSite, WorkerHandle
 from sglang_nebula.launch.deployment import Deployment
-from sglang_nebula.policy.router.supervisor import ResizeError, Scheduler
+from sglang_nebula.policy.router.supervisor import ResizeError
 from sglang_nebula.protocol.routes import ToRouter
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.router import main
@@ -16,17 +15,9 @@ from sglang_nebula.spexis.summary import summarize
 
 
 class PipelineFleet(Fleet[ToRouter]):
-    def __init__(
-        self,
-        deployment: Deployment,
-        site: LocalSite,
-        scheduler: Scheduler,
-        incoming: Any,
-        environment: Mapping[str, str],
-        directory: str,
-    ) -> None:
+    def __init__(self, deployment: Deployment, site: LocalSite, *others: Any) -> None:
         self._nodes = FirstNode(deployment, site) if deployment.nodes else None
-        super().__init__(deployment, site, scheduler, incoming, environment, directory)
+        super().__init__(deployment, site, *others)
 
     def add(self, stage: Stage, gpu: int | None) -> str:
         raise ResizeError("adding a worker is not supported with --spec-mode spexis")

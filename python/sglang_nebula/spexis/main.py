@@ -72,10 +72,8 @@ def run(argument: tuple[Assignment, RankInfo], meeting_place: int) -> None:
         raise LaunchError(f"{name} has KV pools of another size than the first stage's: lower --max-total-tokens")
     costs = _costs(stage, plan, policy, ranks, ranks.share(assignment.costs))
     sizes = plan.max_batch, shard.num_slots, shard.decode_rows, shard.page_size
-    spec, usage = (
-        Ready(TARGET, *sizes, costs, devices=info.devices, details=scheduler.describe()),
-        Usage(info.address.worker_id, TARGET),
-    )
+    spec = Ready(TARGET, *sizes, costs, devices=info.devices, details=scheduler.describe())
+    usage = Usage(info.address.worker_id, TARGET)
     usage.read_scheduler = partial(read_scheduler, scheduler)
     lockstep: Leader | Follower
     if info.rank:
