@@ -33,7 +33,7 @@ STOCK = "--pp-size", "2"
 SPEXIS = *STOCK, "--spec-mode", "spexis"
 TINY = {"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8, "intermediate_size": 64}
 # By clients, the groups of questions that each server gets in its turns.
-TURNS = {1: [[each] for each in QUESTIONS[::11]], 8: [QUESTIONS[1::4]]}
+TURNS = {1: [[each] for each in QUESTIONS[::11]], 8: [QUESTIONS[1::4], QUESTIONS[2::4]]}
 DELAYS_MS = (2, 20)
 PLAIN = {"custom_params": {"nebula_speculate": False}}
 

@@ -27,7 +27,7 @@ from sglang_nebula.policy.router.supervisor import Limits, ResizeError, WorkerSt
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.streams import Streams
 from sglang_nebula.protocol.leases import Progress, Resume
-from sglang_nebula.protocol.routes import RELAY, ToRelay, ToRouter
+from sglang_nebula.protocol.routes import RELAY, ToRelay
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.protocol.stage import DRAFT, TARGET
 from sglang_nebula.protocol.streams import Finished
@@ -72,7 +72,7 @@ class Cluster:
         self._relay, self._streams, self._texts = Listener(ToRelay), Streams(), {}
         stack.callback(self._relay.close)
         self.router = Router(plan.policy, PAGES, {TARGET: QueueLimits()}, self._relay.listen_on(plan.ray.host))
-        self.fleet = Fleet(plan, local_site(plan, environment), self.router, ToRouter, environment, directory)
+        self.fleet = Fleet(plan, local_site(plan, environment), self.router, environment, directory)
         stack.callback(self.fleet.stop)
         self.run_until(self.fleet.is_loaded)
 

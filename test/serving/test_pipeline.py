@@ -108,6 +108,7 @@ def test_no_rejected_guess_reaches_the_prefix_cache(models, server):
         assert_target_chose(models.deep, prompt, reply["output_ids"])
         prompt = [*prompt, *reply["output_ids"], 77]
     assert reply["meta_info"]["cached_tokens"] == len(prompt) - 18
+    wait_for(lambda: server.metric("sglang:kv_evictable_tokens") >= len(prompt) - 2)
 
 
 def test_requests_that_share_most_of_the_memory_as_a_prefix_are_not_delayed_for_it(models, server):

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 from sglang.srt.managers.schedule_batch import NextBatchPlan
-from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.observability.req_time_stats import set_time_batch
 from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
@@ -30,6 +29,7 @@ from sglang_nebula.compat.outputs import encode_outputs
 from sglang_nebula.compat.reply import ClientKey, Reply
 from sglang_nebula.compat.requests import stop_tokens_of
 from sglang_nebula.compat.server_state import Details
+from sglang_nebula.compat.slot_scheduler import SlotScheduler
 from sglang_nebula.compat.speculative_worker import UNUSED, Driver, RoundsBatch, SpeculativeWorker
 from sglang_nebula.kv.streams import Stream, as_stream
 from sglang_nebula.policy.worker.target_request import TargetRequest
@@ -57,7 +57,7 @@ class Prefill(NamedTuple):
         return {index: each.masks([]) for index, each in replies if each.has_grammar and each is not self.unfinished}
 
 
-class TargetScheduler(Scheduler):
+class TargetScheduler(SlotScheduler):
     hooks: dict[str, Callable[..., Any]] = {  # noqa: RUF012
         MAKES_SAMPLING_INFO: lambda *args: UNUSED,
         **decode_slots.HOOKS,
@@ -65,17 +65,15 @@ class TargetScheduler(Scheduler):
         "managers.scheduler.create_scheduler_watchdog": lambda *args, **kwargs: None,
     }
     joins_without_prefill = True  # a request whose KV has all been restored
-    running_batch: Any
     last_batch: Any
     draft_worker: Any
-    chunked_req: Reply | None
     waiting_queue: list[Reply]
 
     def __init__(self, server_args: Any, before_pool: Callable[[], None], before_graphs: Callable[[Any], None]) -> None:
         self._before_pool, self._before_graphs = before_pool, before_graphs
         self._outputs: list[tuple[list[ClientKey], bytes]] = []
         self._clock_offset = time.perf_counter() - time.time()
-        self._may_admit = self._has_ended_requests = self._has_decayed = False
+        self._may_admit = self._has_ended_requests = False
         self._planned: Any = None  # the batch to launch
         self._unmerged: Any = None  # the one before, whose requests SGLang has yet to add to its running batch
         self._committing: tuple[Any, Any] | None = None  # a batch and its result
@@ -83,7 +81,6 @@ class TargetScheduler(Scheduler):
         super().__init__(server_args, SimpleNamespace(nccl_port=0))
         self.max_req_input_len = self.max_total_num_tokens  # the router has applied the limit
         self._stop_tokens = stop_tokens_of(self.model_config.hf_eos_token_id, self.tokenizer)
-        self._num_slots_aside = 0
         self.runner = self.tp_worker.model_runner
         self.has_replicas: bool = get_parallel().attn_dp_size > 1
         self.has_joined_prefill = False  # of another replica, in the latest `plan_prefill`
@@ -98,7 +95,7 @@ class TargetScheduler(Scheduler):
         self.model_worker = self._make_worker(driver)
         self.run_event_loop()
 
-    def _make_worker(self, driver: Driver) -> Any:
+    def _make_worker(self, driver: Any) -> Any:
         return SpeculativeWorker(self.tp_worker, driver)
 
     def describe(self) -> bytes:
@@ -107,12 +104,6 @@ class TargetScheduler(Scheduler):
         details = Details(self._stop_tokens, config.context_len, state["memory_usage"], state["startup_time"])
         details.first_token = getattr(self.tokenizer, "bos_token_id", None)
         return msgspec.json.encode(details, enc_hook=float)
-
-    def set_aside(self, num_rows: int, num_slots: int) -> None:
-        """Keep SGLang off the first rows and slots. Call it before any is in use."""
-        self._num_slots_aside = num_slots
-        self.token_to_kv_pool_allocator.alloc(num_slots)
-        del self.req_to_token_pool.free_slots[:num_rows]
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -184,16 +175,6 @@ class TargetScheduler(Scheduler):
         reason = getattr(output, "message", None) or getattr(output, "error_message", None) or "it has failed"
         return Answer(call.number, None if getattr(output, "success", True) else reason, msgspec.msgpack.encode(output))
 
-    def flush(self) -> None:
-        """No request may hold slots."""
-        self.tree_cache.reset()
-        self.token_to_kv_pool_allocator.clear()
-        if self._num_slots_aside:
-            self.token_to_kv_pool_allocator.alloc(self._num_slots_aside)
-        else:
-            self.req_to_token_pool.clear()  # and with it the recurrent states that the radix cache had
-        self.grammar_manager.clear()
-
     @property
     def has_prefill(self) -> bool:
         return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
@@ -216,29 +197,6 @@ class TargetScheduler(Scheduler):
     @property
     def is_compiling(self) -> bool:
         return bool(self.grammar_manager.grammar_queue)
-
-    @property
-    def num_free_slots(self) -> int:
-        allocator = self.token_to_kv_pool_allocator
-        free = allocator.full_available_size() if self.is_hybrid_swa else allocator.available_size()
-        return int(free) + self.num_cached_slots
-
-    @property
-    def num_promised_slots(self) -> int:
-        """For the rest of a prompt in mid-prefill. SGLang takes them without a check."""
-        return int(self.chunked_req.seqlen - self.chunked_req.extend_end) if self.chunked_req else 0
-
-    @property
-    def num_cached_slots(self) -> int:
-        """Those of the free ones that hold a prefix."""
-        return int(self.tree_cache.full_evictable_size())
-
-    @property
-    def num_free_window_slots(self) -> float:
-        """Sliding-window layers may have a smaller pool of their own."""
-        if not self.is_hybrid_swa:
-            return math.inf
-        return int(self.token_to_kv_pool_allocator.swa_available_size() + self.tree_cache.swa_evictable_size())
 
     def running(self) -> Iterator[Reply]:
         return (reply for reply in self.running_batch.reqs if not reply.is_finished)
@@ -276,35 +234,6 @@ class TargetScheduler(Scheduler):
             reply.row = reply.kv.req_pool_idx
         ends = [reply.extend_end for reply in batch.reqs]
         return Prefill(batch.reqs[:], batch.chunked_req, ends, batch.extend_num_tokens, batch.return_logprob)
-
-    def has_slots(self, replies: list[Reply], width: int) -> bool:
-        """For `width` tokens after those that are committed, and after a plain step that may be in flight."""
-        return width < int(min([each.kv.kv_allocated_len - each.kv.kv_committed_len for each in replies]))
-
-    def can_take_slots(self) -> bool:
-        self.running_batch.filter_batch()
-        if not self._has_room_for_rounds():
-            decode_slots.slide_windows(self.running_batch, spares_unwritten=False)
-            return self._has_room_for_rounds()
-        return True
-
-    def _has_room_for_rounds(self) -> bool:
-        batch, promised = self.running_batch, self.num_promised_slots
-        is_short = promised and batch.new_tokens_required_next_decode() + promised > self.num_free_slots
-        return not is_short and bool(batch.check_decode_mem())
-
-    def take_slots(self) -> None:
-        """For two rounds of every running request, or many if there is room. When there is none, SGLang retracts."""
-        if not self.take_spare_slots():
-            super().update_running_batch(self.running_batch)
-            self._has_decayed = True
-
-    def take_spare_slots(self) -> bool:
-        """For many rounds of every running request. Returns whether there was plenty of room."""
-        self.running_batch.filter_batch()
-        decode_slots.slide_windows(self.running_batch, spares_unwritten=True)
-        num_free_slots = min(self.num_free_slots - self.num_promised_slots, self.num_free_window_slots)
-        return decode_slots.take_many(self.running_batch, num_free_slots)
 
     def plan_rounds(self, replies: list[Reply]) -> None:
         if not self._has_decayed:
@@ -396,6 +325,9 @@ class TargetScheduler(Scheduler):
     def process_batch_result(self, batch: Any, result: Any) -> None:
         if result is not batch:
             result.copy_done.synchronize()
+        self._commit(batch, result)
+
+    def _commit(self, batch: Any, result: Any) -> None:
         self._committing = batch, result
         self._driver.commit()
         self._committing = None

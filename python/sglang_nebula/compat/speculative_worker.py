@@ -21,9 +21,6 @@ class Driver(Protocol):
     def verify(self) -> None:
         """Launch the planned rounds."""
 
-    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Launch the planned prefill, which returns its logits, and return the verdicts."""
-
     def commit(self) -> None:
         """Wait for the oldest batch. It must call `commit_prefill` or `commit_rounds`."""
 
@@ -34,6 +31,11 @@ class Driver(Protocol):
         """It has lost its slots, which nothing has overwritten yet."""
 
     def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool: ...
+
+
+class SamplingDriver(Protocol):
+    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Launch the planned prefill, which returns its logits, and return the verdicts."""
 
 
 class _Unused:
@@ -71,7 +73,7 @@ class RoundsBatch(ScheduleBatch):
 class SpeculativeWorker:
     """What SGLang runs a prefill with."""
 
-    def __init__(self, target_worker: Any, driver: Driver) -> None:
+    def __init__(self, target_worker: Any, driver: SamplingDriver) -> None:
         self.last_shared_read_runner = target_worker.model_runner
         self._target_worker, self._driver = target_worker, driver
 

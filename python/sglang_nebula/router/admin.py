@@ -17,7 +17,7 @@ Reply = tuple[HTTPStatus, object]
 
 
 class Admin:
-    def __init__(self, fleet: Fleet[Any], describe: Callable[[], object]) -> None:
+    def __init__(self, fleet: Fleet, describe: Callable[[], object]) -> None:
         self._fleet = fleet
         self._methods: dict[str, Callable[..., Reply]] = {
             f"{PREFIX}status": lambda: (HTTPStatus.OK, describe()),

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Generic, TypeVar
 
 from sglang_nebula.cluster.hub import Address, Hub
 from sglang_nebula.cluster.ranks import Quorum
@@ -19,6 +18,7 @@ from sglang_nebula.kv.arena import create_arena
 from sglang_nebula.launch.deployment import Assignment, Deployment
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.router.supervisor import Kill, Scheduler, Start, Supervisor, WorkerState
+from sglang_nebula.protocol.routes import ToRouter
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.protocol.workers import Heartbeat, Loading, Probe, Ready
 from sglang_nebula.router.reports import Reports
@@ -28,23 +28,17 @@ logger = logging.getLogger(__name__)
 
 _RAY_LOG_DELAY_S = 1.0
 
-M = TypeVar("M")
 
-
-class Fleet(Generic[M]):
+class Fleet:
     def __init__(
         self,
         deployment: Deployment,
         site: LocalSite,
         scheduler: Scheduler,
-        incoming: Any,
         environment: Mapping[str, str],
         directory: str,
     ) -> None:
-        """Start all workers at once. Their socket, and the files of a Ray that this starts, go in `directory`.
-
-        `incoming` is the type of all that they send.
-        """
+        """Start all workers at once. Their socket, and the files of a Ray that this starts, go in `directory`."""
         self.deployment = deployment
         self.supervisor = Supervisor(scheduler, deployment.limits, deployment.policy.answering_stages)
         self.reports = Reports()
@@ -56,7 +50,7 @@ class Fleet(Generic[M]):
             from sglang_nebula.cluster.on_ray.site import RaySite
 
             self._ray = RaySite(deployment.ray.address, environment, directory)
-        self.hub: Hub[M | Loading | Ready | Heartbeat] = Hub(incoming | Loading, directory, deployment.host)
+        self.hub: Hub[ToRouter | Loading] = Hub(ToRouter | Loading, directory, deployment.host)
         self.plans = {self.supervisor.add(worker.stage): worker for worker in deployment.workers}
         self.handles: dict[str, WorkerHandle] = {}
         self._quorums: dict[str, Quorum] = {}
@@ -89,7 +83,7 @@ class Fleet(Generic[M]):
         self.plans[worker_id] = plan
         return worker_id
 
-    def receive(self) -> Iterator[tuple[str, M]]:
+    def receive(self) -> Iterator[tuple[str, ToRouter]]:
         """The messages that have arrived from loaded workers, other than those about the workers themselves."""
         for address, rank, message in self.hub.receive():
             if isinstance(message, Ready | Heartbeat):

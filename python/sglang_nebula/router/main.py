@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,7 +26,7 @@ from sglang_nebula.policy.router.sessions import Sessions
 from sglang_nebula.policy.router.updates import Updates
 from sglang_nebula.protocol.leases import Progress
 from sglang_nebula.protocol.rounds import Proposals
-from sglang_nebula.protocol.routes import RELAY, ToRouter
+from sglang_nebula.protocol.routes import RELAY
 from sglang_nebula.protocol.stage import TARGET, Stage
 from sglang_nebula.protocol.streams import Fenced, Finished
 from sglang_nebula.protocol.workers import Answer
@@ -53,7 +53,7 @@ def run_router(
     directory: str,
     keeper: Connection,
     ready: Connection,
-    kind: type[Fleet[ToRouter]] = Fleet,
+    kind: type[Fleet] = Fleet,
     summary: Callable[[Status, Status, float], str] = summarize,
 ) -> None:
     """`port_args` has the sockets of each model's HTTP server. `directory` lasts while `keeper` is open.
@@ -70,7 +70,7 @@ def run_router(
     process.enter(server_args, " router")
     limits = {stage: queue_limits(deployment.running_limit(stage)) for stage in port_args}
     router = Router(deployment.policy, deployment.arena_tokens * deployment.has_arenas, limits, relay.endpoint)
-    fleet = kind(deployment, site, router, ToRouter, environment, directory)
+    fleet = kind(deployment, site, router, environment, directory)
     try:
         server = Server(router, fleet, relay)
         ready.send(server.open(server_args, port_args, summary))
@@ -85,7 +85,7 @@ def run_router(
 
 
 class Server:
-    def __init__(self, router: Router, fleet: Fleet[ToRouter], relay: RelayHandle) -> None:
+    def __init__(self, router: Router, fleet: Fleet, relay: RelayHandle) -> None:
         self.router, self.supervisor = router, fleet.supervisor
         self.updates, self.target_ranks = Updates(router, fleet.supervisor), fleet.deployment.stages[TARGET].ranks
         self.numbers: Iterator[int] = count(1)
@@ -216,23 +216,23 @@ class Server:
         if counts == self._published[0] and now < self._published[1] + _PUBLISH_S:
             return
         self._published = counts, now
-        latest, has_arenas = self._fleet.reports.latest, self._fleet.deployment.has_arenas
-        on_devices = sum(each.num_cached_slots for each in latest.values())
+        latest, (used, evictable) = self._fleet.reports.latest, self._kv_tokens(TARGET)
         occupancy = Occupancy(
             queues=queues,
-            num_used_tokens=self._num_used_tokens([TARGET]),
-            num_evictable_tokens=self.router.caches[TARGET].num_evictable_tokens if has_arenas else on_devices,
+            num_used_tokens=used,
+            num_evictable_tokens=evictable,
             is_paused=self.router.is_paused,
             schedulers=[each.scheduler for each in latest.values() if each.scheduler],
             counters=self._fleet.reports.counters,
         )
         self._state.publish(occupancy, now)
 
-    def _num_used_tokens(self, stages: Iterable[Stage]) -> int:
-        """In the fullest of these arenas. A pipeline has none, and its one KV pool stands in."""
+    def _kv_tokens(self, stage: Stage) -> tuple[int, int]:
+        """Those in use and those that are evictable, in an arena. A pipeline has none, and its KV pool stands in."""
         if self._fleet.deployment.has_arenas:
-            return max(self.router.caches[stage].num_used_tokens for stage in stages)
-        return sum(each.num_used_slots for each in self._fleet.reports.latest.values())
+            return self.router.caches[stage].num_used_tokens, self.router.caches[stage].num_evictable_tokens
+        reports = self._fleet.reports.latest.values()
+        return sum(each.num_used_slots for each in reports), sum(each.num_cached_slots for each in reports)
 
     def _fresh_status(self) -> Status:
         self._fleet.probe()
@@ -248,7 +248,7 @@ class Server:
             active=sum(len(model.admission.running) for model in router.models.values()),
             # With those that are on their way back to the queue.
             queued=sum(len(model.requests) - len(model.admission.running) for model in router.models.values()),
-            host_tokens_in_use=self._num_used_tokens(Stage),
+            host_tokens_in_use=max(self._kv_tokens(stage)[0] for stage in Stage),
             pool_depths=depths,
             counters=router.counters,
         )

@@ -23,7 +23,7 @@ class Gauges:
     counters: Counters
 
 
-def describe(fleet: Fleet[Any], gauges: Gauges) -> Status:
+def describe(fleet: Fleet, gauges: Gauges) -> Status:
     counters = fleet.reports.counters + gauges.counters
     return {
         "router": {"pid": os.getpid()},
@@ -78,7 +78,7 @@ def by_role(status: Status) -> list[Status]:
     return [*workers, *(each | each["drafter"] | {"role": str(Stage.DRAFT)} for each in workers if each["drafter"])]
 
 
-def _describe_worker(fleet: Fleet[Any], worker_id: str) -> Status:
+def _describe_worker(fleet: Fleet, worker_id: str) -> Status:
     worker, handle = fleet.supervisor.workers[worker_id], fleet.handles.get(worker_id)
     pids, info = (handle.pids, handle.info) if handle else ([], None)
     heartbeat = (fleet.supervisor.is_serving(worker_id) and fleet.reports.latest.get(worker_id)) or Heartbeat()
@@ -102,7 +102,7 @@ def _describe_worker(fleet: Fleet[Any], worker_id: str) -> Status:
     }
 
 
-def _describe_work(fleet: Fleet[Any], name: str, stage: Stage, spec: Ready | None, num_used_slots: int) -> Status:
+def _describe_work(fleet: Fleet, name: str, stage: Stage, spec: Ready | None, num_used_slots: int) -> Status:
     """Of one model."""
     usage = fleet.reports.timeline.usage[name]
     return {

@@ -6,7 +6,6 @@ from typing import Any
 from sglang_nebula.cluster.sites import LocalSite, WorkerHandle
 from sglang_nebula.launch.deployment import Deployment
 from sglang_nebula.policy.router.supervisor import ResizeError
-from sglang_nebula.protocol.routes import ToRouter
 from sglang_nebula.protocol.stage import Stage
 from sglang_nebula.router import main
 from sglang_nebula.router.fleet import Fleet
@@ -14,7 +13,7 @@ from sglang_nebula.spexis.nodes import FirstNode
 from sglang_nebula.spexis.summary import summarize
 
 
-class PipelineFleet(Fleet[ToRouter]):
+class PipelineFleet(Fleet):
     def __init__(self, deployment: Deployment, site: LocalSite, *others: Any) -> None:
         self._nodes = FirstNode(deployment, site) if deployment.nodes else None
         super().__init__(deployment, site, *others)

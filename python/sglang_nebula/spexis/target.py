@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import Prefill
 from sglang_nebula.kv.streams import Stopwatch, upload
@@ -111,9 +109,6 @@ class PipelineTarget(Leaseholder):
             judged.prompt_logprobs = prompt_logprobs
             self._lockstep.report(judged)
         stopwatch.stop()
-
-    def sample(self, prefill: Callable[[], torch.Tensor]) -> torch.Tensor:
-        raise AssertionError("a stage's prefills come through `prefill`")
 
     @marked("nebula.commit")
     def commit(self) -> None:

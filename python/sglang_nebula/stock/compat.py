@@ -13,7 +13,7 @@ from sglang.srt.speculative.spec_info import SpecInputType
 from sglang_nebula.compat.moving import MAKES_SAMPLING_INFO
 from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
-from sglang_nebula.compat.speculative_worker import Driver
+from sglang_nebula.compat.speculative_worker import Driver, SamplingDriver
 from sglang_nebula.stock.trees import Proposed
 from sglang_nebula.stock.verifier import Round, Steer
 
@@ -21,7 +21,7 @@ _GREEDY = SamplingParams(temperature=0.0, top_k=1)
 _OURS = ("has_grammar", "return_logprob")  # of a batch of rounds
 
 
-class StockDriver(Driver, Protocol):
+class StockDriver(Driver, SamplingDriver, Protocol):
     def may_run_rounds(self) -> bool:
         """For all running requests. If it says so and the pool is full, SGLang retracts some."""
 

@@ -87,19 +87,16 @@ class PassTimer:
 
     def compare_depths(self, depths: list[int], repeats: int) -> list[Curve]:
         """Rounds of each depth, timed in turn so that a slow spell cannot favour one. Each point is its fastest run."""
-        runs = [
-            [self._curve(self._batch_sizes(), partial(self._round, depth=each)) for each in depths]
-            for _ in range(repeats)
-        ]
+        tried = _sizes_up_to(self.max_batch)
+        runs = [[self._curve(tried, partial(self._round, depth=each)) for each in depths] for _ in range(repeats)]
         sizes = min((curve.sizes for run in runs for curve in run), key=len)
         return [
             Curve(sizes, tuple(min(each(size) for each in own) for size in sizes)) for own in zip(*runs, strict=True)
         ]
 
     def _plain_sizes(self) -> list[int]:
-        """Passes of fewer tokens than one verification. A CPU's kernels take six for the cost of one, but not seven."""
-        most = min(self.policy.depth, self.max_rows)
-        return [] if self.stage is Stage.DRAFT else sorted({*_doublings(1, most), *range(6, min(most, 7) + 1)})
+        """Passes of fewer tokens than one verification."""
+        return [] if self.stage is Stage.DRAFT else _sizes_up_to(min(self.policy.depth, self.max_rows))
 
     def _batch_sizes(self) -> list[int]:
         return _doublings(1, self.max_batch)
@@ -163,6 +160,11 @@ class Calibration(PassTimer):
         """To the arena's machine: the shortest restore of one token. Serving never corrects it."""
         restore = partial(self.dma.restore, self.spare_pages[:1], torch.arange(1, 2, device=self.device), self.stream)
         return self.agree(min(timeit.repeat(lambda: restore().result(), number=1, repeat=20)))
+
+
+def _sizes_up_to(most: int) -> list[int]:
+    """A CPU's kernels take six rows for the cost of one, but not seven."""
+    return sorted({*_doublings(1, most), *range(6, min(most, 7) + 1)})
 
 
 def _doublings(first: int, last: int) -> list[int]:

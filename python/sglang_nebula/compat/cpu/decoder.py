@@ -1,4 +1,4 @@
-"""Runs all of a decoder's layers as one program. A small model's pass is otherwise mostly Python and dispatch.
+"""Runs a decoder's layers, or a pipeline stage's, as one program. A small model's pass is otherwise mostly Python.
 
 SGLang's model still loads and owns the weights, embeds the tokens and computes the logits. The program is built from
 its modules, for the classes whose `forward` is known to be the usual one. Any other model or pass takes that `forward`.
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_exec, get_parallel
 
@@ -56,22 +57,32 @@ class FusedDecoder:
             if backend not in self._passes:
                 self._passes[backend] = _Pass(decoder, backend) if _can_attend(decoder, backend) else None
             if fused := self._passes[backend]:
-                states = decoder.embed_tokens(input_ids) if input_embeds is None else input_embeds
-                return fused.run(states, positions, forward_batch.out_cache_loc)
+                if decoder.pp_group.is_first_rank:
+                    states, residual = decoder.embed_tokens(input_ids) if input_embeds is None else input_embeds, 0
+                else:
+                    states, residual = pp_proxy_tensors["hidden_states"], pp_proxy_tensors["residual"]
+                return fused.run(states, residual, positions, forward_batch.out_cache_loc)
         return self._stock(input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors)
 
 
 def fuse_layers(model: Any) -> FusedDecoder | None:
     """Once the weights are packed."""
-    decoder, parallel = getattr(model, "model", None), get_parallel()
-    is_whole = parallel.tp_size == parallel.pp_size == 1
-    layers = getattr(decoder, "layers", None)
-    if not (decoder and layers and is_whole) or get_exec().deterministic.rl_on_policy_target is not None:
+    decoder = getattr(model, "model", None)
+    layers = _own_layers(decoder) if hasattr(decoder, "start_layer") else []
+    if (
+        not (decoder and layers)
+        or get_parallel().tp_size > 1
+        or get_exec().deterministic.rl_on_policy_target is not None
+    ):
         return None
     if not all((_name(decoder), _name(layer)) in _KNOWN and _is_usual(layer, layers[0]) for layer in layers):
         return None
     decoder.forward = fused = FusedDecoder(decoder)
     return fused
+
+
+def _own_layers(decoder: Any) -> list[Any]:
+    return list(decoder.layers[decoder.start_layer : decoder.end_layer])
 
 
 def _name(module: Any) -> str:
@@ -103,7 +114,7 @@ def _can_attend(decoder: Any, backend: CpuAttentionBackend) -> bool:
         and pool.kv_cache_layout == "nhd"
         and all(each.dtype is torch.float32 and each.is_contiguous() for each in (*pool.k_buffer, *pool.v_buffer))
         and backend.req_to_token_pool.req_to_token.dtype is torch.int32
-        and all(backend.is_plain(layer.self_attn.attn) for layer in decoder.layers)
+        and all(backend.is_plain(layer.self_attn.attn) for layer in _own_layers(decoder))
     )
 
 
@@ -111,18 +122,21 @@ class _Pass:
     """The program, with the buffers that all its layers use in turn."""
 
     def __init__(self, decoder: Any, backend: CpuAttentionBackend) -> None:
-        self._backend, first = backend, decoder.layers[0]
+        self._backend, self._is_last, first = backend, decoder.pp_group.is_last_rank, _own_layers(decoder)[0]
         self._rotation, attention = first.self_attn.rotary_emb, first.self_attn
-        hidden, inner = decoder.norm.hidden_size, first.mlp.down_proj.input_size
+        hidden, inner = first.input_layernorm.hidden_size, first.mlp.down_proj.input_size
         self._residual, self._update, self._normal = (_buffer(hidden) for _ in range(3))
         self._qkv, self._attended = _buffer(attention.q_size + 2 * attention.kv_size), _buffer(attention.q_size)
         self._gate_up, self._activated = _buffer(2 * inner), _buffer(inner)
         self._angles, self._slots = _buffer(attention.head_dim), torch.empty(MAX_TOKENS, dtype=torch.int64)
         self._tiles = np.empty(1 + 4 * MAX_TOKENS, np.int64)
-        launches = [launch for layer in decoder.layers for launch in self._layer(layer)]
-        self._program = Program([*launches, self._add_and_normalize(decoder.norm)])
+        launches = [launch for layer in _own_layers(decoder) for launch in self._layer(layer)]
+        self._program = Program([*launches, self._add_and_normalize(decoder.norm)] if self._is_last else launches)
 
-    def run(self, states: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    def run(
+        self, states: torch.Tensor, residual: torch.Tensor | int, positions: torch.Tensor, slots: torch.Tensor
+    ) -> Any:
+        """Returns the final states, or what the next stage starts from."""
         tokens = len(positions)
         tiles: list[int] = []
         for row, first, width, end in self._backend.runs:
@@ -130,10 +144,14 @@ class _Pass:
                 stop = min(start + kernels.TILE_QUERIES, width)
                 tiles += row, first + start, stop - start, end - width + stop
         self._tiles[: 1 + len(tiles)] = len(tiles) // 4, *tiles
-        self._residual[:tokens], self._update[:tokens], self._slots[:tokens] = 0, states, slots
+        self._residual[:tokens], self._update[:tokens], self._slots[:tokens] = residual, states, slots
         torch.index_select(self._rotation.cos_sin_cache, 0, positions, out=self._angles[:tokens])
         self._program.run(tokens)
-        return self._normal[:tokens].clone()
+        if self._is_last:
+            return self._normal[:tokens].clone()
+        return PPProxyTensors(
+            {"hidden_states": self._update[:tokens].clone(), "residual": self._residual[:tokens].clone()}
+        )
 
     def _layer(self, layer: Any) -> Iterator[Launch]:
         yield self._add_and_normalize(layer.input_layernorm)

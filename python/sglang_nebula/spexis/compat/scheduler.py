@@ -45,10 +45,7 @@ class StageScheduler(TargetScheduler):
     running_mbs = mbs = ()  # the batches of SGLang's own loop
 
     def commit_oldest(self) -> None:
-        batch, result = self.result_queue.popleft()
-        self._committing = batch, result
-        self._driver.commit()
-        self._committing = None
+        self._commit(*self.result_queue.popleft())
 
     def commit_now(self) -> None:
         while self.result_queue:
