@@ -1,8 +1,10 @@
 """Puts trained heads onto a loaded model."""
 
 from collections.abc import Callable
+from functools import partial
 from inspect import signature
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.heads.adapter import Adapter
+from sglang_nebula.heads.copying import CopyingAdapter
 from sglang_nebula.heads.format import Base
 from sglang_nebula.heads.hints import LengthHints
 from sglang_nebula.heads.length import LengthPredictor
@@ -22,7 +25,19 @@ def adapter_for(runner: Any, folder: Path) -> Adapter:
     adapter, base, mark = load_adapter(folder)
     _check_weights(runner, folder, base, mark)
     # It was trained in float32, whose range float16 lacks.
-    return adapter.to(runner.device, torch.bfloat16 if runner.dtype is torch.bfloat16 else torch.float32)
+    adapter = adapter.to(runner.device, torch.bfloat16 if runner.dtype is torch.bfloat16 else torch.float32)
+    if isinstance(adapter, CopyingAdapter) and runner.device == "cpu" and runner.dtype is torch.float32:
+        _pack_output_rows(adapter)
+    return adapter
+
+
+def _pack_output_rows(adapter: CopyingAdapter) -> None:
+    """Reading them is half of a guess's time on a CPU."""
+    from sglang_nebula.compat.cpu import linear, program
+
+    if program.is_supported():
+        packed = linear.PackedWeight(SimpleNamespace(weight=adapter.output_rows, quant_method=None))
+        vars(adapter)["score_vocabulary"] = partial(packed.apply, None)
 
 
 def predictor_for(runner: Any, folder: Path) -> tuple[LengthPredictor, int]:

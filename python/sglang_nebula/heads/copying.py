@@ -59,8 +59,11 @@ class CopyingAdapter(Adapter):
         is_seen = (distances >= 0) & (distances < self.shape.window)
         scores = scores.masked_fill(~(is_seen[..., 1:] & is_seen[..., :-1]), -torch.inf)
         shares = pad(scores, (1, 0)).softmax(-1)  # the first is for not copying
-        named = linear(stream, self.output_rows.to(stream.dtype)).float().softmax(-1)
+        named = self.score_vocabulary(stream).float().softmax(-1)
         return named * shares[..., :1], shares[..., 1:]
+
+    def score_vocabulary(self, stream: torch.Tensor) -> torch.Tensor:
+        return linear(stream, self.output_rows.to(stream.dtype))
 
     def logits(self, named: torch.Tensor, copied: torch.Tensor, tokens: torch.Tensor, vocab_size: int) -> torch.Tensor:
         """`[rows, queries, vocab]`, from `chances`."""
