@@ -1,16 +1,15 @@
 """What the first node of a pipeline tells the others."""
 
 from types import SimpleNamespace
-
 from unittest.mock import Mock
 
 import pytest
 
+from sglang_nebula.cluster.hub import Address
 from sglang_nebula.cluster.sockets import Connection
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.deployment import Nodes
 from sglang_nebula.protocol.workers import Endpoint
-from sglang_nebula.cluster.hub import Address
 from sglang_nebula.spexis import nodes
 from sglang_nebula.spexis.nodes import FirstNode, Generation, Order, Report, SpreadWorker
 from sglang_nebula.tools.sweep.servers import free_port

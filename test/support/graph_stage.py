@@ -24,6 +24,7 @@ def decode(runner, path, is_last, backend, patch):
     shard.map_slots([Row(row, list(range(row, 100, 3))) for row in rows])
     prompts = [token for text, end in zip(texts, PREFIXES, strict=True) for token in text[:end]]
     shard.pass_on(Segments(rows, [0] * 3, PREFIXES, torch.tensor(prompts)), is_prefill=True)
+    assert any(runner.model.model.forward._passes.values()), "the prefill did not run as one program"
 
     patch.setattr(runner, "attn_backend", pkgutil.resolve_name(backend)(runner))
     patch.setattr(ForwardMode, "is_cpu_graph", ForwardMode.is_cuda_graph)

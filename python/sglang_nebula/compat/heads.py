@@ -1,5 +1,6 @@
 """Puts trained heads onto a loaded model."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
@@ -33,11 +34,12 @@ def adapter_for(runner: Any, folder: Path) -> Adapter:
 
 def _pack_output_rows(adapter: CopyingAdapter) -> None:
     """Reading them is half of a guess's time on a CPU."""
-    from sglang_nebula.compat.cpu import linear, program
+    from sglang_nebula.compat.cpu import linear, platform, program
 
-    if program.is_supported():
+    if program.is_supported() and os.environ.get(platform.STOCK_LAYERS) != "1":
         packed = linear.PackedWeight(SimpleNamespace(weight=adapter.output_rows, quant_method=None))
         vars(adapter)["score_vocabulary"] = partial(packed.apply, None)
+        del adapter.output_rows
 
 
 def predictor_for(runner: Any, folder: Path) -> tuple[LengthPredictor, int]:
