@@ -1,11 +1,11 @@
 """Errors that are the user's to fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
 class LaunchError(ValueError):
-    """The server cannot start as asked. The message is one line."""
+    """The server cannot start as asked. The message has one line for each fault."""
 
 
 class UnsupportedError(ValueError):
@@ -13,6 +13,14 @@ class UnsupportedError(ValueError):
 
     def __init__(self, feature: str) -> None:
         super().__init__(f"{feature} is not supported with --spec-mode")
+
+
+def refuse_launch(faults: Iterable[str]) -> None:
+    """With all of them, if there are any."""
+    if lines := list(dict.fromkeys(faults)):
+        raise LaunchError(
+            lines[0] if len(lines) == 1 else "\n  ".join([f"the flags have {len(lines)} faults:", *lines])
+        )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What the launcher decides, and what it refuses, before any process starts."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 from sglang_nebula.cluster.budget import Placement
 from sglang_nebula.compat import hooks
@@ -168,6 +170,53 @@ def test_a_gpu_pipeline_is_one_worker_with_a_gpu_for_each_rank_of_each_stage(res
     assert (flags["pp_size"], flags["tp_size"], flags["speculative_num_steps"]) == (2, 2, 1)
     with pytest.raises(LaunchError, match="need 8 GPUs, but 5"):
         pipeline.plan_pipeline(server_args, 2, 4)
+
+
+def test_all_faults_are_named_at_once_each_with_what_to_use_instead(resolve):
+    remedies = {
+        ("nnodes", 2): "use --use-ray",
+        ("disaggregation_mode", "decode"): "Add targets with --nebula-target-workers",
+        ("enable_deterministic_inference", True): "give each request a seed",
+        ("enable_two_batch_overlap", True): "Tune them with --nebula-target-batch",
+        ("pp_size", 2): "it is for --spec-mode spexis",
+        ("nebula_target_workers", 0): "must be a positive integer",
+        ("speculative_num_steps", 99): "must be from 1 to 32",
+    }
+    with pytest.raises(LaunchError) as error:
+        resolve(**dict(remedies.keys()))
+    heading, *lines = str(error.value).splitlines()
+    assert heading == "the flags have 7 faults:"
+    for (name, _), remedy in remedies.items():
+        assert [remedy in line for line in lines if line.startswith(f"  {flag_name(name)} ")] == [True]
+
+
+def test_every_choice_of_our_flags_works_unquoted_in_a_config_file(tmp_path):
+    parser, path = argparse.ArgumentParser(), tmp_path / "flags.yaml"
+    NebulaServerArgs.add_cli_args(parser)
+    choices = [
+        (each.dest, value) for each in parser._actions if each.dest in NEBULA_FIELDS for value in each.choices or ()
+    ]
+    assert ("nebula_overlap", "off") in choices
+    for name, value in [*choices, ("nebula_lease_rounds", "auto"), ("nebula_host", "127.0.0.1")]:
+        path.write_text(f"model-path: m\n{flag_name(name)[2:]}: {value}\n")
+        words = ConfigArgumentMerger(parser).merge_config_with_args(["--config", str(path)])
+        assert getattr(parser.parse_args(words), name) == value
+
+
+@pytest.mark.parametrize(
+    "command", ["--admin-api sesame --api-key=key", "Engine(admin_api_key='sesame', api_key='key')"]
+)
+def test_the_flags_are_shown_without_their_secrets(command):
+    storage = {"model_loader_extra_config": '{"secret_access_key": "sesame"}', "ssl_keyfile_password": "sesame"}
+    server_args = NebulaServerArgs(model_path="m", spec_mode="nebula", api_key="key", admin_api_key="sesame", **storage)
+    server_args._launch_command = command
+    flags = server_args.resolved_dict()
+    assert "sesame" not in f"{flags} {server_args.launch_command}"
+    assert (flags["api_key"], flags["model_path"], server_args.launch_command.count("<redacted>")) == (
+        "<redacted>",
+        "m",
+        2,
+    )
 
 
 def test_a_hook_that_does_not_apply_stops_the_launch(resolve, monkeypatch):

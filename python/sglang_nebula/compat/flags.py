@@ -8,10 +8,16 @@ from sglang.srt.arg_groups.arg_utils import Arg
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.server_args import ServerArgs
 
+from sglang_nebula.compat.secrets import hide_in_command, hide_in_flags
 from sglang_nebula.draft_port.settings import DRAFT_PRIORITY, DRAFT_SHARE
-from sglang_nebula.errors import LaunchError
+from sglang_nebula.errors import LaunchError, refuse_launch
 from sglang_nebula.policy.router.supervisor import Limits
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
+
+
+def _on_or_off(text: str) -> str:
+    """YAML reads an unquoted `on` or `off` as a boolean, which SGLang passes on from `--config` as one of these."""
+    return {"true": "on", "false": "off"}.get(text, text)
 
 
 class NebulaServerArgs(ServerArgs):
@@ -76,10 +82,14 @@ class NebulaServerArgs(ServerArgs):
     ] = "adaptive"
     nebula_selective: Annotated[
         Literal["auto", "on", "off"],
-        Arg(help="Drop proposals that are not worth verifying. With auto, only if the depth is adaptive."),
+        Arg(
+            help="Drop proposals that are not worth verifying. With auto, only if the depth is adaptive.",
+            type_parser=_on_or_off,
+        ),
     ] = "auto"
     nebula_overlap: Annotated[
-        Literal["auto", "on", "off"], Arg(help="Draft while a target verifies. With auto, only when that is faster.")
+        Literal["auto", "on", "off"],
+        Arg(help="Draft while a target verifies. With auto, only when that is faster.", type_parser=_on_or_off),
     ] = "auto"
     nebula_profile: Annotated[
         str | None, Arg(help="A file from `sglang-nebula profile`. Default: measure at start-up.")
@@ -95,7 +105,8 @@ class NebulaServerArgs(ServerArgs):
         Literal["missing", "full"], Arg(help="Restore only the KV that a worker lacks, or all of it each round.")
     ] = "missing"
     nebula_length_aware: Annotated[
-        Literal["on", "off"], Arg(help="Delay a request when admitting it is predicted to cost more in retractions.")
+        Literal["on", "off"],
+        Arg(help="Delay a request when admitting it is predicted to cost more in retractions.", type_parser=_on_or_off),
     ] = "on"
     nebula_length_predictor: Annotated[
         str | None, Arg(help="A folder from `sglang-nebula train length`. Default: go by the lengths of past replies.")
@@ -122,6 +133,21 @@ class NebulaServerArgs(ServerArgs):
         server_args._from_command_line = True
         return server_args
 
+    @property
+    def launch_command(self) -> str | None:
+        command: str | None = super().launch_command
+        return hide_in_command(command, self) if command and self._is_ours else command
+
+    def resolved_dict(self) -> dict[str, Any]:
+        """SGLang uses this only to show the flags."""
+        flags: dict[str, Any] = super().resolved_dict()
+        return hide_in_flags(flags, self) if self._is_ours else flags
+
+    @property
+    def _is_ours(self) -> bool:
+        """The draft port's flags have no mode."""
+        return bool(self.spec_mode) or hasattr(self, "_deployment")
+
     def resolve_once(self) -> None:
         if getattr(self, "_resolution_finished", False):
             return
@@ -141,9 +167,8 @@ class NebulaServerArgs(ServerArgs):
 
     def _refuse_stray_flags(self) -> None:
         defaults = NebulaServerArgs(model_path="")
-        for name in NEBULA_FIELDS:
-            if getattr(self, name) != getattr(defaults, name):
-                raise LaunchError(f"{flag_name(name)} needs --spec-mode {name.partition('_')[0]}")
+        stray = [name for name in NEBULA_FIELDS if getattr(self, name) != getattr(defaults, name)]
+        refuse_launch(f"{flag_name(name)} needs --spec-mode {name.partition('_')[0]}" for name in stray)
 
 
 NEBULA_FIELDS = tuple(NebulaServerArgs.__annotations__)

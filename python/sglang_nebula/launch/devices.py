@@ -1,6 +1,7 @@
 """How many workers there are, and where each runs."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,7 +96,7 @@ def _listed_gpus(args: Any, stage: Stage, num_gpus: int) -> list[int]:
     """Takes `0 1`, `0,1` or a list of integers."""
     value = getattr(args, f"nebula_{stage}_devices")
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    names = [name.strip() for item in items for name in str(item).split(",")]
+    names = [name for item in items for name in re.split(r"\s*,\s*|\s+", str(item).strip())]
     for name in names:
         if not name.isdecimal():
             raise LaunchError(f"--nebula-{stage}-devices takes GPU numbers, not {name!r}")

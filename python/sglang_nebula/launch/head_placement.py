@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.devices import usable_gpus, visible_gpus
-from sglang_nebula.launch.pooled_heads import KINDS, check_head_flags
-from sglang_nebula.launch.supported import chain_depth, given_flags, stated_targets
+from sglang_nebula.launch.pooled_heads import KINDS
+from sglang_nebula.launch.supported import chain_depth, fits_the_pool, given_flags, stated_targets
 from sglang_nebula.policy.costs import CostModel
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS, Policy
 from sglang_nebula.policy.worker.plans import Plans, tokens_per_round
@@ -40,11 +40,9 @@ def runs_in_pool(args: Any, algorithm: str) -> bool:
         raise LaunchError(str(error)) from error
     if profile.head is None or profile.target.devices != args.tp_size:
         raise LaunchError(f"--nebula-profile {args.nebula_profile} is not of a head and a target of this --tp-size")
-    try:
-        check_head_flags(algorithm, given)
-        policy = Policy(depth=chain_depth(args, algorithm), head=KINDS[algorithm], adaptive=True)
-    except LaunchError:
+    if not fits_the_pool(args, algorithm):
         return False
+    policy = Policy(depth=chain_depth(args, algorithm), head=KINDS[algorithm], adaptive=True)
     num_gpus = len(usable_gpus(args, len(visible_gpus())))
     most = args.max_running_requests or MAX_RUNNING_REQUESTS
     gains = pool_gains(profile, policy, num_gpus, stated_targets(args), most)

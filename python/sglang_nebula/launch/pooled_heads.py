@@ -1,5 +1,6 @@
 """The flags and the plan for a head that runs on the drafters."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,17 +27,21 @@ _REFUSED = {
 }
 
 
-def check_head_flags(algorithm: str, given: dict[str, Any]) -> None:
-    def refuse(what: str, reason: str) -> None:
-        raise LaunchError(f"{what} is not supported with {algorithm} on the drafters; {reason}")
+def head_faults(algorithm: str, given: dict[str, Any]) -> Iterator[str]:
+    def fault(what: str, reason: str) -> str:
+        return f"{what} is not supported with {algorithm} on the drafters; {reason}"
 
     for reason, names in _REFUSED.items():
-        for name in given.keys() & names:
-            refuse(flag_name(name), reason)
+        for name in filter(given.__contains__, names):
+            yield fault(flag_name(name), f"{reason}. Leave it out")
     if lease_rounds(given) == 1:
-        refuse("a lease of one round", "the router would ask for drafts, and does not know where the hidden states are")
+        yield fault(
+            "a lease of one round",
+            "the router would ask for drafts, and does not know where the hidden states are. "
+            "Raise --nebula-lease-rounds",
+        )
     if given.get("speculative_eagle_topk", 1) != 1:
-        refuse("a tree", "set --speculative-eagle-topk 1, or --nebula-draft-placement target")
+        yield fault("a tree", "set --speculative-eagle-topk 1, or --nebula-draft-placement target")
 
 
 def block_depth(args: Any) -> int:

@@ -1,12 +1,12 @@
 """Whether a launch asks for one of SGLang's own drafters, and the flags that go with that."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from sglang_nebula.compat.algorithm import NAME, most_draft_tokens
 from sglang_nebula.compat.configs import read_draft_config
 from sglang_nebula.compat.flags import flag_name, resolved
-from sglang_nebula.errors import LaunchError
 from sglang_nebula.launch.pooled_heads import KINDS
 from sglang_nebula.launch.settings import lease_rounds
 
@@ -45,20 +45,26 @@ def stock_algorithm(args: Any) -> str | None:
     return str(name) if name else None
 
 
-def check_stock_flags(algorithm: str, given: dict[str, Any]) -> None:
-    def refuse(what: str, reason: str) -> None:
-        raise LaunchError(f"{what} is not supported with --speculative-algorithm {algorithm}; {reason}")
+def stock_faults(algorithm: str, given: dict[str, Any]) -> Iterator[str]:
+    def fault(what: str, reason: str) -> str:
+        return f"{what} is not supported with --speculative-algorithm {algorithm}; {reason}"
 
     if "nebula_profile" in given and algorithm not in KINDS:
-        refuse("--nebula-profile", "its costs are measured as it starts")
+        yield fault("--nebula-profile", "its costs are measured as it starts, so leave it out")
     for name, value in given.items():
         for reason, names in _REFUSED.items():
             if name.startswith(names) and (name != "nebula_draft_placement" or value == "pool"):
-                refuse(flag_name(name) + " pool" * (name == "nebula_draft_placement"), reason)
+                yield fault(
+                    flag_name(name) + " pool" * (name == "nebula_draft_placement"),
+                    f"{reason}. Leave it out, or use a draft model",
+                )
     if lease_rounds(given) == 1:
-        refuse("a lease of one round", "each lease begins with a prefill, so raise --nebula-lease-rounds")
+        yield fault("a lease of one round", "each lease begins with a prefill, so raise --nebula-lease-rounds")
     if os.environ.get("SGLANG_RAGGED_VERIFY_MODE") == "compact":
-        refuse("SGLANG_RAGGED_VERIFY_MODE=compact", "it accepts inside a CUDA graph, before our sampler has chosen")
+        yield fault(
+            "SGLANG_RAGGED_VERIFY_MODE=compact",
+            "it accepts inside a CUDA graph, before our sampler has chosen. Unset it",
+        )
 
 
 def num_proposals(args: Any) -> int:

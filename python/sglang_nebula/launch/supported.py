@@ -1,16 +1,17 @@
-"""Checks the user's flags. One that we cannot honour is refused by name, never ignored."""
+"""Checks the user's flags, and names all their faults at once. One that we cannot honour is never ignored."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from sglang_nebula.compat.flags import NEBULA_FIELDS, NebulaServerArgs, flag_name
-from sglang_nebula.errors import LaunchError
-from sglang_nebula.launch.pooled_heads import block_depth, check_head_flags
+from sglang_nebula.errors import LaunchError, refuse_launch
+from sglang_nebula.launch.pooled_heads import block_depth, head_faults
 from sglang_nebula.launch.refusals import flag_group, reason_to_refuse
 from sglang_nebula.launch.settings import lease_rounds
-from sglang_nebula.launch.stock import check_stock_flags
+from sglang_nebula.launch.stock import stock_faults
 
 _NEED_A_DRAFT_MODEL = (
     "speculative_draft_",
@@ -48,12 +49,15 @@ def check_flags(server_args: Any, stock: str | None, head: str | None) -> None:
 
     `stock` names SGLang's algorithm if that is to run inside the targets, and `head` if its head is on the drafters.
     """
-    given, mode = given_flags(server_args), server_args.spec_mode
-    _check_value("spec_mode", mode)
-    if stock:
-        check_stock_flags(stock, given)
-    if head:
-        check_head_flags(head, given)
+    refuse_launch(_value_faults("spec_mode", server_args.spec_mode))
+    given = given_flags(server_args)
+    faults = [*(stock_faults(stock, given) if stock else ()), *(head_faults(head, given) if head else ())]
+    faults += [*_flag_faults(server_args, given, stock, head), *_combination_faults(server_args, given, stock, head)]
+    refuse_launch([*faults, *(() if stock else _depth_faults(server_args, given, head))])
+
+
+def _flag_faults(server_args: Any, given: dict[str, Any], stock: str | None, head: str | None) -> Iterator[str]:
+    mode = server_args.spec_mode
     of_the_other_mode = _OF_A_PIPELINE if mode == "nebula" else _OF_THE_POOLS
     for name, value in given.items():
         is_for_sglang = flag_group(name) == "spec" and (
@@ -61,66 +65,85 @@ def check_flags(server_args: Any, stock: str | None, head: str | None) -> None:
         )
         reason = None if is_for_sglang else reason_to_refuse(name, mode)
         if reason is None and name.startswith(of_the_other_mode) and not name.startswith(_OF_BOTH):
-            reason = f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}"
+            reason = (
+                f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}. Use that mode, or leave it out"
+            )
         if reason:
-            raise LaunchError(f"{flag_name(name)} is not supported with --spec-mode {mode}; {reason}")
+            yield (f"{flag_name(name)} is not supported with --spec-mode {mode}; {reason}")
+            continue
         if name in NEBULA_FIELDS:
-            _check_value(name, value)
+            yield from _value_faults(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
-            raise LaunchError(f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none")
+            yield (f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none: use model+ngram")
         if name in _NEED_THE_DRAFT_PORT and "nebula_draft_port" not in given:
-            raise LaunchError(f"{flag_name(name)} needs --nebula-draft-port")
+            yield (f"{flag_name(name)} needs --nebula-draft-port")
         if name in _NEED_RAY and "use_ray" not in given:
-            raise LaunchError(f"{flag_name(name)} needs --use-ray")
+            yield (f"{flag_name(name)} needs --use-ray")
         if name in _CHOOSE_GPUS and "use_ray" in given:
-            raise LaunchError(f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
-    if not (isinstance(server_args.tp_size, int) and server_args.tp_size > 0):
-        raise LaunchError(f"--tp-size must be a positive integer, not {server_args.tp_size!r}")
-    _check_data_parallelism(server_args)
+            yield (f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
+
+
+def _combination_faults(server_args: Any, given: dict[str, Any], stock: str | None, head: str | None) -> Iterator[str]:
+    mode = server_args.spec_mode
+    yield from _parallelism_faults(server_args)
     if server_args.tokenizer_worker_num > 1 and (server_args.api_key or server_args.admin_api_key):
-        raise LaunchError("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
+        yield ("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
     if server_args.nebula_lease_rounds == 1 and server_args.nebula_overlap == "on":
-        raise LaunchError("--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds")
+        yield ("--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds")
     if server_args.nebula_drafter == "model+ngram" and lease_rounds(given) == 1:
-        raise LaunchError("--nebula-drafter model+ngram needs leases of more than one round")
-    _check_timeout("watchdog_timeout", server_args.watchdog_timeout)
+        yield ("--nebula-drafter model+ngram needs leases of more than one round: raise --nebula-lease-rounds")
+    yield from _timeout_faults("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
-        raise LaunchError("--nebula-length-predictor has no use with --nebula-length-aware off")
+        yield ("--nebula-length-predictor has no use with --nebula-length-aware off: leave one of them out")
     needs_model = (
         mode == "nebula" and server_args.nebula_drafter != "ngram" and not stock and head not in ("EAGLE", "NEXTN")
     )
     if needs_model and not server_args.speculative_draft_model_path:
-        raise LaunchError(
-            "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
-        )
+        yield ("--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram")
     for name in ("model_path", "speculative_draft_model_path"):
         path = str(given.get(name))
         if path.startswith(("/", ".")) and not os.path.exists(path):
-            raise LaunchError(f"{flag_name(name)} {path} does not exist")
+            yield (f"{flag_name(name)} {path} does not exist: give a folder, or a name on the hub")
     if server_args.grammar_backend == "outlines":
-        raise LaunchError("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
+        yield ("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
 
 
 def chain_depth(server_args: Any, head: str | None) -> int:
     """The most proposals in a round of our own."""
-    given = given_flags(server_args)
     if server_args.spec_mode == "spexis":
-        if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
-            raise LaunchError(f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}")
-        _check_nodes(server_args)
-        return server_args.pp_size - 1
-    if given.get("speculative_eagle_topk", 1) != 1:
-        raise LaunchError("--speculative-eagle-topk must be 1: a lookup proposes a chain, not a tree")
-
+        return int(server_args.pp_size - 1)
+    if head == "DFLASH":
+        return block_depth(server_args)
+    given = given_flags(server_args)
     width = given.get("speculative_num_draft_tokens")
     default = DEFAULT_DEPTH if given.get("nebula_depth") == "fixed" else ADAPTIVE_DEPTH
-    depth: int = given.get("speculative_num_steps", default if width is None else width - 1)
-    depth = block_depth(server_args) if head == "DFLASH" else depth
+    return int(given.get("speculative_num_steps", default if width is None else width - 1))
+
+
+def fits_the_pool(server_args: Any, head: str) -> bool:
+    """Whether the flags allow this head on the drafters."""
+    given = given_flags(server_args)
+    return not (any(head_faults(head, given)) or any(_depth_faults(server_args, given, head)))
+
+
+def _depth_faults(server_args: Any, given: dict[str, Any], head: str | None) -> Iterator[str]:
+    if server_args.spec_mode == "spexis":
+        if not (isinstance(server_args.pp_size, int) and server_args.pp_size > 1):
+            yield f"--spec-mode spexis needs a --pp-size of 2 or more, not {server_args.pp_size!r}"
+        elif isinstance(server_args.tp_size, int):
+            yield from _node_faults(server_args)
+        return
+    if given.get("speculative_eagle_topk", 1) != 1 and not head:
+        yield "--speculative-eagle-topk must be 1: a lookup proposes a chain, not a tree"
+    try:
+        depth = chain_depth(server_args, head)
+    except LaunchError as error:
+        yield str(error)
+        return
     if not 1 <= depth <= MAX_DEPTH:
-        raise LaunchError(f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}")
-    if width not in (None, depth + 1):
-        raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1")
-    return depth
+        yield f"--speculative-num-steps must be from 1 to {MAX_DEPTH}, not {depth}"
+    if given.get("speculative_num_draft_tokens") not in (None, depth + 1):
+        yield "--speculative-num-draft-tokens must be --speculative-num-steps plus 1"
 
 
 def stated_targets(server_args: Any) -> int | None:
@@ -130,44 +153,47 @@ def stated_targets(server_args: Any) -> int | None:
     return count
 
 
-def _check_nodes(args: Any) -> None:
+def _node_faults(args: Any) -> Iterator[str]:
     ranks = args.pp_size * args.tp_size
     if not (isinstance(args.nnodes, int) and args.nnodes > 0 and ranks % args.nnodes == 0):
-        raise LaunchError(f"--nnodes must divide the {ranks} ranks of --pp-size and --tp-size, and is {args.nnodes!r}")
+        yield (f"--nnodes must divide the {ranks} ranks of --pp-size and --tp-size, and is {args.nnodes!r}")
+        return
     if args.node_rank not in range(args.nnodes):
-        raise LaunchError(f"--node-rank must be from 0 to {args.nnodes - 1}, not {args.node_rank!r}")
+        yield (f"--node-rank must be from 0 to {args.nnodes - 1}, not {args.node_rank!r}")
     if (args.nnodes > 1) != bool(args.dist_init_addr):
-        raise LaunchError("--dist-init-addr and an --nnodes above 1 need each other")
+        yield ("--dist-init-addr and an --nnodes above 1 need each other")
 
 
-def _check_data_parallelism(args: Any) -> None:
-    if not (isinstance(args.dp_size, int) and args.dp_size > 0):
-        raise LaunchError(f"--dp-size must be a positive integer, not {args.dp_size!r}")
+def _parallelism_faults(args: Any) -> Iterator[str]:
+    sizes = {name: getattr(args, name) for name in ("tp_size", "dp_size")}
+    if wrong := [name for name, size in sizes.items() if not (isinstance(size, int) and size > 0)]:
+        yield from (f"{flag_name(name)} must be a positive integer, not {sizes[name]!r}" for name in wrong)
+        return
     if args.nebula_target_workers not in (None, stated_targets(args)):
-        raise LaunchError("--dp-size and --nebula-target-workers both set the number of targets: leave one out")
+        yield ("--dp-size and --nebula-target-workers both set the number of targets: leave one out")
     replicas = args.dp_size if args.enable_dp_attention else args.attn_dp_size or 1
     if args.tp_size % replicas:
-        raise LaunchError(f"data-parallel attention cannot divide --tp-size {args.tp_size} into {replicas} groups")
+        yield (f"data-parallel attention cannot divide --tp-size {args.tp_size} into {replicas} groups; use a multiple")
 
 
-def _check_value(name: str, value: Any) -> None:
+def _value_faults(name: str, value: Any) -> Iterator[str]:
     """`sgl.Engine` takes its arguments without argparse's checks."""
     if name == "nebula_lease_rounds" and not (isinstance(value, int) and value > 0):
-        raise LaunchError(f"{flag_name(name)} must be auto or a positive integer, not {value!r}")
+        yield (f"{flag_name(name)} must be auto or a positive integer, not {value!r}")
     hint = get_type_hints(NebulaServerArgs)[name]
     kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
-        raise LaunchError(f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        yield (f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
     least = int(name != "nebula_draft_priority")
     if kind is int and not (isinstance(value, int) and value >= least):
-        raise LaunchError(f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
+        yield (f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
     if name in ("spexis_drop_share", "nebula_draft_share"):
         if not (isinstance(value, int | float) and 0 <= value <= 1):
-            raise LaunchError(f"{flag_name(name)} must be from 0 to 1, not {value!r}")
+            yield (f"{flag_name(name)} must be from 0 to 1, not {value!r}")
     elif kind is float:
-        _check_timeout(name, value)
+        yield from _timeout_faults(name, value)
 
 
-def _check_timeout(name: str, value: Any) -> None:
+def _timeout_faults(name: str, value: Any) -> Iterator[str]:
     if not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
-        raise LaunchError(f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")
+        yield (f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")
