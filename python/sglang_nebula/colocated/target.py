@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sglang_nebula.colocated.drafter import InnerDrafter
+from sglang_nebula.compat.reply import Reply
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.policy.worker.target_request import TargetRequest
@@ -84,9 +85,12 @@ class DraftingTarget(Target):
             self._drafter.launch_queued(asks, Verdicts(result.verdicts, result.read), now)
             self._deliver(now)
 
-    def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
-        if self._drafter.promised and any(self._replies[each].grammar is not None for each in requests):
+    def _constrained_chains(self, requests: list[TargetRequest]) -> dict[Reply, list[int]]:
+        if self._drafter.promised and any(self._replies[each].has_grammar for each in requests):
             self._read_drafts()  # its masks follow the proposals
+        return super()._constrained_chains(requests)
+
+    def _plan_rounds(self, requests: list[TargetRequest], now: float, width: int) -> None:
         super()._plan_rounds(requests, now, width)
         if self._drafter.promised:
             (drafts, indices), launch = self._drafter.promised, self._launches[-1]

@@ -32,10 +32,8 @@ def gated(adder_class: Any, admits: Callable[[Any, Sequence[Any]], bool]) -> Any
                 return admission
             return AddReqResult.NO_TOKEN
 
-        def preempt_to_schedule(self, *args: Any, **options: Any) -> Any:
-            """SGLang lists its victims in the order of a set, which differs from rank to rank."""
-            has_room = super().preempt_to_schedule(*args, **options)
-            self.preempt_list.sort(key=lambda req: (req.rid, req.http_worker_ipc or ""))
-            return has_room
+        def preempt_to_schedule(self, req: Any) -> bool:
+            """A target chooses victims itself. SGLang counts only what one has reserved, and not what it holds."""
+            return False
 
     return Gated

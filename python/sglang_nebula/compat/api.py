@@ -1,20 +1,27 @@
 """Our changes to SGLang's API. The hooks sit on its TokenizerManager, under both HTTP and `sgl.Engine`."""
 
+import asyncio
 import copy
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from fastapi import BackgroundTasks
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_exec
 
 from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
-from sglang_nebula.compat.requests import SPECULATE_PARAM
+from sglang_nebula.compat import logprob_limits, stopping
+from sglang_nebula.compat.fields import check_request, name_culprit
+from sglang_nebula.compat.secrets import hide_in_command
 from sglang_nebula.errors import UnsupportedError
 
 Hook = Callable[..., Any]
 
-_MAX_LOGPROBS = MAX_FRAME_BYTES // 32  # they take 14 bytes each, and a frame may hold more than one request's
+_LONG_TEXT = 10_000  # characters, which take some milliseconds to tokenize
+_ABORT_AFTER_S = 2.0  # as in SGLang
 _FLOAT_BYTES = 9  # in msgpack
 _MEDIA = ("image_data", "video_data", "audio_data")
 _REFUSED_FIELDS = (
@@ -71,10 +78,44 @@ def _refuse(name: str) -> Hook:
     return hook
 
 
+def _generate(original: Hook, manager: Any, request: Any, http_request: Any = None) -> Any:
+    _admit(manager, request, is_http=http_request is not None)
+    return original(manager, request, http_request)
+
+
+def _admit(manager: Any, request: Any, *, is_http: bool) -> None:
+    """Once for each request."""
+    if not hasattr(request, "_is_admitted"):
+        stopping.refuse_if_stopping(manager)
+        if isinstance(request, GenerateReqInput):
+            check_request(manager, request, is_http=is_http)
+        request._is_admitted = True
+
+
+async def _serve_generate(original: Hook, request: Any, http_request: Any) -> Any:
+    """A stream's status is sent before SGLang looks at its request."""
+    http_server = sys.modules[original.__module__]
+    try:
+        _admit(http_server.get_global_state().tokenizer_manager, request, is_http=True)
+    except ValueError as error:
+        return http_server._create_error_response(error)
+    return await original(request, http_request)
+
+
 async def _tokenize(original: Hook, manager: Any, request: Any) -> Any:
     # Before SGLang reads any field: it would fetch an image, for one.
     _check_fields(manager, request)
+    await asyncio.sleep(0)  # other clients get a turn between the prompts of a batch
     return await original(manager, request)
+
+
+async def _tokenize_texts(original: Hook, manager: Any, texts: Any, *args: Any, **kwargs: Any) -> Any:
+    """A long text is tokenized on a thread. Only SGLang's dynamic batcher, which has one of its own, needs the loop."""
+    work, is_single = original(manager, texts, *args, **kwargs), isinstance(texts, str)
+    length = len(texts) if is_single else sum(map(len, texts or ()))
+    if length < _LONG_TEXT or (is_single and manager.async_dynamic_batch_tokenizer):
+        return await work
+    return await asyncio.to_thread(asyncio.run, work)
 
 
 def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) -> None:
@@ -89,14 +130,8 @@ def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) 
     _check_vectors(manager.model_config, request, len(input_ids or embeds or ()))
     if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= vocab_size:
         raise ValueError(f"top_logprobs_num must be from 0 to {vocab_size}")
-    if getattr(request, "return_logprob", False) and (request.logprob_start_len or 0) >= 0:
-        chunk = manager.server_args._deployment.policy.prefill_chunk
-        scored = min(len(input_ids or ()) - (request.logprob_start_len or 0), chunk)
-        if (count := scored * ((request.top_logprobs_num or 0) + len(request.token_ids_logprob or ()))) > _MAX_LOGPROBS:
-            raise ValueError(
-                f"top_logprobs_num and token_ids_logprob ask for {count} logprobs from one chunk of the prompt, "
-                f"and the limit is {_MAX_LOGPROBS}"
-            )
+    if getattr(request, "return_logprob", False):
+        logprob_limits.check_count(request, len(input_ids or embeds or ()), manager.context_len)
     original(manager, request, input_ids)
 
 
@@ -127,29 +162,52 @@ def _check_fields(manager: Any, request: Any) -> None:
             raise UnsupportedError(f"{name} in a session")
     if has("input_embeds") and has("session_params"):
         raise UnsupportedError("input_embeds in a session")
-    params = request.sampling_params or {}
-    # SGLang checks the ranges of these, but not their types.
-    for name in ("max_new_tokens", "min_new_tokens", "stream_interval"):
-        if not isinstance(params.get(name), int | None):
-            raise ValueError(f"{name} must be an integer")
-    for name in ("json_schema", "regex", "ebnf", "structural_tag"):
-        if not isinstance(params.get(name), str | None):
-            raise ValueError(f"{name} must be a string")
-    if not all(isinstance(bias, int | float) for bias in dict(params.get("logit_bias") or {}).values()):
-        raise ValueError("logit_bias must map token ids to numbers")
-    if (params.get("beam_width") or 1) > 1:
-        raise UnsupportedError("beam_width")
-    if not isinstance((params.get("custom_params") or {}).get(SPECULATE_PARAM, True), bool):
-        raise ValueError(f"custom_params.{SPECULATE_PARAM} must be true or false")
 
 
-def _send(original: Hook, manager: Any, tokenized: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_message(original: Hook, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    message = original(manager, request, *args, **kwargs)
+    if getattr(request, "return_logprob", False) and logprob_limits.prefers_arrays(
+        request, len(message.input_ids or ())
+    ):
+        message.return_flat_raw_top_logprobs = True
+    return message
+
+
+def _stream(original: Hook, manager: Any, obj: Any, state: Any, request: Any = None) -> Any:
+    outputs = original(manager, obj, state, request)
+    wants_lists = getattr(obj, "return_logprob", False) and not obj.return_flat_raw_top_logprobs
+    return logprob_limits.with_lists(manager, state, outputs) if wants_lists else outputs
+
+
+def _open_states(original: Hook, manager: Any, request: Any, *args: Any) -> None:
+    original(manager, request, *args)
+    rids = request.rid if isinstance(request.rid, list) else [request.rid]
+    request._events = {rid: manager.rid_to_state[rid].event for rid in rids}
+
+
+def _abort_after_stream(original: Hook, manager: Any, request: Any) -> BackgroundTasks:
+    """In case its client has gone. SGLang goes by the `rid` alone, which a newer request may have by then."""
+
+    async def abort() -> None:
+        await asyncio.sleep(_ABORT_AFTER_S)
+        for rid, event in getattr(request, "_events", {}).items():
+            if (state := manager.rid_to_state.get(rid)) and state.event is event:
+                manager.abort_request(rid)
+
+    tasks = BackgroundTasks()
+    tasks.add_task(abort)
+    return tasks
+
+
+async def _send(original: Hook, manager: Any, tokenized: Any, *args: Any, **kwargs: Any) -> Any:
     """SGLang sends each of `n` choices with one shared SamplingParams, whose seed moves on after each."""
     shared = tokenized.sampling_params
     if shared.n > 1 and shared.sampling_seed is not None:
         tokenized.sampling_params = copy.copy(shared)
         shared.sampling_seed = noise_key(shared.sampling_seed, -1)
-    return original(manager, tokenized, *args, **kwargs)
+    if shared.n > 1:
+        await asyncio.sleep(0)
+    return await original(manager, tokenized, *args, **kwargs)
 
 
 def _report_acceptance(original: Hook, manager: Any, meta_info: dict[str, Any], output: Any, index: int) -> None:
@@ -161,8 +219,20 @@ def _report_acceptance(original: Hook, manager: Any, meta_info: dict[str, Any], 
         meta_info["spec_accept_rate"] = meta_info["spec_num_correct_drafts"] / max(proposed, 1)
 
 
+def _dump_without_secrets(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """The dump has the command line."""
+    sys.argv[1:] = [hide_in_command(f" {each}", manager.server_args)[1:] for each in sys.argv[1:]]
+    return original(manager, *args, **kwargs)
+
+
 _METHOD_HOOKS: dict[str, Hook] = {
+    "generate_request": _generate,
+    "_init_req_state": _open_states,
     "_tokenize_one_request": _tokenize,
+    "_tokenize_texts": _tokenize_texts,
+    "_create_tokenized_object": _make_message,
+    "_stream_one_response": _stream,
+    "create_abort_task": _abort_after_stream,
     "_validate_one_request": _validate,
     "_send_one_request": _send,
     "_calculate_spec_decoding_metrics": _report_acceptance,
@@ -171,4 +241,12 @@ _METHOD_HOOKS: dict[str, Hook] = {
 HOOKS = {
     f"managers.tokenizer_manager.TokenizerManager.{method}": _only_in_nebula(hook)
     for method, hook in _METHOD_HOOKS.items()
+} | {
+    "managers.tokenizer_manager.SignalHandler.running_phase_sigquit_handler": stopping.fail_requests_first,
+    "managers.tokenizer_manager.TokenizerManager.dump_requests_before_crash": _only_in_nebula(_dump_without_secrets),
+}
+# For a process that serves HTTP, and so has only this one server.
+HTTP_HOOKS: dict[str, Hook] = {
+    "entrypoints.http_server.serve_generate_request": _serve_generate,
+    "entrypoints.api_contract.generate_contract_error": name_culprit,
 }

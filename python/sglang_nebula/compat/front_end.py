@@ -34,7 +34,7 @@ class Handler(Protocol):
         """`message` is SGLang's TokenizedGenerateReqInput."""
 
     def check_health(self, caller: Caller, message: Any) -> None: ...
-    def abort(self, prefix: str, abort: Abort) -> None: ...
+    def abort(self, rid: str, abort: Abort, *, or_prefix: bool) -> None: ...
     def flush(self, caller: Caller, timeout_s: float) -> None: ...
     def pause(self, *, retract: bool) -> None: ...
     def resume(self) -> None: ...
@@ -126,7 +126,9 @@ class FrontEnd:
             case messages.AbortReq():
                 reason = message.finished_reason or {}
                 abort = Abort(reason.get("message", message.abort_message), reason.get("status_code"))
-                handler.abort("" if message.abort_all else message.rid, abort)
+                # Only one of several HTTP processes passes on an id that no request has.
+                or_prefix = bool(message.abort_all or caller.http_worker_ipc)
+                handler.abort("" if message.abort_all else message.rid, abort, or_prefix=or_prefix)
             case messages.FlushCacheReqInput():
                 handler.flush(caller, float(message.timeout_s or 0))
             case messages.PauseGenerationReqInput():

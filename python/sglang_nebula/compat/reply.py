@@ -1,7 +1,10 @@
 """SGLang's record of one request on a target, with our stop check and a way to go on from another worker's reply."""
 
 import math
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import fields
 from http import HTTPStatus
 from typing import Any
@@ -17,14 +20,24 @@ from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 
 from sglang_nebula.compat.moving import FINISH_LENGTH
 from sglang_nebula.compat.outputs import decode_other, encode_other
-from sglang_nebula.compat.requests import speculates
+from sglang_nebula.compat.requests import GRAMMAR_FIELDS, speculates
+from sglang_nebula.compat.time_limit import OutOfTimeError, cpu_time_limit
 from sglang_nebula.policy.forecast import Outlook
 from sglang_nebula.policy.worker.target_request import TargetRequest
 from sglang_nebula.protocol.leases import Abort, Resume
 from sglang_nebula.protocol.sampling import Logprobs
-from sglang_nebula.sampling.grammar import masks_along
+from sglang_nebula.sampling.grammar import ThreadedGrammar
 
 ClientKey = tuple[str, str | None]  # a request's `rid` is unique only within its HTTP process
+Outcome = bool | str  # of work that each rank times: whether it is done, or why it has failed
+Agree = Callable[[list[Outcome]], list[Outcome]]  # gives the first rank's
+
+# The CPU time for a request's `stop_regex`: the most that it can save up, and what each token adds.
+_REGEX_MOST_S, _REGEX_TOKEN_S = 0.1, 0.005
+_SLOW_REGEX = (
+    f"The stop_regex of this request took more than the limit of {1e3 * _REGEX_TOKEN_S:g} ms of CPU time a token, "
+    f"or {_REGEX_MOST_S:g} s at once. Avoid repeats within repeats."
+)
 
 
 class _HiddenStates(list[Any]):
@@ -44,10 +57,14 @@ class Reply(Req):
     ends_within = 0  # by the length predictor
     was_delayed = False
     arrived_at = 0.0  # at the router, on SGLang's clock
+    agree: Agree
+    _regex_left_s = _REGEX_MOST_S
+    _tail: str | None = None
     # SGLang's own.
     grammar: Any
     finished_reason: Any
     stream: bool
+    logprob_start_len: int
     spec_verify_ct: int
     spec_num_correct_drafts: int
     spec_num_cap_tokens: int
@@ -94,6 +111,11 @@ class Reply(Req):
         return self.grammar is not None
 
     @property
+    def logprobs_a_prompt_token(self) -> int:
+        is_scored = 0 <= self.logprob_start_len < len(self.origin_input_ids)
+        return int(self.logprob.top_logprobs_num + len(self.logprob.token_ids_logprob or ())) if is_scored else 0
+
+    @property
     def most_reusable_tokens(self) -> int:
         """The rest must be computed, for their logits."""
         return int(self._compute_max_prefix_len(self.seqlen))
@@ -104,7 +126,15 @@ class Reply(Req):
         return Outlook(self.seqlen - num_shared_tokens, output, most_left, self.ends_within)
 
     def masks(self, proposals: list[int]) -> list[bytes]:
-        return masks_along(self.grammar, proposals, self.vocab_size)
+        masks: list[bytes] = self.grammar.masks(proposals)
+        return masks
+
+    @property
+    def grammar_field(self) -> str:
+        return next((name for name in GRAMMAR_FIELDS if getattr(self.sampling_params, name)), "grammar")
+
+    def fail_at_next_token(self, abort: Abort) -> None:
+        self.to_finish = FINISH_ABORT(abort.message, HTTPStatus(abort.status or HTTPStatus.BAD_REQUEST))
 
     @property
     def num_slots(self) -> int:
@@ -141,9 +171,15 @@ class Reply(Req):
         if (images := self.multimodal_inputs) and images.mrope_positions is not None:
             count = len(self.output_ids)
             images.mrope_positions = extend_mrope_positions_for_retracted_request(images.mrope_positions, count)
-        if self.grammar is not None:
+        if self.grammar is not None and not self.to_finish:
             self._surely_runs_to = 0
-            self._processor._accept_grammar_tokens(self, list(self.output_ids))
+            self.grammar = ThreadedGrammar(self.grammar, self.vocab_size, self.output_ids)
+
+    def abandon_grammar(self) -> None:
+        if isinstance(self.grammar, Future):
+            self.grammar.cancel()
+        elif isinstance(self.grammar, ThreadedGrammar):
+            self.grammar.abandon()
 
     def commit(self, run: list[int], num_proposals: int | None, logprobs: list[Logprobs] | None) -> bool:
         """Append a verdict's tokens, and cut `run` where the reply ends. Returns whether it has any to send.
@@ -183,8 +219,6 @@ class Reply(Req):
 
     def end(self, abort: Abort | None) -> None:
         """With no `abort`, SGLang drops it without a word to the client."""
-        if isinstance(self.grammar, Future):
-            self.grammar.cancel()
         status = HTTPStatus(abort.status) if abort and abort.status else None
         self.finished_reason = FINISH_ABORT(abort and abort.message, status)
         self.finished_output = abort is None
@@ -249,12 +283,30 @@ class Reply(Req):
             self._processor._maybe_update_reasoning_tokens(self, token)
             self.update_finish_state()
             if self.grammar is not None:
-                self._processor._accept_grammar_tokens(self, token)
-                self.grammar.finished = self.is_finished
+                self.grammar.accept_token(token)
             if self.is_finished:
                 del run[count:]
                 return False
         return True
+
+    def _check_str_based_finish(self, num_tokens: int = 1) -> bool:
+        """SGLang's, within the budget for `stop_regex`."""
+        if not self.sampling_params.stop_regex_strs:
+            return bool(super()._check_str_based_finish(num_tokens))
+        self._tail = super().tail_str(num_tokens)  # its decoding is not the pattern's cost
+        budget_s, began, has_stopped = min(self._regex_left_s + _REGEX_TOKEN_S, _REGEX_MOST_S), time.thread_time(), None
+        with suppress(OutOfTimeError), cpu_time_limit(budget_s):
+            has_stopped = super()._check_str_based_finish(num_tokens)
+        self._regex_left_s = budget_s - (time.thread_time() - began)
+        if self.agree([has_stopped is not None and self._regex_left_s >= 0]) != [True]:
+            self.finished_reason, self.finished_len = FINISH_ABORT(_SLOW_REGEX, HTTPStatus.BAD_REQUEST), None
+        elif has_stopped is None:  # only this rank was slow
+            super()._check_str_based_finish(num_tokens)
+        self._tail = None
+        return self.is_finished
+
+    def tail_str(self, num_tokens: int = 1) -> str:
+        return str(super().tail_str(num_tokens)) if self._tail is None else self._tail
 
     def _add_logprobs(self, run: list[int], logprobs: list[Logprobs]) -> None:
         lists = self.logprob

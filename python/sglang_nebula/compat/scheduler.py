@@ -24,6 +24,7 @@ from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
 from sglang_nebula.compat import decode_slots
 from sglang_nebula.compat.admission import gated
+from sglang_nebula.compat.logprob_limits import CHUNK_LOGPROBS, FEW_A_TOKEN
 from sglang_nebula.compat.moving import MAKES_SAMPLING_INFO
 from sglang_nebula.compat.outputs import encode_outputs
 from sglang_nebula.compat.reply import ClientKey, Reply
@@ -68,6 +69,9 @@ class TargetScheduler(SlotScheduler):
     last_batch: Any
     draft_worker: Any
     waiting_queue: list[Reply]
+    enable_priority_preemption: bool
+    chunked_prefill_size: int | None
+    _refused: Reply | None = None
 
     def __init__(self, server_args: Any, before_pool: Callable[[], None], before_graphs: Callable[[Any], None]) -> None:
         self._before_pool, self._before_graphs = before_pool, before_graphs
@@ -150,7 +154,7 @@ class TargetScheduler(SlotScheduler):
             release_kv_cache(reply, self.tree_cache, checkpoint=not self.tree_cache.supports_mamba())
         elif reply.kv.holds_mamba:  # from a prefix that it has matched while it waited
             release_kv_cache(reply, self.tree_cache, checkpoint=False)
-        self.running_batch.batch_is_full, self._has_ended_requests = False, True
+        self.running_batch.batch_is_full, self._has_ended_requests, self._refused = False, True, None
 
     def stream(self, replies: Iterable[Reply]) -> None:
         """Send on what those that are not streamed have gathered."""
@@ -179,20 +183,30 @@ class TargetScheduler(SlotScheduler):
     def has_prefill(self) -> bool:
         return self.chunked_req is not None or bool(self.waiting_queue and not self.running_batch.batch_is_full)
 
-    def outranks_any(self, replies: Sequence[Reply]) -> bool:
-        """Whether one of these has a higher priority than a running request, and so may take its memory."""
-        if not (self.enable_priority_preemption and replies):
-            return False
-        sign = 1 if self.schedule_low_priority_values_first else -1
-        lowest = max((sign * each.priority for each in self.admitted()), default=-math.inf)
-        return any(sign * each.priority < lowest for each in replies)
+    def rank_of(self, reply: Reply) -> int:
+        """A lower one is served first."""
+        if not self.enable_priority_scheduling:
+            return 0
+        return int(reply.priority if self.schedule_low_priority_values_first else -reply.priority)
 
-    def commit_if_preempting(self) -> None:
-        """SGLang preempts when its rows run out, and a request cannot be taken from a batch in flight."""
-        if self.enable_priority_preemption:
-            newcomers = [*self.waiting_queue, *self.grammar_manager.grammar_queue]
-            if self.req_to_token_pool.available_size() <= len(newcomers) and self.outranks_any(newcomers):
-                self.commit_now()
+    def outranks_any(self, reply: Reply) -> bool:
+        """Whether it has a higher priority than a running request, and so may take its memory."""
+        return self.enable_priority_preemption and any(
+            self.rank_of(reply) < self.rank_of(each) for each in self.admitted()
+        )
+
+    def victim_for(self, replies: Sequence[Reply]) -> Reply | None:
+        """The newest running request of the lowest priority, if one of these outranks it by more than the threshold."""
+        if not (self.enable_priority_preemption and replies):
+            return None
+        victim = max(self.admitted(), key=lambda each: (self.rank_of(each), each.request.request), default=None)
+        margin = self.rank_of(victim) - min(map(self.rank_of, replies)) if victim else -math.inf
+        return victim if margin > self.priority_scheduling_preemption_threshold else None
+
+    def take_refused(self) -> Reply | None:
+        """The request for whose prefill SGLang last found no room, unless some has been freed since."""
+        refused, self._refused = self._refused, None
+        return refused if refused and refused in self.waiting_queue else None
 
     @property
     def is_compiling(self) -> bool:
@@ -295,9 +309,22 @@ class TargetScheduler(SlotScheduler):
         return NextBatchPlan(batch_to_run=batch, running_batch=self.running_batch)
 
     def get_new_batch_prefill(self, running_batch: Any) -> Any:
-        if self._may_admit:
-            return super().get_new_batch_prefill(running_batch)
-        return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+        if not self._may_admit:
+            return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+        usual, self.chunked_prefill_size = self.chunked_prefill_size, self._chunk_size()
+        plan = super().get_new_batch_prefill(running_batch)
+        self.chunked_prefill_size = usual
+        if self.enable_priority_preemption and plan.batch_to_run is None:
+            self._refused = min(self.waiting_queue, key=self.rank_of, default=None)
+        return plan
+
+    def _chunk_size(self) -> int | None:
+        """A prompt with many logprobs at each token goes in smaller chunks, between which the others get a turn."""
+        replies = [self.chunked_req] if self.chunked_req else self.waiting_queue
+        width = max((each.logprobs_a_prompt_token for each in replies if each.return_logprob), default=0)
+        if not (self.chunked_prefill_size and width > FEW_A_TOKEN):
+            return self.chunked_prefill_size
+        return min(self.chunked_prefill_size, int(max(CHUNK_LOGPROBS // width // self.page_size, 1) * self.page_size))
 
     def get_prefill_adder_class(self) -> Any:
         return self._adder_class
@@ -350,7 +377,7 @@ class TargetScheduler(SlotScheduler):
         return reply
 
     def _add_request_to_queue(self, req: Reply, is_retracted: bool = False) -> None:
-        if req.is_retracted:  # for lack of memory, or for a higher priority
+        if req.is_retracted:  # for lack of memory
             req.retraction_count -= 1  # the router counts it
             self._driver.retracted(req)
             return

@@ -86,11 +86,11 @@ class Clients:
         else:
             self.generate(caller, message)
 
-    def abort(self, prefix: str, abort: Abort) -> None:
-        requests = self._model.requests
-        self._abort(
-            [each for each in requests.values() if (self._callers[each.id].rid or "").startswith(prefix)], abort
-        )
+    def abort(self, rid: str, abort: Abort, *, or_prefix: bool) -> None:
+        """SGLang would always take the requests whose ids merely begin with `rid`, which may be another client's."""
+        rids = {each: self._callers[each.id].rid or "" for each in self._model.requests.values()}
+        named = [each for each, own in rids.items() if rid and own == rid]
+        self._abort(named or [each for each, own in rids.items() if or_prefix and own.startswith(rid)], abort)
 
     def flush(self, caller: Caller, timeout_s: float) -> None:
         self._server.flush_when_idle(timeout_s, partial(self.front_end.confirm_flush, caller))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sgl_kernel_nebula.floors import Filters
 from sglang_nebula.protocol.sampling import Sampling
 from sglang_nebula.sampling.adjustments import Adjustment, BatchBiases, BatchMasks, BatchPenalties
+from sglang_nebula.sampling.grammar import allows_only
 from sglang_nebula.sampling.logprobs import Question
 from sglang_nebula.sampling.noise import BatchNoise, Shifts, StaticNoise, noise_keys
 from sglang_nebula.sampling.pool import TablePool
@@ -131,7 +132,7 @@ class SamplingRows:
         if not self._params or self._params.keys().isdisjoint(rows):
             return Sampler(edits=edits) if edits else _GREEDY
         batch, starts = np.array(rows, np.int64), np.array(positions, np.int64)
-        edits = [*self._edits(batch, starts), *edits]
+        edits = [*self._edits(batch, starts, masks or {}), *edits]
         return Sampler(
             self._penalties(batch, assumed), edits, self._noise(batch, starts, shifts), self._questions(rows)
         )
@@ -158,13 +159,21 @@ class SamplingRows:
         own_assumed = [assumed[index] for index in requests.tolist()] if assumed else []
         return BatchPenalties(self._counts, self._strengths, requests, rows[requests], own_assumed)
 
-    def _edits(self, rows: NDArray[np.int64], positions: NDArray[np.int64]) -> list[Adjustment]:
+    def _edits(
+        self, rows: NDArray[np.int64], positions: NDArray[np.int64], masks: dict[int, list[bytes]]
+    ) -> list[Adjustment]:
         edits: list[Adjustment] = []
         requests, slots = self._biases.find(rows)
         if len(requests):
             edits.append(BatchBiases(self._biases, requests, slots))
         requests, slots = self._stop_masks.find(rows)
         lacking = (self._min_ends[rows] - positions)[requests]
+        for place, index in enumerate(requests.tolist() if masks else ()):
+            # A grammar that can only end wins over the minimum length.
+            stops = self._params[int(rows[index])].stop_tokens
+            for offset, mask in enumerate(masks.get(index, ())):
+                if offset < lacking[place] and allows_only(mask, stops, self._vocab_size):
+                    lacking[place] = offset
         if (short := lacking > 0).any():
             edits.append(BatchMasks.of_stop_tokens(self._stop_masks, requests[short], slots[short], lacking[short]))
         return edits

@@ -42,6 +42,11 @@ class Chain(Generic[R]):
         """The guesses that the rows in flight were started on."""
         return [row.token for row in self.rows][1:]
 
+    @property
+    def next_assumed(self) -> list[int]:
+        """The same, once it has its next row."""
+        return [row.guess for row in self.rows if row.guess is not None]
+
     def add_row(self) -> Row[R]:
         row = Row(self, self.last_token, self.length + len(self.rows))
         if self.rows:

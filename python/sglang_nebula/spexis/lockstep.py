@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from sglang_nebula.cluster.sockets import Connection, Listener
 from sglang_nebula.protocol.workers import Endpoint
-from sglang_nebula.spexis.messages import Guessed, Judged, Turn
+from sglang_nebula.spexis.messages import Agreed, Guessed, Judged, Turn
 from sglang_nebula.worker.ranks import Ranks
 
 _WAIT_S = 1.0
-M = TypeVar("M", Turn, Guessed, Judged)
+M = TypeVar("M", Turn, Guessed, Judged, Agreed)
 
 
 class Leader:
@@ -63,8 +63,8 @@ class Follower:
         self._reports = reports
         endpoint: Endpoint | None = ranks.share(None)
         assert endpoint
-        self._connection: Connection[Turn | Guessed | Judged]
-        self._connection = Connection(endpoint, str(ranks.index), Turn | Guessed | Judged)
+        self._connection: Connection[Turn | Guessed | Judged | Agreed]
+        self._connection = Connection(endpoint, str(ranks.index), Turn | Guessed | Judged | Agreed)
         self._connection.send(Judged())
 
     def share(self, message: M) -> M:

@@ -22,6 +22,12 @@ class Guessed(Struct, array_like=True, tag=True):
     ends_within: list[int] = []  # by row, from a length predictor
 
 
+class Agreed(Struct, array_like=True, tag=True):
+    """How work that the ranks time has gone on the first."""
+
+    outcomes: list[bool | str]
+
+
 class Turn(Struct, array_like=True, tag=True):
     """All that the first rank has heard since its last one."""
 

@@ -5,7 +5,7 @@ starts on the guesses at once. The last stage gives the true token, which alone 
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -69,19 +69,20 @@ class PipelineScheduler(Generic[R]):
         self._ready.pop(chain, None)
         self._guessed.pop(chain, None)
 
-    def next_batch(self, cap: float) -> list[Chain[R]]:
+    def next_batch(self, cap: float, without: Container[R] = ()) -> list[Chain[R]]:
         """Committed tokens come before guesses. It changes nothing."""
         limit, is_plain = int(min(self._spec.batch_limit, cap)), self.selector.share == 1
         # Requests that wait out the whole pipeline are spread over as many steps, or the stages would take turns.
         plain_room = -(-(self._num_chains if is_plain else self._num_plain) // self._stages)
         chosen = []
-        for chain in self._ready:
+        for chain in (each for each in self._ready if each.request not in without):
             if chain.speculates and not is_plain:
                 chosen.append(chain)
             elif plain_room:
                 chosen.append(chain)
                 plain_room -= 1
-        return [*chosen[:limit], *islice(self._guessed, max(limit - len(chosen), 0))]
+        guessed = (each for each in self._guessed if each.request not in without)
+        return [*chosen[:limit], *islice(guessed, max(limit - len(chosen), 0))]
 
     def launch(self, chains: list[Chain[R]]) -> list[Row[R]]:
         """With no chains, it is a prefill."""

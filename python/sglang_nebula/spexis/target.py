@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.reply import Outcome, Reply
 from sglang_nebula.compat.scheduler import Prefill
 from sglang_nebula.kv.streams import Stopwatch, upload
 from sglang_nebula.policy.costs import Load
@@ -17,7 +17,7 @@ from sglang_nebula.protocol.workers import Ready
 from sglang_nebula.spexis.chain import Chain, Row
 from sglang_nebula.spexis.compat.scheduler import StageScheduler
 from sglang_nebula.spexis.lockstep import Follower, Leader
-from sglang_nebula.spexis.messages import Judged, Turn
+from sglang_nebula.spexis.messages import Agreed, Judged, Turn
 from sglang_nebula.spexis.scheduler import PipelineScheduler
 from sglang_nebula.spexis.settings import PipelinePolicy
 from sglang_nebula.spexis.stage import Choices, Passed, Stage
@@ -52,7 +52,8 @@ class PipelineTarget(Leaseholder):
         precisions: Sequence[float],
     ) -> None:
         """`precisions` are a length predictor's."""
-        super().__init__(scheduler, mailbox, spec, usage, policy, Forecast(policy.stages, precisions))
+        forecast = Forecast(policy.stages, precisions)
+        super().__init__(scheduler, mailbox, spec, usage, policy, forecast, is_first_rank=isinstance(lockstep, Leader))
         self._stage, self._lockstep, self._depth, self._predicts = stage, lockstep, policy.depth, bool(precisions)
         self._pipeline: PipelineScheduler[Reply] = PipelineScheduler(policy, spec, usage.counters)
         self._chains: dict[Reply, Chain[Reply]] = {}
@@ -160,21 +161,31 @@ class PipelineTarget(Leaseholder):
         """A prefill goes first, as in SGLang, but running requests get a step between the chunks of a long one."""
         scheduler, pipeline, may_compute = self._scheduler, self._pipeline, not self.policy.is_paused
         yields = self._rounds_are_due and pipeline.has_ready
-        scheduler.commit_if_preempting()
+        self._begin_plan()
         if prefill := scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill)
             return True
         self._rounds_are_due = False
         self._has_progressed |= yields
-        chains = pipeline.next_batch(self.policy.batch_cap) if may_compute else []
+        chains = self._next_batch() if may_compute else []
         if chains and not scheduler.has_slots([each.request for each in chains], self._depth):
-            chains = pipeline.next_batch(self.policy.batch_cap) if self._make_room() else []
+            chains = self._next_batch() if self._make_room() else []
         if chains:
             pipeline.launch(chains)
             scheduler.plan_rounds([each.request for each in chains])
             self._launches.append(Launch(None))
             self._is_unguessed = self._predicts or bool(pipeline.to_guess())
         return bool(chains)
+
+    def _next_batch(self) -> list[Chain[Reply]]:
+        """Without the requests whose grammars are not ready."""
+        aside: set[Reply] = set()
+        while True:
+            chains = self._pipeline.next_batch(self.policy.batch_cap, aside)
+            constrained = {each.request: each.next_assumed for each in chains if each.request.has_grammar}
+            if not (late := self._without_masks(constrained)):
+                return chains
+            aside |= late
 
     def _plan_prefill(self, prefill: Prefill) -> None:
         if whole := prefill.whole:
@@ -213,6 +224,9 @@ class PipelineTarget(Leaseholder):
             answered.append((reply, token))
         self._scheduler.commit_rounds([reply for reply, _ in answered], to_send, len(answered), num_rounds)
         return answered
+
+    def _agree(self, outcomes: list[Outcome]) -> list[Outcome]:
+        return self._lockstep.share(Agreed(outcomes)).outcomes
 
     def _take_in(self, reply: Reply) -> None:
         self._scheduler.enqueue(reply)

@@ -1,5 +1,7 @@
 """A target whose rounds SGLang plans and runs. Leases, KV, sampling and commits are as in any other."""
 
+from functools import partial
+
 import torch
 
 from sglang_nebula.compat.reply import Reply
@@ -16,7 +18,7 @@ class StockTarget(Target):
 
     def plan(self, now: float, *, may_compute: bool = True) -> bool:
         scheduler = self._scheduler
-        scheduler.commit_if_preempting()
+        self._begin_plan()
         planned = scheduler.plan_batch(may_admit=self.policy.may_compute)
         if isinstance(planned, Prefill):
             self._plan_prefill(planned, now)
@@ -41,7 +43,8 @@ class StockTarget(Target):
 
     def verify_with(self, run: Round, lengths: torch.Tensor) -> None:
         *earlier, launch = self._launches
-        grammars = {index: each.masks for index, each in enumerate(launch.replies) if each.grammar is not None}
+        replies = enumerate(launch.replies)
+        grammars = {index: partial(self._grammars.masks_now, each) for index, each in replies if each.has_grammar}
         is_behind = any(each.prefill is None for each in earlier)
         launch.result = self._verifier.verify_with(run, launch.work, grammars, lengths if is_behind else None)
 

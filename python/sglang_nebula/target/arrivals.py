@@ -34,13 +34,15 @@ class Arrivals:
     @marked("nebula.restore")
     def advance(self, now: float) -> None:
         """Start one copy for all that have room."""
-        group = None
+        group, scheduler = None, self._scheduler
+        if scheduler.enable_priority_scheduling:
+            self.waiting = deque(sorted(self.waiting, key=scheduler.rank_of))
         while self.waiting:
             reply = self.waiting[0]
             end = self._restorable_end(reply)
             if end or (_has_output(reply) and not self._model.has_state):
-                others = [*self._scheduler.admitted(), *self.restoring] if group is None else []
-                group = group or RestoreGroup(self._scheduler, others, self._model.verify_width, self._needs)
+                others = [*scheduler.admitted(), *self.restoring] if group is None else []
+                group = group or RestoreGroup(scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
                 if start < end or self._needs_no_prefill(reply, start):
                     if not (self._is_welcome(reply, group) and group.add(reply, max(start, end))):
@@ -52,10 +54,13 @@ class Arrivals:
             self._restore(group, now)
 
     def _is_welcome(self, reply: Reply, group: RestoreGroup) -> bool:
-        """Length-aware admission is for requests that stay, and must not hold up an urgent one behind them."""
-        if reply.request.rounds_left < WINDOW or self._scheduler.outranks_any(self.waiting):
-            return True
-        return self._admits(reply, [each for each, _, _ in group.members])
+        """It leaves memory to a prefill of a higher priority. Length-aware admission is for requests that stay."""
+        rank_of = self._scheduler.rank_of
+        if self._scheduler.enable_priority_scheduling and any(
+            rank_of(each) < rank_of(reply) for each in self._scheduler.waiting_queue
+        ):
+            return False
+        return reply.request.rounds_left < WINDOW or self._admits(reply, [each for each, _, _ in group.members])
 
     def _restorable_end(self, reply: Reply) -> int:
         """The host's copy is of no use short of the snapshot that goes with it, or of the window that it ends with."""

@@ -3,9 +3,9 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from sglang_nebula.compat.reply import ClientKey, Reply
+from sglang_nebula.compat.reply import ClientKey, Outcome, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
 from sglang_nebula.policy.forecast import Forecast
 from sglang_nebula.policy.labels import Labeller
@@ -18,10 +18,11 @@ from sglang_nebula.protocol.rounds import Proposals
 from sglang_nebula.protocol.routes import RELAY, ROUTER, ToWorker
 from sglang_nebula.protocol.streams import Output
 from sglang_nebula.protocol.workers import Call, Configure, Flush, Ready
+from sglang_nebula.target.grammars import Grammars
 from sglang_nebula.target.lengths import Lengths
 from sglang_nebula.worker.mailbox import Mailbox
 
-_GRAMMAR_POLL_S = 0.002  # a grammar compiles on a thread that rings no socket
+_GRAMMAR_POLL_S = 0.002  # a grammar is compiled and followed on threads that ring no socket
 # Replies that are not streamed go to the relay together, at this interval. It bounds what a failover computes again.
 _UNSTREAMED_S = 1.0
 _GAUGES_S = 0.05
@@ -36,11 +37,16 @@ class Leaseholder(ABC):
         usage: Usage,
         policy: Policy,
         forecast: Forecast,
+        *,
+        is_first_rank: bool,
     ) -> None:
         self.policy = TargetPolicy(policy, spec, usage)
         self._scheduler, self._mailbox, self._spec, self._usage = scheduler, mailbox, spec, usage
         self._lengths = Lengths(scheduler, spec, forecast, usage.counters) if policy.length_aware else None
-        self._labeller = Labeller()
+        self._labeller, self._grammars = Labeller(), Grammars(self._agree, is_first_rank=is_first_rank)
+        self._constrained: set[Reply] = set()  # those with a grammar
+        self._unmasked: list[Reply] = []  # that wait for their first mask, before they get any memory
+        self._awaits_masks = False
         self._replies: dict[TargetRequest, Reply] = {}
         self._ids: dict[ClientKey, int] = {}  # the router's, by SGLang's
         self._has_progressed = self._rounds_are_due = False
@@ -78,13 +84,16 @@ class Leaseholder(ABC):
     def validated(self, reply: Reply) -> None:
         if reply.is_finished:
             self._close(reply, End.FINISHED)
+            return
+        if reply.has_grammar:
+            self._constrained.add(reply)
+            self._unmasked.append(reply)
         else:
             self._take_in(reply)
-            self._has_progressed = True
+        self._has_progressed = True
 
     def retracted(self, reply: Reply) -> None:
-        self._usage.counters.retracted_requests += 1
-        self._usage.counters.retracted_tokens += len(reply.request.tokens)
+        self._count_retraction(reply)
         self._close(reply, End.RETRACTED)
         self._write_back(self._now)  # before a prefill takes its row
 
@@ -93,8 +102,12 @@ class Leaseholder(ABC):
 
     @property
     def wake_at(self) -> float:
-        polls = self._scheduler.is_compiling and self.policy.may_compute
+        polls = (self._scheduler.is_compiling or self._awaits_masks) and self.policy.may_compute
         return min(self.policy.wake_at, time.monotonic() + _GRAMMAR_POLL_S if polls else math.inf)
+
+    @abstractmethod
+    def _agree(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """The first rank's."""
 
     @abstractmethod
     def _take_in(self, reply: Reply) -> None:
@@ -113,6 +126,53 @@ class Leaseholder(ABC):
 
     def _opened(self, reply: Reply) -> None:
         self._replies[reply.request], self._ids[reply.key] = reply, reply.request.request
+        reply.agree = self._agree
+
+    def _begin_plan(self) -> None:
+        """Call it before each prefill is planned."""
+        self._awaits_masks = False
+        if self._unmasked:
+            late = self._without_masks({each: [] for each in self._unmasked})
+            for reply in (each for each in self._unmasked if each not in late):
+                self._take_in(reply)
+                self._has_progressed = True
+            self._unmasked = [each for each in self._unmasked if each in late]
+        if refused := self._scheduler.take_refused():
+            self._make_way([refused])
+
+    def _without_masks(self, chains: Mapping[Reply, Sequence[int]]) -> set[Reply]:
+        """Those of these requests that must sit this step out. It ends the ones whose grammars have failed."""
+        unready = self._grammars.prepare(chains) if chains else {}
+        for reply, abort in unready.items():
+            if abort:
+                self._revoke(reply, abort)
+                self._has_progressed = True
+            self._awaits_masks |= not abort
+        return set(unready)
+
+    def _make_way(self, wanting: Sequence[Reply]) -> bool:
+        """These lack memory. Returns whether a request of a lower priority has been told to give its own up.
+
+        One goes at a time, since what it frees is known only then: it may share a prefix.
+        """
+        scheduler = self._scheduler
+        if not scheduler.victim_for(wanting) or self._is_memory_held():
+            return False
+        scheduler.commit_now()
+        if victim := scheduler.victim_for([each for each in wanting if not each.is_finished]):
+            self._count_retraction(victim)
+            self._leave(victim, End.RETRACTED)
+        self._has_progressed = True
+        return True
+
+    def _count_retraction(self, reply: Reply) -> None:
+        self._usage.counters.retracted_requests += 1
+        self._usage.counters.retracted_tokens += len(reply.request.tokens)
+
+    def _is_memory_held(self) -> bool:
+        """By requests that are not running, and soon will be, or will be gone."""
+        is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
+        return is_leaving or self._is_restoring() or self._scheduler.chunked_req is not None
 
     def _count_prefill(self, prefill: Prefill) -> None:
         for reply in prefill.whole:
@@ -133,10 +193,9 @@ class Leaseholder(ABC):
         if scheduler.can_take_slots():
             return True
         scheduler.commit_now()
-        is_leaving = len(self._replies) > len(self.policy.holdings.by_lease)
-        is_held = is_leaving or self._is_restoring() or scheduler.chunked_req
+        is_held = self._is_memory_held()
         self._has_progressed |= not is_held
-        return not is_held or scheduler.can_take_slots()
+        return scheduler.can_take_slots() or not (is_held or self._make_way(list(scheduler.admitted())))
 
     def _revoke(self, reply: Reply, abort: Abort | None) -> None:
         self._scheduler.commit_now()
@@ -152,6 +211,10 @@ class Leaseholder(ABC):
         self._send_outputs()
         self._ids.pop(reply.key, None)
         self._let_go(reply)
+        reply.abandon_grammar()
+        if reply in self._constrained:
+            self._constrained.remove(reply)
+            self._unmasked = [each for each in self._unmasked if each is not reply]
         resume = None if end is End.FINISHED else reply.hand_over()
         self.policy.close(reply.request, end, resume, keeps_slots=keeps_slots)
         if self._lengths:

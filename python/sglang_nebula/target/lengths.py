@@ -1,6 +1,7 @@
 """Length-aware admission on a target: a request waits when it is predicted to cost more in retractions."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from sglang_nebula.compat.admission import lift_reserve
 from sglang_nebula.compat.reply import Reply
@@ -27,13 +28,17 @@ class Lengths:
 
     def admits(self, reply: Reply, chosen: Sequence[Reply], accuracy: float) -> bool:
         """`chosen` are in the same prefill or restore, and have no slots yet but for their cached prefixes."""
-        if self._scheduler.outranks_any([reply]):
+        if self._scheduler.outranks_any(reply):
             return True
-        ahead = [each.outlook(each.prefix_len) for each in chosen]
-        running = [each.outlook() for each in self._scheduler.admitted()] + ahead
-        held = self._spec.num_slots - self._scheduler.num_free_slots + sum(each.length for each in ahead)
+        admitted = list(self._scheduler.admitted())
+        running = chain((each.outlook() for each in admitted), (each.outlook(each.prefix_len) for each in chosen))
+        held = (
+            self._spec.num_slots
+            - self._scheduler.num_free_slots
+            + sum(each.seqlen - each.prefix_len for each in chosen)
+        )
         newcomer = reply.outlook(reply.prefix_len)
-        if self._admission.admits(newcomer, running, len(running), held, accuracy, self._spec.profile):
+        if self._admission.admits(newcomer, running, len(admitted) + len(chosen), held, accuracy, self._spec.profile):
             return True
         self._counters.delayed_requests += not reply.was_delayed
         reply.was_delayed = True

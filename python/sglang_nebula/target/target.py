@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from sglang_nebula.compat.reply import Reply
+from sglang_nebula.compat.reply import Outcome, Reply
 from sglang_nebula.compat.scheduler import Prefill, TargetScheduler
 from sglang_nebula.policy.forecast import Forecast
 from sglang_nebula.policy.settings import Policy
@@ -53,7 +53,8 @@ class Target(Leaseholder):
         precisions: Sequence[float] = (),
     ) -> None:
         """`precisions` are a length predictor's."""
-        super().__init__(scheduler, services.mailbox, services.spec, services.usage, policy, Forecast(1, precisions))
+        about = services.mailbox, services.spec, services.usage, policy, Forecast(1, precisions)
+        super().__init__(scheduler, *about, is_first_rank=services.ranks.index == 0)
         self._verifier = verifier
         self._model, self._transfers, self._ranks = services.model, services.transfers, services.ranks
         self._arrivals = Arrivals(scheduler, self._model, self._transfers, self.admits, self._arrived)
@@ -71,6 +72,8 @@ class Target(Leaseholder):
         self._transfers.collect(now)
         if self._arrivals.waiting:
             self._arrivals.advance(now)
+            if self._arrivals.waiting and self.policy.may_compute:
+                self._make_way([self._arrivals.waiting[0]])
         has_batch = self.plan(now)
         self._send(now)
         return has_batch
@@ -79,7 +82,7 @@ class Target(Leaseholder):
         """A prefill goes first, as in SGLang, but rounds get a turn between the chunks of a long one."""
         may_compute = may_compute and self.policy.may_compute
         yields = self._rounds_are_due and self.policy.has_ready
-        self._scheduler.commit_if_preempting()
+        self._begin_plan()
         if prefill := self._scheduler.plan_prefill(may_admit=may_compute and not yields):
             self._plan_prefill(prefill, now)
             return True
@@ -208,12 +211,23 @@ class Target(Leaseholder):
 
     def _choose_rounds(self, now: float, *, may_compute: bool) -> list[TargetRequest]:
         """Requests that are ready, and have slots for their rounds."""
-        if not (requests := self.policy.next_batch(now)) or not may_compute:
+        if not (requests := self._next_batch(now)) or not may_compute:
             return []
         width = self._model.verify_width if self._scheduler.has_replicas or any(map(_PROPOSALS, requests)) else 1
         if self._scheduler.has_slots([self._replies[each] for each in requests], width):
             return requests
-        return self.policy.next_batch(now) if self._make_room() else []
+        return self._next_batch(now) if self._make_room() else []
+
+    def _next_batch(self, now: float) -> list[TargetRequest]:
+        """The policy's, without the requests whose grammars are not ready."""
+        requests, aside = self.policy.next_batch(now), set[TargetRequest]()
+        while self._constrained and (late := self._without_masks(self._constrained_chains(requests))):
+            aside.update(each.request for each in late)
+            requests = self.policy.next_batch(now, aside)
+        return requests
+
+    def _constrained_chains(self, requests: list[TargetRequest]) -> dict[Reply, list[int]]:
+        return {reply: each.proposals for each in requests if (reply := self._replies[each]).has_grammar}
 
     def _agree_on_width(self, requests: list[TargetRequest]) -> int:
         """All replicas run the same kind of pass, since they share the experts. One with no requests does so here."""
@@ -292,6 +306,9 @@ class Target(Leaseholder):
         if reply in self._arrivals.waiting:
             self._arrivals.waiting.remove(reply)
         super()._revoke(reply, abort)
+
+    def _agree(self, outcomes: list[Outcome]) -> list[Outcome]:
+        return self._ranks.share(outcomes)
 
     def _take_in(self, reply: Reply) -> None:
         self._arrivals.waiting.append(reply)

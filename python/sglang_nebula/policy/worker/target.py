@@ -8,7 +8,7 @@ than `wake_at`.
 
 import math
 from bisect import bisect_right
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -113,7 +113,7 @@ class TargetPolicy:
             self._choose_depth(request, len(request.tokens), now)
         self.drafts.continue_after([request], [0], now)
 
-    def next_batch(self, now: float) -> list[TargetRequest]:
+    def next_batch(self, now: float, without: Collection[TargetRequest] = ()) -> list[TargetRequest]:
         """Those that have been ready longest. It changes nothing but which drafts are late."""
         self._waits_until = math.inf
         self.drafts.expire(now)
@@ -121,9 +121,9 @@ class TargetPolicy:
             return []
         if self._in_flight and self._in_flight[-1].looks_ahead:
             return []  # they join that batch's next round. One of their own would double everyone's time.
-        ready = list(self._queue.ready)
+        ready = [each for each in self._queue.ready if each not in without] if without else list(self._queue.ready)
         widths = [1 + len(each.proposals) for each in ready]
-        if max(widths) == 1:
+        if max(widths, default=1) == 1:
             return ready[: int(min(self._policy.plain_batch_limit or len(ready), self.batch_cap))]
         limit = min(self._spec.batch_limit, self.batch_cap)
         if self._speculation.plan.mode is Mode.TURNS:
