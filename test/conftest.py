@@ -47,16 +47,6 @@ def families(tmp_path_factory):
     return Families(tmp_path_factory.mktemp("families"))
 
 
-@pytest.fixture(scope="session")
-def forked():
-    """A `command` for `launch` that starts a server in seconds."""
-    from support.forking import forking_launcher
-    from support.server import user_environment
-
-    with forking_launcher(user_environment()) as command:
-        yield command
-
-
 @pytest.fixture(autouse=True)
 def same_tensors_in_every_run():
     torch.manual_seed(1)

@@ -2,14 +2,13 @@
 
 import math
 from collections import deque
+from itertools import permutations
 from types import SimpleNamespace
 
 import pytest
-from sglang.srt.managers import schedule_policy
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from sglang_nebula.compat import restores
-from sglang_nebula.compat.admission import gated
 from sglang_nebula.compat.scheduler import TargetScheduler
 from sglang_nebula.kv.records import PoolRecords
 from sglang_nebula.target.arrivals import Arrivals
@@ -68,7 +67,8 @@ class Batch:
 class Scheduler(TargetScheduler):
     num_free_slots, page_size = 1000, 1
     chunked_req = _unmerged = compute_stream = token_to_kv_pool_allocator = model_config = spec_algorithm = None
-    enable_overlap = is_hybrid_swa = enable_priority_preemption = False
+    enable_overlap = is_hybrid_swa = enable_priority_scheduling = enable_priority_preemption = False
+    schedule_low_priority_values_first, priority_scheduling_preemption_threshold = False, 10
     runner = SimpleNamespace(lora_manager=None)
 
     def __init__(self):
@@ -76,7 +76,7 @@ class Scheduler(TargetScheduler):
         self.req_to_token_pool = SimpleNamespace(free=rows, available_size=rows.__len__)
         self.tree_cache = SimpleNamespace(lock=id, unlock=id)
         self.new_token_ratio_tracker = SimpleNamespace(current=1.0)
-        self.running_batch = Batch([])
+        self.running_batch, self.waiting_queue = Batch([]), []
 
 
 class Target:
@@ -159,49 +159,26 @@ def test_a_request_that_is_partly_restored_gives_up_its_row_until_its_prefill(ta
     assert partial.retraction_count == 0
 
 
-class Running:
-    """A set orders these by their addresses, which differ from process to process."""
-
-    priority, prefix_len, full_untruncated_fill_ids = 0, 0, range(30)
-    time_stats, sampling_params = SimpleNamespace(wait_queue_entry_time=0.0), SimpleNamespace(max_new_tokens=0)
-
-    def __init__(self, rid, http_worker_ipc, address):
-        self.rid, self.http_worker_ipc, self._address = rid, http_worker_ipc, address
-
-    def __hash__(self):
-        return self._address
-
-    def finished(self):
-        return False
+def with_priorities(target, *priorities):
+    target.scheduler.enable_priority_scheduling = target.scheduler.enable_priority_preemption = True
+    replies = [Reply(100, num_host_tokens=99) for _ in priorities]
+    for number, (reply, priority) in enumerate(zip(replies, priorities, strict=True)):
+        reply.priority, reply.request.request = priority, number
+    return replies
 
 
-class Adder(schedule_policy.PrefillAdder):
-    """SGLang's own choice of victims, with no memory free and 10 slots to be had from each."""
-
-    rem_total_tokens = priority_scheduling_preemption_threshold = 0
-
-    def __init__(self, running):
-        self.preempt_list, self.memory_budget = [], SimpleNamespace(total_offset=0)
-        self.running_batch = SimpleNamespace(reqs=running, release_req=max, filter_batch=dict)
-
-    def _request_slot_reserve_for_req(self, req):
-        return 0
-
-    def _get_running_request_total_token_offset(self, req):
-        return 10
+def test_a_restore_waits_behind_a_prefill_or_a_restore_of_a_higher_priority(target):
+    low, high, prefill = with_priorities(target, 0, 9, 5)
+    target.scheduler.waiting_queue = [prefill]
+    target.step(low, high)
+    assert (target.joined, list(target.arrivals.waiting)) == ([high], [low])
+    target.scheduler.waiting_queue = []
+    target.step()
+    assert target.joined == [high, low]
 
 
-def test_all_ranks_preempt_requests_in_the_same_order(monkeypatch):
-    flags = SimpleNamespace(schedule_low_priority_values_first=False)
-    monkeypatch.setattr(schedule_policy, "get_schedule", lambda: flags)
-    keys, urgent = [("b", "first"), ("a", "second"), ("a", "first")], Running("urgent", None, 9)
-    urgent.priority = 1
-
-    def victims(adder_class, addresses):
-        adder = adder_class([Running(*key, address) for key, address in zip(keys, addresses, strict=True)])
-        assert adder.preempt_to_schedule(urgent)
-        return [(each.rid, each.http_worker_ipc) for each in adder.preempt_list]
-
-    assert victims(Adder, [1, 2, 3]) != victims(Adder, [3, 2, 1]), "SGLang has an order of its own now"
-    ours = gated(Adder, lambda *args: True)
-    assert victims(ours, [1, 2, 3]) == victims(ours, [3, 2, 1])
+def test_all_ranks_preempt_the_newest_of_the_lowest_priority_and_only_past_the_threshold(target):
+    *running, near, far = with_priorities(target, 0, 0, 5, 10, 11)
+    for order in permutations(running):
+        target.scheduler.running_batch = Batch(order)
+        assert [target.scheduler.victim_for(each) for each in ([near], [near, far])] == [None, running[1]]

@@ -76,10 +76,10 @@ class TestAdapters:
         return {name: (path, with_adapter(models.small, path, ord(name))) for name, path in folders.items()}
 
     @pytest.fixture(scope="class")
-    def server(self, models, adapters, forked):
+    def server(self, models, adapters):
         paths = "--lora-paths", *(f"{name}={adapters[name][0]}" for name in "ab")
         moves = "--nebula-lease-rounds", 3, "--max-loras-per-batch", 3, "--forward-hooks", adapter_log.HOOKS
-        with launch(*flags_for(models), *paths, *moves, command=forked) as server:
+        with launch(*flags_for(models), *paths, *moves) as server:
             yield server
 
     def check_together(self, server, models, adapters, names, new_tokens=100):
@@ -134,8 +134,8 @@ class TestAdapters:
 
 class TestWeights:
     @pytest.fixture(scope="class")
-    def server(self, models, forked):
-        with launch(*flags_for(models), command=forked) as server:
+    def server(self, models):
+        with launch(*flags_for(models)) as server:
             yield server
 
     @pytest.fixture(scope="class")

@@ -54,11 +54,9 @@ def decoded_tokens(server):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_token_is_the_targets_with_leases_of_one_round(families, forked, kind):
+def test_every_token_is_the_targets_with_leases_of_one_round(families, kind):
     target, draft = families.pair(kind)
-    with launch(
-        *nebula_flags(target, draft, 2, 2), "--nebula-lease-rounds", 1, *SMALL_CHUNKS, command=forked
-    ) as server:
+    with launch(*nebula_flags(target, draft, 2, 2), "--nebula-lease-rounds", 1, *SMALL_CHUNKS) as server:
         before = decoded_tokens(server)
         check_two_turns(server, target, TRIES[kind])
         status = server.status()
@@ -68,9 +66,9 @@ def test_every_token_is_the_targets_with_leases_of_one_round(families, forked, k
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_token_is_the_targets_with_drafters_inside_and_a_killed_target(families, forked, kind):
+def test_every_token_is_the_targets_with_drafters_inside_and_a_killed_target(families, kind):
     target, draft = families.pair(kind)
-    with launch(*nebula_flags(target, draft, None, 2), *SMALL_CHUNKS, command=forked) as server:
+    with launch(*nebula_flags(target, draft, None, 2), *SMALL_CHUNKS) as server:
         check_two_turns(server, target, TRIES[kind])
         before, prompt = server.status()["kv"]["restored_bytes"], text_prompt(200)
         assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 700))
@@ -85,11 +83,11 @@ def test_every_token_is_the_targets_with_drafters_inside_and_a_killed_target(fam
         ("qwen3_next", ("--page-size", 16, "--max-mamba-cache-size", 10, "--nebula-kv-restore", "full")),
     ],
 )
-def test_pools_that_are_too_small_for_all_requests_change_no_token(families, forked, kind, flags):
+def test_pools_that_are_too_small_for_all_requests_change_no_token(families, kind, flags):
     """The longest request does not fit into the pool of the sliding-window layers, and few have a recurrent state."""
     target, draft = families.pair(kind)
     sizes = "--nebula-target-kv-tokens", 1024, "--max-total-tokens", 8192, *SMALL_CHUNKS
-    with launch(*nebula_flags(target, draft, 1, 2), *sizes, *flags, command=forked) as server:
+    with launch(*nebula_flags(target, draft, 1, 2), *sizes, *flags) as server:
         check_replies(server, target, [text_prompt(length, seed) for length in (40, 600) for seed in range(3)], 200)
         server.wait_until_idle()
         assert not any(each["restarts"] for each in server.status()["workers"])
@@ -104,11 +102,9 @@ def test_pools_that_are_too_small_for_all_requests_change_no_token(families, for
         ("qwen3_moe", None, ("--attn-dp-size", 2, "--ep-size", 2)),
     ],
 )
-def test_a_target_splits_its_experts_and_its_requests_over_ranks(families, forked, kind, drafters, flags):
+def test_a_target_splits_its_experts_and_its_requests_over_ranks(families, kind, drafters, flags):
     target, draft = families.pair(kind)
-    with launch(
-        *nebula_flags(target, draft, drafters, 1), "--tp-size", 2, *flags, *SMALL_CHUNKS, command=forked
-    ) as server:
+    with launch(*nebula_flags(target, draft, drafters, 1), "--tp-size", 2, *flags, *SMALL_CHUNKS) as server:
         check_two_turns(server, target)
         # Alone, a request leaves one replica with nothing to do. The second takes plain steps.
         for params in ({}, {"custom_params": {"nebula_speculate": False}}):
@@ -117,11 +113,11 @@ def test_a_target_splits_its_experts_and_its_requests_over_ranks(families, forke
         check_replies(server, draft, [text_prompt(70), text_prompt(71)])
 
 
-def test_the_hierarchical_cache_keeps_what_no_longer_fits_a_target(families, forked):
+def test_the_hierarchical_cache_keeps_what_no_longer_fits_a_target(families):
     target, draft = families.pair("qwen3_moe")
     sizes = "--nebula-target-kv-tokens", 1024, "--max-total-tokens", 1024, "--hicache-ratio", 8
     flags = *nebula_flags(target, draft, 1, 1), "--enable-hierarchical-cache", "--enable-mixed-chunk"
-    with launch(*flags, *sizes, "--nebula-lease-rounds", 5, command=forked) as server:
+    with launch(*flags, *sizes, "--nebula-lease-rounds", 5) as server:
         prompts = [text_prompt(400, seed) for seed in range(5)]
         for _ in range(2):
             replies = [check_replies(server, target, [each])[0] for each in prompts]
@@ -132,11 +128,11 @@ def test_the_hierarchical_cache_keeps_what_no_longer_fits_a_target(families, for
         check_replies(server, draft, prompts)
 
 
-def test_a_request_with_an_image_is_answered_exactly_beside_text_and_through_moves(families, forked):
+def test_a_request_with_an_image_is_answered_exactly_beside_text_and_through_moves(families):
     target, draft = families.pair("qwen2_vl")
     text, pictures = f"look at {IMAGE} and tell", [picture(0), picture(1)]
     flags = *nebula_flags(target, draft, 1, 2), "--nebula-lease-rounds", 4, "--nebula-kv-restore", "full"
-    with launch(*flags, command=forked) as server:
+    with launch(*flags) as server:
 
         def ask(seen):
             if seen is None:

@@ -9,7 +9,7 @@ import pytest
 
 from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
-from support.server import launch, nebula_flags, wait_for
+from support.server import LAUNCH_SERVER, launch, nebula_flags, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -24,19 +24,19 @@ def assert_serves(models, server):
 
 
 def test_a_killed_server_starts_again_on_its_port_and_its_neighbour_notices_nothing(models, flags):
-    with launch(*flags) as neighbour:
-        with launch(*flags) as first:
+    with launch(*flags, command=LAUNCH_SERVER) as neighbour:
+        with launch(*flags, command=LAUNCH_SERVER) as first:
             assert_serves(models, first)
             holdings = Holdings(first)
             os.killpg(first.process.pid, signal.SIGKILL)
             holdings.assert_gone()
-        with launch(*flags, port=first.port) as second:
+        with launch(*flags, command=LAUNCH_SERVER, port=first.port) as second:
             assert_serves(models, second)
             assert_serves(models, neighbour)
 
 
 def test_a_launcher_that_is_killed_while_its_children_import_leaves_nothing(flags):
-    with launch(*flags, until="server_args=") as server:
+    with launch(*flags, command=LAUNCH_SERVER, until="server_args=") as server:
         # The router, the detokenizer, and multiprocessing's resource tracker.
         wait_for(lambda: len(psutil.Process(server.process.pid).children()) >= 3)
         holdings = Holdings(server)
@@ -54,7 +54,7 @@ def test_a_worker_that_is_killed_or_frozen_during_the_launch_ends_it(flags, numb
             return [each for each in children if each.name().startswith("sglang::nebula_d")]
         return []
 
-    with launch(*flags, "--nebula-start-timeout", 30, until="server_args=") as server:
+    with launch(*flags, "--nebula-start-timeout", 30, command=LAUNCH_SERVER, until="server_args=") as server:
         (worker,) = wait_for(loading, 200)
         worker.suspend()
         holdings = Holdings(server)

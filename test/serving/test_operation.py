@@ -402,6 +402,9 @@ def test_sigterm_finishes_the_streams_and_leaves_nothing(server, undisturbed):
     def terminate():
         server.process.terminate()
         wait_for(lambda: server.get("/health").status_code == 503, 5)
+        chat = {"model": "m", "prompt": [5], "stream": True}
+        new = [("/generate", request([5], 2, {"stream": each})) for each in (False, True)] + [("/v1/completions", chat)]
+        assert [server.post(*each).status_code for each in new] == [503] * 3
 
     assert stream_all(server, terminate)[0] == undisturbed
     assert server.process.wait(60) in (0, -signal.SIGTERM)

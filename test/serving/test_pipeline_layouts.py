@@ -11,7 +11,7 @@ import pytest
 from sglang_nebula.tools.sweep.servers import free_port
 from support import sabotage
 from support.models import assert_target_chose, chat, small_prompt, smol
-from support.server import concurrently, launch, nebula_flags, wait_for
+from support.server import LAUNCH_SERVER, concurrently, launch, nebula_flags, wait_for
 from support.training import train, write_questions
 
 SPEXIS = ("--spec-mode", "spexis", "--pp-size", 2, "--spexis-drop-share", 0)
@@ -19,7 +19,7 @@ QUESTIONS = ["Count from 1 to 20.", "List the days of the week.", "What is a pri
 
 
 def tight(*flags):
-    return launch(*flags, "--max-total-tokens", 256, SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1")
+    return launch(*flags, "--max-total-tokens", 256, command=LAUNCH_SERVER, SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1")
 
 
 def assert_exact(server, model, prompts, new_tokens):

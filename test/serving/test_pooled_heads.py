@@ -50,16 +50,14 @@ def drafters(server):
 @pytest.mark.parametrize("name", NAMES, scope="class")
 class TestEachKind:
     @pytest.fixture(scope="class")
-    def served(self, heads, forked, log, name):
+    def served(self, heads, log, name):
         """With what SGLang's own server makes of the prompts. Leases end often, and each restores its KV."""
         target, flags = head_flags(heads, name)
         flags += log.flags
-        with launch(*flags, command=forked) as server:
+        with launch(*flags) as server:
             stock = [chains(log, server, each) for each in PROMPTS]
         workers = "--nebula-draft-workers", 2, "--nebula-target-workers", 2, "--nebula-lease-rounds", 9
-        with launch(
-            *flags, *POOL, *workers, "--nebula-kv-restore", "full", "--nebula-overlap", "off", command=forked
-        ) as server:
+        with launch(*flags, *POOL, *workers, "--nebula-kv-restore", "full", "--nebula-overlap", "off") as server:
             yield server, target, stock
 
     def test_it_proposes_what_sglang_does_on_cold_and_warm_prompts_and_after_moves(self, served, log):
@@ -97,22 +95,22 @@ class TestEachKind:
         assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 600))
 
 
-def test_a_target_splits_the_features_over_its_ranks_and_keeps_them_through_plain_steps(heads, forked, log):
+def test_a_target_splits_the_features_over_its_ranks_and_keeps_them_through_plain_steps(heads, log):
     target, flags = head_flags(heads, "eagle3")
     flags += log.flags
-    with launch(*flags, command=forked) as server:
+    with launch(*flags) as server:
         stock = chains(log, server, PROMPTS[0])
     sizes = "--nebula-draft-workers", 1, "--tp-size", 2, "--page-size", 4
-    with launch(*flags, *POOL, *sizes, "--nebula-overlap", "off", command=forked) as server:
+    with launch(*flags, *POOL, *sizes, "--nebula-overlap", "off") as server:
         server.generate(PROMPTS[0], 100, ignore_eos=True, custom_params={"nebula_speculate": False})
         assert_same_drafts(chains(log, server, PROMPTS[0]), stock)
         check_batch(server, target)
 
 
-def test_a_head_drafts_ahead_and_a_lookup_fills_in(heads, forked):
+def test_a_head_drafts_ahead_and_a_lookup_fills_in(heads):
     target, flags = head_flags(heads, "eagle3")
     ours = "--nebula-overlap", "on", "--nebula-drafter", "model+ngram", "--nebula-target-workers", 1
-    with launch(*flags, *POOL, *ours, command=forked) as server:
+    with launch(*flags, *POOL, *ours) as server:
         for prompt in PROMPTS:
             assert_target_chose(target, prompt, server.generate(prompt, 100, ignore_eos=True)["output_ids"])
         check_batch(server, target)

@@ -15,14 +15,14 @@ PROMPT = small_prompt(50)
 
 
 @pytest.fixture(scope="module")
-def server(models, forked, tmp_path_factory):
+def server(models, tmp_path_factory):
     flags = [
         *nebula_flags(models.small, models.small_draft, 1, 2),
         *("--nebula-lease-rounds", 5, "--disable-radix-cache", "--enable-streaming-session"),
         *("--enable-custom-logit-processor", "--enable-return-hidden-states"),
     ]
     (long := tmp_path_factory.mktemp("deep") / ("x" * 100)).mkdir()
-    with launch(*flags, command=forked, TMPDIR=str(long)) as server:
+    with launch(*flags, TMPDIR=str(long)) as server:
         yield server
 
 

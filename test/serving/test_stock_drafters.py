@@ -13,11 +13,9 @@ from support.server import concurrently, launch, stream_through_a_kill
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed_target(heads, forked, name):
+def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed_target(heads, name):
     target, flags = head_flags(heads, name)
-    with launch(
-        *flags, "--spec-mode", "nebula", "--dp-size", 2, "--chunked-prefill-size", 64, command=forked
-    ) as server:
+    with launch(*flags, "--spec-mode", "nebula", "--dp-size", 2, "--chunked-prefill-size", 64) as server:
         check_batch(server, target)
         totals, prompt = server.status()["scheduler"], small_prompt(100, 7)
         assert 0 < totals["accepted"] < totals["proposed"]
@@ -39,9 +37,9 @@ def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed
     ("name", "flags"),
     [("eagle3 tree", ("--tp-size", 2)), ("dflash", ("--tp-size", 2)), (None, ("--speculative-algorithm", "NGRAM"))],
 )
-def test_sampling_is_exact_on_two_ranks_and_with_sglangs_lookup(heads, forked, name, flags):
+def test_sampling_is_exact_on_two_ranks_and_with_sglangs_lookup(heads, name, flags):
     target, own = head_flags(heads, name or "eagle3")
-    with launch(*(own if name else own[:2]), *flags, "--spec-mode", "nebula", command=forked) as server:
+    with launch(*(own if name else own[:2]), *flags, "--spec-mode", "nebula") as server:
         check_batch(server, target, 40)
         assert server.status()["scheduler"]["accepted"] > 0
 
@@ -51,11 +49,11 @@ def test_sampling_is_exact_on_two_ranks_and_with_sglangs_lookup(heads, forked, n
     [("--speculative-num-draft-tokens", 3), pytest.param(steps(2, 3, 4), marks=pytest.mark.long)],
     ids=["chain", "tree"],
 )
-def test_sampling_is_exact_when_the_target_drafts_for_itself_with_uno(heads, forked, tmp_path, shape):
+def test_sampling_is_exact_when_the_target_drafts_for_itself_with_uno(heads, tmp_path, shape):
     target = heads.pair("eagle3")[0]
     with_adapter(target, tmp_path / "adapter", 0)
     flags = "--speculative-algorithm", "UNO", "--uno-lora-path", tmp_path / "adapter", *shape
-    with launch("--model-path", target, *flags, "--spec-mode", "nebula", command=forked) as server:
+    with launch("--model-path", target, *flags, "--spec-mode", "nebula") as server:
         check_batch(server, target, 40)
         totals = server.status()["scheduler"]
         assert totals["rounds"] < totals["accepted"] < totals["proposed"]
@@ -64,18 +62,18 @@ def test_sampling_is_exact_when_the_target_drafts_for_itself_with_uno(heads, for
         assert len(reply["meta_info"]["output_token_logprobs"]) == len(reply["output_ids"])
 
 
-def test_a_tree_is_the_one_that_sglangs_own_server_drafts(heads, forked):
+def test_a_tree_is_the_one_that_sglangs_own_server_drafts(heads):
     flags = *head_flags(heads, "eagle3 tree")[1], "--speculative-algorithm", "EAGLE3"
-    assert greedy_rounds(forked, *flags) == greedy_rounds(forked, *flags, "--spec-mode", "nebula")
+    assert greedy_rounds(*flags) == greedy_rounds(*flags, "--spec-mode", "nebula")
 
 
 @pytest.mark.parametrize("name", ["eagle3", "eagle3 tree"], scope="class")
 class TestRequestsThatKeepLeavingForTheArena:
     @pytest.fixture(scope="class")
-    def served(self, heads, forked, name):
+    def served(self, heads, name):
         target, flags = head_flags(heads, name)
         moves = "--dp-size", 2, "--nebula-lease-rounds", 4, "--nebula-target-kv-tokens", 256
-        with launch(*flags, "--spec-mode", "nebula", *moves, command=forked) as server:
+        with launch(*flags, "--spec-mode", "nebula", *moves) as server:
             yield server, target
 
     def test_sampling_is_exact_while_the_pools_are_full(self, served):

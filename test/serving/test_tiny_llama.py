@@ -83,7 +83,7 @@ def moved(models, plain):
 def server(models, plain, pipelined, moved):
     hooks = json.dumps([colocated.HOOK, *json.loads(late_results.HOOKS)])
     flags = *nebula_flags(models.llama, models.llama_draft, None, 3), "--forward-hooks", hooks
-    with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", command=colocated.LAUNCH) as server:
+    with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", module=colocated.__name__) as server:
         yield server
 
 
@@ -220,10 +220,10 @@ def test_score_gives_the_models_label_probabilities(models, server):
         assert scores == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def test_more_prompt_logprobs_than_a_frame_could_hold_are_refused(server):
+def test_more_logprobs_than_the_limit_are_refused(server):
     fields = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 49_000}
     reply = server.post("/generate", request(filler(300), 1, fields | {"token_ids_logprob": list(range(20_000))}))
-    assert (reply.status_code, "logprobs from one chunk" in reply.text) == (400, True), reply.text
+    assert (reply.status_code, "69000 logprobs at each of 301 tokens" in reply.text) == (400, True), reply.text
 
 
 def test_an_absurd_temperature_still_obeys_the_grammar(server):

@@ -333,9 +333,8 @@ def test_pause_holds_a_request_and_continue_finishes_it(models, server, mode):
         ({"input_ids": [-1]}, "input_ids"),
         ({"input_ids": [[1], []]}, "empty"),
         ({"input_ids": None, "text": ""}, "empty"),
-        # On this route, SGLang's own parser refuses these two, and names the value.
-        ({"sampling_params": {"max_new_tokens": 4.0}}, "invalid type: floating point `4.0`"),
-        ({"sampling_params": {"logit_bias": {"5": None}}}, "invalid type: null"),
+        ({"sampling_params": {"max_new_tokens": 4.0}}, "max_new_tokens: invalid type: floating point `4.0`"),
+        ({"sampling_params": {"logit_bias": {"5": None}}}, "logit_bias: invalid type: null"),
         ({"return_logprob": True, "top_logprobs_num": 10**6}, "top_logprobs_num"),
         ({"return_logprob": True, "token_ids_logprob": [10**6]}, "token_ids_logprob"),
     ],

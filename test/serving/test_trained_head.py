@@ -52,9 +52,9 @@ def trained(heads, tmp_path_factory):
     )
 
 
-def served(trained, forked, *flags):
+def served(trained, *flags):
     """For each reply, the chains that were verified, the tokens and the drafts."""
-    with launch(*trained.pair, *trained.log.flags, "--spec-mode", "nebula", *flags, command=forked) as server:
+    with launch(*trained.pair, *trained.log.flags, "--spec-mode", "nebula", *flags) as server:
         for prompt, tokens, drafts in trained.replies:
             chains = trained.log.of(partial(server.generate, prompt, len(tokens) - len(prompt)))
             yield [(at, chain) for at, chain in chains if at + 4 < len(tokens)], tokens, drafts
@@ -64,9 +64,9 @@ def test_it_has_learnt_and_later_proposals_pass_less_often(trained):
     assert 0.4 < trained.passed[0] > trained.passed[2] > 0
 
 
-def test_it_is_recognised_and_runs_in_sglangs_drafter(trained, forked):
+def test_it_is_recognised_and_runs_in_sglangs_drafter(trained):
     compared = [0, 0, 0]
-    for chains, tokens, drafts in served(trained, forked, *steps(3)):
+    for chains, tokens, drafts in served(trained, *steps(3)):
         for at, (_, *proposals) in chains:
             for step, proposal in enumerate(proposals):
                 if proposals[:step] == tokens[at + 1 : at + 1 + step]:
@@ -75,10 +75,10 @@ def test_it_is_recognised_and_runs_in_sglangs_drafter(trained, forked):
     assert min(compared) > 5
 
 
-def test_ahead_of_a_verification_it_goes_on_from_its_own_hidden_states(trained, forked):
+def test_ahead_of_a_verification_it_goes_on_from_its_own_hidden_states(trained):
     """Such a draft continues the one before, along the tokens that turned out right."""
     only_ahead = set()
-    for chains, _, drafts in served(trained, forked, *steps(1), "--nebula-overlap", "on", "--nebula-depth", "fixed"):
+    for chains, _, drafts in served(trained, *steps(1), "--nebula-overlap", "on", "--nebula-depth", "fixed"):
         for (before, _), (at, (_, *proposals)) in pairwise(chains):
             if proposals and proposals[0] not in drafts[0][at]:
                 (proposal,) = proposals
@@ -87,12 +87,12 @@ def test_ahead_of_a_verification_it_goes_on_from_its_own_hidden_states(trained, 
     assert only_ahead == {1, 2}
 
 
-def test_it_can_be_profiled_and_a_server_takes_that_profile(trained, forked, tmp_path):
+def test_it_can_be_profiled_and_a_server_takes_that_profile(trained, tmp_path):
     path = str(tmp_path / "pair.json")
     main(["profile", *trained.pair, "--depth", "2", "--output", path])
     profile = load_profile(path)
     assert (profile.version, profile.head.algorithm, profile.head.feature_bytes) == (2, "EAGLE3", 64 * 4)
     flags = "--nebula-draft-placement", "pool", "--nebula-profile", path
-    with launch(*trained.pair, "--spec-mode", "nebula", *flags, command=forked) as server:
+    with launch(*trained.pair, "--spec-mode", "nebula", *flags) as server:
         prompt, tokens, _ = trained.replies[0]
         assert server.generate(prompt, len(tokens) - len(prompt))["output_ids"] == tokens[len(prompt) :]

@@ -6,14 +6,12 @@ The router's process imports the launcher's main module too. Both use files in t
 import contextlib
 import os
 import runpy
-import sys
 from itertools import count
 from pathlib import Path
 
 from sglang_nebula.policy.router.roles import Roles
 from sglang_nebula.policy.worker import throughput
 
-LAUNCH = (sys.executable, "-m", "support.colocated")
 HOOK = {"target_modules": ["model.embed_tokens"], "hook_factory": "support.colocated:make_hook"}
 _SET_ASIDE = Path("set-aside")
 _models = count()
@@ -36,7 +34,7 @@ def make_hook(config):
     return lambda module, inputs, output: mark.touch()
 
 
-if __name__ == "__mp_main__":
+if __name__ in ("__main__", "__mp_main__"):
     Roles.wanted = property(lambda roles: int(_SET_ASIDE.exists()), lambda roles, value: None)
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

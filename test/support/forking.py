@@ -1,10 +1,9 @@
-"""Starts a server in seconds: its processes are forked from one that has imported SGLang.
+"""Starts a server in seconds: its processes are forked from one that has imported SGLang, which runs this file."""
 
-python -m support.forking serve SOCKET         imports, and then forks for each caller
-python -m support.forking run SOCKET FLAGS...  stands in for `python -m sglang.launch_server FLAGS...`
-"""
-
-import contextlib
+import atexit
+import ctypes
+import functools
+import gc
 import importlib
 import json
 import multiprocessing
@@ -15,69 +14,114 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from pathlib import Path
+import time
 
 _MODULES = (
     *("sglang.srt.entrypoints.http_server", "sglang.srt.managers.scheduler"),
-    *("sglang.srt.managers.detokenizer_manager", "sglang.srt.models.registry"),
+    *(
+        "sglang.srt.managers.detokenizer_manager",
+        "sglang.srt.models.registry",
+        "sglang.srt.model_executor.model_runner",
+    ),
 )
+_SET_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
-@contextlib.contextmanager
-def forking_launcher(environment):
-    """Yields a `command` for `launch`."""
-    program = (sys.executable, "-P", __file__)
-    with tempfile.TemporaryDirectory() as directory:
-        path = str(Path(directory, "socket"))
-        with subprocess.Popen([*program, "serve", path], stdout=subprocess.PIPE, env=environment) as process:
-            try:
-                assert b"ready\n" in process.stdout
-                yield (*program, "run", path)
-            finally:
-                process.kill()
+class Forked:
+    """As much of Popen as the tests use."""
+
+    returncode = None
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def poll(self):
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def wait(self, timeout=600):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.02)
+        return self.returncode
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+
+    def terminate(self):
+        os.kill(self.pid, signal.SIGTERM)
 
 
-def _serve(path):
+def fork_server(module, flags, log, directory, environment):
+    """As `python -m MODULE FLAGS...` in a session of its own. The server is a child of this process."""
+    template = _template()
+    message = json.dumps([module, flags, directory, environment, os.getpid()]).encode()
+    _prctl(_SET_CHILD_SUBREAPER, 1)  # it is orphaned at birth, and so adopted
+    try:
+        socket.send_fds(template, [message], [log.fileno()])
+        return Forked(int(template.recv(32)))
+    finally:
+        _prctl(_SET_CHILD_SUBREAPER, 0)
+
+
+@functools.cache
+def _template():
+    from support.server import user_environment
+
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [sys.executable, "-P", __file__, str(theirs.fileno())]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=user_environment())
+    atexit.register(process.kill)
+    return ours
+
+
+def _prctl(option, value):
+    assert ctypes.CDLL(None).prctl(option, value, 0, 0, 0) == 0
+
+
+def _serve(callers):
+    """Returns only in a new server's process, or once the tests have ended."""
     for module in _MODULES:
         importlib.import_module(module)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    listener = socket.create_server(path, family=socket.AF_UNIX)
-    print("ready", flush=True)
-    while True:
-        caller, _ = listener.accept()
-        if os.fork() == 0:
-            listener.close()
-            _launch(caller)
+    gc.freeze()  # or each server would copy all these pages as it collects
+    while (received := socket.recv_fds(callers, 1 << 20, 1))[0]:
+        message, (log,), _, _ = received
+        reader, writer = os.pipe()
+        if (middle := os.fork()) == 0:
+            if child := os.fork():
+                os.write(writer, str(child).encode())
+                os._exit(0)
+            for descriptor in (reader, writer, callers.detach()):
+                os.close(descriptor)
+            _launch(log, *json.loads(message))
             return
-        caller.close()
+        os.waitpid(middle, 0)
+        callers.send(os.read(reader, 32))
+        for descriptor in (reader, writer, log):
+            os.close(descriptor)
 
 
-def _launch(caller):
-    """It ends, with all its children, when the caller does."""
+def _launch(log, module, flags, directory, environment, parent):
     os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    message, (output,), _, _ = socket.recv_fds(caller, 1 << 20, 1)
-    sys.argv[1:], directory, environment = json.loads(message)
+    while os.getppid() != parent:
+        time.sleep(0.001)
+    _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
     for stream in (sys.stdout, sys.stderr):
-        os.dup2(output, stream.fileno())
+        os.dup2(log, stream.fileno())
     os.chdir(directory)
     os.environ.update(environment)
+    sys.argv[1:], tempfile.tempdir = flags, None
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
-    tempfile.tempdir = None
-    threading.Thread(target=lambda: (caller.recv(1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
+    if threads := environment.get("OMP_NUM_THREADS"):
+        sys.modules["torch"].set_num_threads(int(threads))
     forking, set_start_method = multiprocessing.get_context("fork"), multiprocessing.set_start_method
     multiprocessing.get_context = lambda method=None: forking
     multiprocessing.set_start_method = lambda method, force=False: set_start_method("fork", True)
-    runpy.run_module("sglang.launch_server", run_name="__main__")
-
-
-def _run(path, *flags):
-    with socket.socket(socket.AF_UNIX) as server:
-        server.connect(path)
-        socket.send_fds(server, [json.dumps([flags, os.getcwd(), dict(os.environ)]).encode()], [sys.stdout.fileno()])
-        server.recv(1)
+    runpy.run_module(module, run_name="__main__")
 
 
 if __name__ == "__main__":
-    {"serve": _serve, "run": _run}[sys.argv[1]](*sys.argv[2:])
+    _serve(socket.socket(fileno=int(sys.argv[1])))

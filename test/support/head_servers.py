@@ -50,6 +50,6 @@ def rounds_of(reply):
     return reply["output_ids"], reply["meta_info"]["spec_correct_drafts_histogram"]
 
 
-def greedy_rounds(command, *flags):
-    with launch(*flags, command=command) as server:
+def greedy_rounds(*flags):
+    with launch(*flags) as server:
         return [rounds_of(server.generate(small_prompt(30, seed), 100, ignore_eos=True)) for seed in range(2)]

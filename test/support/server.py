@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_nebula.tools.sweep.servers import free_port
+from support.forking import fork_server
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 TIMEOUT_S = 400
@@ -44,16 +46,21 @@ def wait_for(condition, timeout_s=60):
 
 
 @contextlib.contextmanager
-def launch(*flags, command=LAUNCH_SERVER, api_key=None, port=0, until="fired up", **variables):
+def launch(*flags, command=None, module="sglang.launch_server", api_key=None, port=0, until="fired up", **variables):
+    """It is forked, which takes seconds, unless it has a `command` that starts it as a user would."""
     port = port or free_port()
-    arguments = [*command, *map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
+    arguments = [*map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.
         path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
         environment = user_environment(**{"TMPDIR": directory, "PYTHONPATH": path} | variables)
-        process = subprocess.Popen(
-            arguments, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
-        )
+        if command or torch.cuda.is_available():  # CUDA does not survive a fork
+            words = [*(command or (sys.executable, "-m", module)), *arguments]
+            process = subprocess.Popen(
+                words, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
+            )
+        else:
+            process = fork_server(module, arguments, log, directory, environment)
         server = Server(process, port, Path(directory), api_key)
         try:
             wait_for(lambda: until in server.log() or process.poll() is not None, TIMEOUT_S)
