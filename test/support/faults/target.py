@@ -11,7 +11,7 @@ import msgspec
 from sglang_nebula.policy.settings import headroom
 from sglang_nebula.policy.worker.target import TargetPolicy
 from sglang_nebula.policy.worker.target_request import CLOSED, WAITING
-from sglang_nebula.protocol.leases import End, Grant, Resume, Revoke
+from sglang_nebula.protocol.leases import BLOCK_TOKENS, End, Grant, Resume, Revoke
 from sglang_nebula.protocol.rounds import Asks
 from sglang_nebula.protocol.routes import RELAY
 from sglang_nebula.protocol.streams import Output
@@ -96,6 +96,12 @@ class TargetLoop:
         assert request not in self.rows, "memory: a retracted request keeps its slots"
         self.worker.wake(self.worker.clock.now)
 
+    def preempt(self, request):
+        """As for a higher priority. It keeps its slots until its KV has been written back."""
+        self.world.seen["preemptions"] += 1
+        self._close(request, End.RETRACTED, keeps_slots=True)
+        self.worker.wake(self.worker.clock.now)
+
     def _ask(self):
         for address, message in self.policy.drafts.take():
             self.worker.send(address, message)
@@ -104,6 +110,8 @@ class TargetLoop:
         text = self.world.texts[lease.id]
         assert list(lease.tokens) == text.tokens[: len(lease.tokens)], "output: a lease has foreign tokens"
         assert len(lease.tokens) < text.client.length, "output: a finished request is leased"
+        is_short = len(lease.kv.blocks) * BLOCK_TOKENS < len(lease.tokens) < self.scenario.arena_tokens
+        self.world.seen["leases that a full arena has no room for"] += is_short
         request = self.policy.add(lease, now)
         self.rows[request] = Row(text, lease.namespace, (lease.resume or Resume()).num_sent_tokens, len(lease.tokens))
         self._waiting[request] = None
@@ -118,11 +126,11 @@ class TargetLoop:
         else:
             self._close(request, End.REVOKED)
 
-    def _close(self, request, end):
+    def _close(self, request, end, keeps_slots=False):
         self._waiting.pop(request, None)
         self._prefilling.pop(request, None)
         resume = None if end is End.FINISHED else Resume(self.rows[request].num_sent_tokens)
-        self.policy.close(request, end, resume, keeps_slots=end in (End.REVOKED, End.EXPIRED))
+        self.policy.close(request, end, resume, keeps_slots=keeps_slots or end in (End.REVOKED, End.EXPIRED))
 
     def _reserve(self, row):
         wanted = max(row.length + headroom(self.scenario.policy.depth) - row.num_slots, 0)
@@ -134,6 +142,7 @@ class TargetLoop:
         for request in list(self._waiting):
             row = self.rows[request]
             if not self._reserve(row):
+                self.world.seen["parked requests"] += len(row.text.client.received) > 0
                 return
             del self._waiting[request]
             wanted = row.text.kv[: row.length - 1] if row.text.client.request.reuses_prompt else []

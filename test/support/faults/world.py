@@ -139,7 +139,8 @@ class World:
         if (worker := self._victim()) and worker.target and worker.is_healthy:
             held = [each for each in worker.target.policy.holdings.by_lease.values() if each.has_started]
             if held:
-                worker.target.retract(self.rng.choice(held))
+                request = self.rng.choice(held)
+                (worker.target.retract if request.lease % 2 else worker.target.preempt)(request)
 
     def _freeze_router(self):
         if self.router.is_frozen or self.rng.random() < 0.5:
