@@ -172,9 +172,18 @@ def test_a_restore_waits_behind_a_prefill_or_a_restore_of_a_higher_priority(targ
     target.scheduler.waiting_queue = [prefill]
     target.step(low, high)
     assert (target.joined, list(target.arrivals.waiting)) == ([high], [low])
+    assert target.arrivals.advance(0.0) is None, "it does not lack memory, so nothing should be preempted for it"
     target.scheduler.waiting_queue = []
     target.step()
     assert target.joined == [high, low]
+
+
+def test_a_restore_that_lacks_memory_says_so_and_keeps_lower_prefills_off_it(target):
+    low, high = with_priorities(target, 0, 9)
+    target.scheduler.num_free_slots = 50
+    target.arrivals.waiting.append(high)
+    assert target.arrivals.advance(0.0) is high
+    assert [target.arrivals.outranks(each) for each in (low, high)] == [True, False]
 
 
 def test_all_ranks_preempt_the_newest_of_the_lowest_priority_and_only_past_the_threshold(target):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ def server(models):
     flags = [
         *nebula_flags(models.llama, models.llama_draft, 1, 1),
         *("--enable-priority-scheduling", "--nebula-target-kv-tokens", 1500, "--enable-metrics"),
-        *("--admin-api-key", ADMIN_KEY, "--log-requests", "--log-requests-level", 0),
+        *("--admin-api-key", ADMIN_KEY, "--log-requests", "--log-requests-level", 0, "--crash-dump-folder", "dumps"),
     ]
     with launch(*flags, api_key=KEY, OMP_NUM_THREADS="1") as server:
         yield server
@@ -55,6 +56,10 @@ def assert_refused(server, body, named):
         ({"choice": ["a"]}, {}),
         ({}, {"logprob_start_len": -5}),
         ({}, {"top_logprobs_num": [1, 2]}),
+        ({}, {"top_logprobs_num": [], "return_logprob": True}),
+        ({}, {"sampling_params": []}),
+        ({}, {"rid": ["a"]}),
+        ({"stop_regex": [f"(?i){each}" + "[ -\uffff]" * 30 for each in range(32)]}, {}),
         ({}, {"text": []}),
         ({}, {"text": "ab cd " * 350_000}),
     ],
@@ -105,6 +110,7 @@ def test_very_many_logprobs_of_a_prompt_are_the_targets(models, server, bystande
 
 def test_a_long_text_is_tokenized_as_a_short_one_is(server):
     assert_refused(server, request("ab cd " * 40_000), "80001 tokens")
+    assert server.post("/v1/tokenize", {"model": "m", "prompt": "ab cd " * 40_000}).json()["count"] == 80_001
 
 
 def test_an_id_can_be_used_again_at_once_and_an_abort_takes_only_the_id_that_it_names(server):
@@ -192,3 +198,6 @@ def test_open_streams_end_with_an_error_when_the_router_dies(server):
     events = [json.loads(each.removeprefix(b"data: ")) for each in lines if each.startswith(b"data: {")]
     assert events[-1]["error"]["code"] == 503
     assert server.process.wait(30) != 0
+    (dump,) = (each.read_bytes() for each in server.directory.glob("dumps/**/*.pkl"))
+    assert b"-secret" not in dump
+    assert 600 in [each[0].sampling_params["max_new_tokens"] for each in pickle.loads(dump)["requests"]]

@@ -10,9 +10,15 @@ from sgl_kernel_nebula.sampling import gumbel_torch, noise_key
 def adjust(logits, params, tokens):
     """Penalties, minimum length and bias for the token after `tokens`."""
     logits, output = logits.clone(), tokens[params.prompt_length :]
-    for token, times in Counter(output).items():
-        value = logits[token] - params.frequency_penalty * times - params.presence_penalty
-        logits[token] = value * params.repetition_penalty if value < 0 else value / params.repetition_penalty
+    counts = Counter(output)
+    values = (
+        logits[list(counts)]
+        - params.frequency_penalty * logits.new_tensor([*counts.values()])
+        - params.presence_penalty
+    )
+    logits[list(counts)] = torch.where(
+        values < 0, values * params.repetition_penalty, values / params.repetition_penalty
+    )
     if len(output) < params.min_new_tokens:
         logits[list(params.stop_tokens)] = -torch.inf
     for token, bias in params.logit_bias:

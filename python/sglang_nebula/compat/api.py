@@ -5,6 +5,7 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import wraps
+from itertools import count
 from typing import Any
 
 from fastapi import BackgroundTasks
@@ -15,13 +16,14 @@ from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
 from sglang_nebula.compat import logprob_limits, stopping
 from sglang_nebula.compat.fields import check_request, name_culprit
-from sglang_nebula.compat.secrets import hide_in_command
+from sglang_nebula.compat.secrets import hide_in_command, secrets_of
 from sglang_nebula.errors import UnsupportedError
 
 Hook = Callable[..., Any]
 
 _LONG_TEXT = 10_000  # characters, which take some milliseconds to tokenize
 _ABORT_AFTER_S = 2.0  # as in SGLang
+_serials = count()  # of requests, whose ids are their clients' to choose
 _FLOAT_BYTES = 9  # in msgpack
 _MEDIA = ("image_data", "video_data", "audio_data")
 _REFUSED_FIELDS = (
@@ -85,11 +87,11 @@ def _generate(original: Hook, manager: Any, request: Any, http_request: Any = No
 
 def _admit(manager: Any, request: Any, *, is_http: bool) -> None:
     """Once for each request."""
-    if not hasattr(request, "_is_admitted"):
+    if not hasattr(request, "_serial"):
         stopping.refuse_if_stopping(manager)
         if isinstance(request, GenerateReqInput):
             check_request(manager, request, is_http=is_http)
-        request._is_admitted = True
+        request._serial = next(_serials)
 
 
 async def _serve_generate(original: Hook, request: Any, http_request: Any) -> Any:
@@ -116,6 +118,10 @@ async def _tokenize_texts(original: Hook, manager: Any, texts: Any, *args: Any, 
     if length < _LONG_TEXT or (is_single and manager.async_dynamic_batch_tokenizer):
         return await work
     return await asyncio.to_thread(asyncio.run, work)
+
+
+async def _on_a_thread(original: Hook, *args: Any) -> Any:
+    return await asyncio.to_thread(asyncio.run, original(*args))
 
 
 def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) -> None:
@@ -181,8 +187,12 @@ def _stream(original: Hook, manager: Any, obj: Any, state: Any, request: Any = N
 
 def _open_states(original: Hook, manager: Any, request: Any, *args: Any) -> None:
     original(manager, request, *args)
-    rids = request.rid if isinstance(request.rid, list) else [request.rid]
-    request._events = {rid: manager.rid_to_state[rid].event for rid in rids}
+    for rid in _rids(request):
+        manager.rid_to_state[rid].serial = getattr(request, "_serial", None)
+
+
+def _rids(request: Any) -> list[str]:
+    return request.rid if isinstance(request.rid, list) else [request.rid]
 
 
 def _abort_after_stream(original: Hook, manager: Any, request: Any) -> BackgroundTasks:
@@ -190,8 +200,8 @@ def _abort_after_stream(original: Hook, manager: Any, request: Any) -> Backgroun
 
     async def abort() -> None:
         await asyncio.sleep(_ABORT_AFTER_S)
-        for rid, event in getattr(request, "_events", {}).items():
-            if (state := manager.rid_to_state.get(rid)) and state.event is event:
+        for rid in _rids(request) if hasattr(request, "_serial") else ():
+            if getattr(manager.rid_to_state.get(rid), "serial", None) == request._serial:
                 manager.abort_request(rid)
 
     tasks = BackgroundTasks()
@@ -225,6 +235,10 @@ def _dump_without_secrets(original: Hook, manager: Any, *args: Any, **kwargs: An
     return original(manager, *args, **kwargs)
 
 
+def _flags_for_dump(original: Hook, manager: Any) -> Any:
+    return manager.server_args.resolved_dict() if secrets_of(manager.server_args) else original(manager)
+
+
 _METHOD_HOOKS: dict[str, Hook] = {
     "generate_request": _generate,
     "_init_req_state": _open_states,
@@ -232,6 +246,8 @@ _METHOD_HOOKS: dict[str, Hook] = {
     "_tokenize_texts": _tokenize_texts,
     "_create_tokenized_object": _make_message,
     "_stream_one_response": _stream,
+    "dump_requests_before_crash": _dump_without_secrets,
+    "_server_args_for_dump": _flags_for_dump,
     "create_abort_task": _abort_after_stream,
     "_validate_one_request": _validate,
     "_send_one_request": _send,
@@ -243,10 +259,10 @@ HOOKS = {
     for method, hook in _METHOD_HOOKS.items()
 } | {
     "managers.tokenizer_manager.SignalHandler.running_phase_sigquit_handler": stopping.fail_requests_first,
-    "managers.tokenizer_manager.TokenizerManager.dump_requests_before_crash": _only_in_nebula(_dump_without_secrets),
 }
 # For a process that serves HTTP, and so has only this one server.
 HTTP_HOOKS: dict[str, Hook] = {
     "entrypoints.http_server.serve_generate_request": _serve_generate,
+    "entrypoints.openai.serving_tokenize.OpenAIServingTokenize._handle_non_streaming_request": _on_a_thread,
     "entrypoints.api_contract.generate_contract_error": name_culprit,
 }

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from sglang.srt.sampling.sampling_params import MAX_STOP_COUNT, MAX_STOP_REGEX_COUNT, SamplingParams
+from sglang.srt.sampling.sampling_params import MAX_STOP_COUNT, MAX_STOP_REGEX_COUNT, MAX_STOP_REGEX_LEN, SamplingParams
 
 from sglang_nebula.compat.requests import GRAMMAR_FIELDS, SPECULATE_PARAM
+from sglang_nebula.compat.time_limit import OutOfTimeError, cpu_time_limit
 from sglang_nebula.errors import UnsupportedError
 
 MAX_CHOICES = 1024  # `n`
@@ -16,7 +17,11 @@ MAX_REPLIES = 8192  # for one HTTP request: its prompts times `n`
 MAX_STOP_LENGTH = 1024  # characters. After each token, SGLang compares every prefix of a stop string.
 CHARACTERS_A_TOKEN = 32  # A text that has more for each token of the context is not even tokenized.
 
-_MOST_STOPS = {"stop": MAX_STOP_COUNT, "stop_regex": MAX_STOP_REGEX_COUNT}
+_STOP_LIMITS = {"stop": (MAX_STOP_COUNT, MAX_STOP_LENGTH), "stop_regex": (MAX_STOP_REGEX_COUNT, MAX_STOP_REGEX_LEN)}
+_COMPILE_S = 0.1  # for all of a request's `stop_regex`
+_BY_PROMPT = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num")
+# SGLang checks the lengths of these in a batch, but lets a single prompt have a list.
+_ALSO_BY_PROMPT = ("rid", "lora_path", "custom_logit_processor", "return_hidden_states", "return_sampling_mask")
 _INTEGERS = ("max_new_tokens", "min_new_tokens", "stream_interval", "n", "beam_width", "sampling_seed")
 _NUMBERS = (
     "temperature",
@@ -40,21 +45,24 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 def check_request(manager: Any, request: Any, *, is_http: bool) -> None:
     """`request` is a GenerateReqInput that has not been normalized, so any field may be a list, by prompt."""
-    prompts = _prompts(request)
-    for name in ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"):
-        if isinstance(value := getattr(request, name), list) and len(value) != len(prompts or ()):
-            raise ValueError(f"{name} must have an item for each prompt of a batch, or be no list")
     for start in _each(request.logprob_start_len):
         if not (isinstance(start, Integral) and -1 <= int(start) < 1 << 31):
             raise ValueError(f"logprob_start_len must be -1 or a position in the prompt, not {start!r}")
     if not _is_within(request.priority or 0, -(1 << 63)):
         raise ValueError("priority must be an integer of 64 bits")
-    choices = 1
+    choices, patterns = 1, set()
     for params in _each(request.sampling_params):
         if not isinstance(params, Mapping):
             raise ValueError("sampling_params must be an object, or a list of them")
         _check_params({**(manager.preferred_sampling_params or {}), **params}, manager.model_config.vocab_size)
         choices = params.get("n", 1)
+        patterns.update(_strings(params.get("stop_regex")))
+    _check_patterns(patterns)
+    prompts = _prompts(request)
+    length = len(prompts) if prompts else 1 if choices > 1 else None  # SGLang makes a batch for `n`
+    for name in (*_BY_PROMPT, *(() if length else _ALSO_BY_PROMPT)):
+        if isinstance(value := getattr(request, name), list) and len(value) != length:
+            raise ValueError(f"{name} must have an item for each prompt of a batch, or be no list")
     if is_http and (count := choices * len(prompts or [None])) > MAX_REPLIES:
         raise ValueError(f"the prompts of a batch, times n, are {count} replies, and the limit is {MAX_REPLIES}")
     most = CHARACTERS_A_TOKEN * manager.context_len
@@ -131,14 +139,24 @@ def _check_params(params: dict[str, Any], vocab_size: int) -> None:
 
 
 def _check_stops(params: dict[str, Any]) -> None:
-    stops = {name: [value] if isinstance(value := params.get(name) or [], str) else value for name in _MOST_STOPS}
-    for name, texts in stops.items():
-        if len(texts) > _MOST_STOPS[name] or not all(
-            isinstance(each, str) and len(each) <= MAX_STOP_LENGTH for each in texts
-        ):
-            raise ValueError(f"{name} takes at most {_MOST_STOPS[name]} strings, of up to {MAX_STOP_LENGTH} characters")
-    for pattern in stops["stop_regex"]:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
+    for name, (count, length) in _STOP_LIMITS.items():
+        texts = _strings(params.get(name))
+        if len(texts) > count or not all(isinstance(each, str) and len(each) <= length for each in texts):
+            raise ValueError(f"{name} takes at most {count} strings, of up to {length} characters")
+
+
+def _strings(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
+
+
+def _check_patterns(patterns: set[str]) -> None:
+    if not patterns:
+        return
+    try:
+        with cpu_time_limit(_COMPILE_S):
+            for pattern in patterns:
+                re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
+    except OutOfTimeError:
+        raise ValueError(f"stop_regex took more than the limit of {_COMPILE_S:g} s of CPU time to compile") from None

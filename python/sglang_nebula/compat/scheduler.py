@@ -314,7 +314,8 @@ class TargetScheduler(SlotScheduler):
         usual, self.chunked_prefill_size = self.chunked_prefill_size, self._chunk_size()
         plan = super().get_new_batch_prefill(running_batch)
         self.chunked_prefill_size = usual
-        if self.enable_priority_preemption and plan.batch_to_run is None:
+        # SGLang also skips requests for other reasons than memory, but then leaves its batch open.
+        if self.enable_priority_preemption and plan.batch_to_run is None and plan.running_batch.batch_is_full:
             self._refused = min(self.waiting_queue, key=self.rank_of, default=None)
         return plan
 

@@ -29,6 +29,10 @@ def fail_requests_first(original: Callable[..., Any], handler: Any, *args: Any) 
         original(handler, *args)
         return
     manager._has_failed = True
+    try:
+        manager.dump_requests_before_crash()  # while it has the requests that were running
+    finally:
+        manager.event_loop.call_later(_LAST_EVENTS_S, original, handler, *args)
     reason = {"type": "abort", "status_code": HTTPStatus.SERVICE_UNAVAILABLE, "message": _FAILED}
     for rid in list(manager.rid_to_state):
         manager._handle_abort_req(AbortReq(rid=rid, finished_reason=reason))
@@ -37,4 +41,3 @@ def fail_requests_first(original: Callable[..., Any], handler: Any, *args: Any) 
         if process.name in ports:  # it has clients of its own
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGQUIT)
-    manager.event_loop.call_later(_LAST_EVENTS_S, original, handler, *args)

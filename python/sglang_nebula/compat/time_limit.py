@@ -1,6 +1,7 @@
 """A limit on the CPU time of a call that takes signals, as SGLang's search for a `stop_regex` does."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,13 @@ class OutOfTimeError(Exception):
 
 @contextmanager
 def cpu_time_limit(seconds: float) -> Iterator[None]:
-    """Only for the main thread. The timer counts all threads' time, so it just says when to look at this one's."""
+    """Only the main thread takes signals, so no other is limited.
+
+    The timer counts the time of all threads, so it just says when to look at this one's.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     deadline, is_running = time.thread_time() + seconds, True
 
     def check(*_: object) -> None:

@@ -32,9 +32,9 @@ class Arrivals:
         self._needs = Needs(transfers.pool.window, transfers.pool.state_pages)
 
     @marked("nebula.restore")
-    def advance(self, now: float) -> None:
-        """Start one copy for all that have room."""
-        group, scheduler = None, self._scheduler
+    def advance(self, now: float) -> Reply | None:
+        """Start one copy for all that have room. Returns the first that has none."""
+        group, scheduler, lacking = None, self._scheduler, None
         if scheduler.enable_priority_scheduling:
             self.waiting = deque(sorted(self.waiting, key=scheduler.rank_of))
         while self.waiting:
@@ -45,13 +45,22 @@ class Arrivals:
                 group = group or RestoreGroup(scheduler, others, self._model.verify_width, self._needs)
                 start = group.match(reply)
                 if start < end or self._needs_no_prefill(reply, start):
-                    if not (self._is_welcome(reply, group) and group.add(reply, max(start, end))):
+                    if not self._is_welcome(reply, group):
+                        break
+                    if not group.add(reply, max(start, end)):
+                        lacking = reply
                         break
                     self.restoring[self.waiting.popleft()] = None
                     continue
             self._on_arrival(self.waiting.popleft(), False, False, now)
         if group and group.members:
             self._restore(group, now)
+        return lacking
+
+    def outranks(self, reply: Reply) -> bool:
+        """Whether a request waits here that should have memory first."""
+        rank_of = self._scheduler.rank_of
+        return bool(self.waiting) and rank_of(self.waiting[0]) < rank_of(reply)
 
     def _is_welcome(self, reply: Reply, group: RestoreGroup) -> bool:
         """It leaves memory to a prefill of a higher priority. Length-aware admission is for requests that stay."""

@@ -151,15 +151,16 @@ class Leaseholder(ABC):
         return set(unready)
 
     def _make_way(self, wanting: Sequence[Reply]) -> bool:
-        """These lack memory. Returns whether a request of a lower priority has been told to give its own up.
+        """These lack memory. Returns whether some is being freed: by a lower priority, or by a request that has ended.
 
         One goes at a time, since what it frees is known only then: it may share a prefix.
         """
         scheduler = self._scheduler
         if not scheduler.victim_for(wanting) or self._is_memory_held():
             return False
+        num_leases = len(self.policy.holdings.by_lease)
         scheduler.commit_now()
-        if victim := scheduler.victim_for([each for each in wanting if not each.is_finished]):
+        if len(self.policy.holdings.by_lease) == num_leases and (victim := scheduler.victim_for(wanting)):
             self._count_retraction(victim)
             self._leave(victim, End.RETRACTED)
         self._has_progressed = True

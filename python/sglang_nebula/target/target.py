@@ -70,10 +70,8 @@ class Target(Leaseholder):
         while self._awaits_tables():  # or SGLang's loop would wait for the batch, and the rest would come too late
             now = self._read_mail()
         self._transfers.collect(now)
-        if self._arrivals.waiting:
-            self._arrivals.advance(now)
-            if self._arrivals.waiting and self.policy.may_compute:
-                self._make_way([self._arrivals.waiting[0]])
+        if self._arrivals.waiting and (lacking := self._arrivals.advance(now)) and self.policy.may_compute:
+            self._make_way([lacking])
         has_batch = self.plan(now)
         self._send(now)
         return has_batch
@@ -99,6 +97,9 @@ class Target(Leaseholder):
         if requests:
             self._plan_rounds(requests, now, width)
         return bool(requests)
+
+    def admits(self, reply: Reply, chosen: Sequence[Reply]) -> bool:
+        return not self._arrivals.outranks(reply) and super().admits(reply, chosen)
 
     def verify(self) -> None:
         launch = self._launches[-1]
