@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 from support import odd_requests
 from support.bystander import Bystander
-from support.models import VOCAB, assert_target_chose, small_prompt, teacher_forced
+from support.models import assert_target_chose, small_prompt, teacher_forced
 from support.server import launch, nebula_flags, request, wait_for
 
 KEY, ADMIN_KEY = "ordinary-secret", "admin-secret"
@@ -46,7 +46,7 @@ def assert_refused(server, body, named):
     [
         ({"custom_params": [1]}, {}),
         *(({"n": value}, {}) for value in (0, -1, None, 10**7)),
-        *(({"stop_token_ids": [value]}, {}) for value in (10**9, -3, VOCAB)),
+        *(({"stop_token_ids": [value]}, {}) for value in (10**9, -3)),
         *(({"stop_regex": value}, {}) for value in ("(", ["a", "a{99999999999}"])),
         ({"stop": "x" * 2000}, {}),
         ({"stop": list(map(str, range(5000)))}, {}),

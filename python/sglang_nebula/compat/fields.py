@@ -18,6 +18,7 @@ MAX_STOP_LENGTH = 1024  # characters. After each token, SGLang compares every pr
 CHARACTERS_A_TOKEN = 32  # A text that has more for each token of the context is not even tokenized.
 
 _STOP_LIMITS = {"stop": (MAX_STOP_COUNT, MAX_STOP_LENGTH), "stop_regex": (MAX_STOP_REGEX_COUNT, MAX_STOP_REGEX_LEN)}
+_STOP_TOKEN_IDS = 1 << 20  # Clients send one list to several models, so an id may be of another vocabulary.
 _COMPILE_S = 0.1  # for all of a request's `stop_regex`
 _BY_PROMPT = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num")
 # SGLang checks the lengths of these in a batch, but lets a single prompt have a list.
@@ -126,9 +127,10 @@ def _check_params(params: dict[str, Any], vocab_size: int) -> None:
     for name in ("max_new_tokens", "min_new_tokens", "stream_interval", "top_k"):
         if not -1 <= (params.get(name) or 0) < 1 << 63 or (name == "stream_interval" and params.get(name) in (0, -1)):
             raise ValueError(f"{name} is out of range: {params[name]}")
+    num_ids = max(vocab_size, _STOP_TOKEN_IDS)
     for token in params.get("stop_token_ids") or ():
-        if not (token is None or (isinstance(token, Integral) and 0 <= int(token) < vocab_size)):
-            raise ValueError(f"stop_token_ids must be from 0 to {vocab_size - 1}, not {token!r}")
+        if not (token is None or (isinstance(token, Integral) and 0 <= int(token) < num_ids)):
+            raise ValueError(f"stop_token_ids must be from 0 to {num_ids - 1}, not {token!r}")
     for token, bias in (params.get("logit_bias") or {}).items():
         if not (str(token).strip().isdecimal() and isinstance(bias, Real) and not math.isnan(bias)):
             raise ValueError(f"logit_bias must map token ids, from 0 to {vocab_size - 1}, to numbers")
