@@ -1,4 +1,4 @@
-"""Print the tables of docs/results.md on pools that span machines.
+"""Print the tables of benchmark/README.md on pools that span machines.
 
     python benchmark/cluster.py [unequal] [network]
 
@@ -15,7 +15,7 @@ from sglang_nebula.tools.sim.scenario import Scenario
 from sglang_nebula.tools.sim.simulate import simulate
 from sglang_nebula.tools.sim.workload import Workload
 
-# The paper's draft is so slow that it would hide what happens to the targets.
+# The profile's draft is so slow that it would hide what happens to the targets.
 FAST_DRAFTS = replace(POOLED, draft_speeds=(10,))
 ROUND_TRIP_S = 0.002
 
@@ -52,7 +52,7 @@ def print_unequal():
 def print_network():
     print_header("Load", "One machine, tokens/s", "1 ms each way", "And half the links at 3 GB/s", "At 1 GB/s")
     for name, layout, workload in [
-        ("The paper's 512 requests", POOLED, Workload()),
+        ("A burst of 512 requests", POOLED, Workload()),
         ("256 clients, 10x draft", FAST_DRAFTS, closed_loop(256)),
         ("8 clients, 10x draft", FAST_DRAFTS, closed_loop(8)),
     ]:

@@ -1,4 +1,4 @@
-"""Set estimates from data sheets beside published measurements of plain decoding. docs/results.md has the sources.
+"""Set estimates from data sheets beside published measurements of plain decoding. simulator.md has the sources.
 
 python benchmark/estimates.py
 """

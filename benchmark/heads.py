@@ -1,4 +1,4 @@
-"""Print the tables on heads in docs/results.md.
+"""Print the tables on heads in benchmark/README.md and docs/results.md.
 
     python benchmark/heads.py simulated
     python benchmark/heads.py measured --head FOLDER [--servers ...]

@@ -1,4 +1,4 @@
-"""Print the tables of docs/results.md that compare the simulator with the NebulaSD paper (arXiv 2609.29364).
+"""Print the tables of benchmark/papers.md that compare the simulator with the NebulaSD paper (arXiv 2609.29364).
 
     python benchmark/paper.py
 

@@ -104,7 +104,7 @@ def print_loads(name, clients):
 def print_burst(name, _):
     print(f"\n4 GPUs, from the {PROFILES[name].describe()}.")
     print_header("Load", *HEADER)
-    print_row("The paper's burst", *compare(name, 4, Workload()))
+    print_row("A burst of 512", *compare(name, 4, Workload()))
 
 
 def print_swing(_, clients):

@@ -1,8 +1,8 @@
-"""Print the scheduling policy's tables in docs/results.md. It needs no model, and an otherwise idle machine.
+"""Print the scheduling policy's tables in benchmark/papers.md. It needs no model, and an otherwise idle machine.
 
     python benchmark/scheduler.py [emulated] [leases] [adaptive] [router] [growth]
 
-All use the built-in profile, and the paper's 2D+2T with batch limits of 128 and 32 unless a row says otherwise.
+All use the built-in profile, and NebulaSD's 2D+2T with batch limits of 128 and 32 unless a row says otherwise.
 """
 
 import time
@@ -34,7 +34,7 @@ def print_emulated():
         print_row(name, against, *rates, f"{ours.restored_bytes / 1e9:,.0f} / {restored}")
 
     ideal = simulate(Scenario(PROFILE, POOLED, Workload(), ideal=True))[0]
-    compare("The paper's workload", "the ideal simulation", Workload(), ideal)
+    compare("NebulaSD's workload", "the ideal simulation", Workload(), ideal)
     # 128 long requests are four times what the targets hold. With `full`, 512 of them would take ten minutes.
     for requests, prompt_tokens, new_tokens in [(512, 16, 256), (512, 16, 512), (128, 2048, 256)]:
         workload = Workload(requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens)

@@ -1,4 +1,4 @@
-"""Print the simulated tables of docs/results.md on overlap and shared drafters.
+"""Print the simulated tables of benchmark/papers.md on overlap and shared drafters.
 
     python benchmark/spectre.py [overlap] [auto] [sharing]
 

@@ -1,4 +1,4 @@
-"""Print the tables of docs/results.md on speculation inside a pipeline.
+"""Print the tables of benchmark/papers.md and README.md on speculation inside a pipeline.
 
     python benchmark/spexis.py [equations] [breakdown] [tensor] [admission]
 
@@ -37,7 +37,7 @@ LONG = {"new_tokens": 2000, "requests": 200, "clients": 100}
 
 
 def steady_batch(stages, accuracy, share, count=128, new_tokens=1000):
-    """The simulated effective batch, and the paper's for the accuracy of the guesses that were kept."""
+    """The simulated effective batch, and Spexis's formula's for the accuracy of the guesses that were kept."""
     layout = Layout(policy="spexis", pp_size=stages, drop_share=share, kv_tokens=1 << 30)
     workload = Workload(requests=count, new_tokens=new_tokens, acceptance=accuracy)
     pipeline = simulate(Scenario(TWO_CARDS, layout, workload))[0].pipeline

@@ -1,4 +1,4 @@
-"""Tables for docs/results.md, printed a row at a time."""
+"""Markdown tables, printed a row at a time."""
 
 import sys
 

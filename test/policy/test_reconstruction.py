@@ -1,4 +1,4 @@
-"""Algorithm 1, one rule at a time. A round takes 10 ms, so the service interval is 10 ms and the slack 1 ms."""
+"""Forming a batch, one rule at a time. A round takes 10 ms, so the service interval is 10 ms and the slack 1 ms."""
 
 import pytest
 

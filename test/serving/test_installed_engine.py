@@ -47,7 +47,7 @@ def from_wheel(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(models, from_wheel, tmp_path_factory):
-    """Depth 2, selective speculation, the paper's restore rule, no prefix cache, and a draft that is always wrong."""
+    """Depth 2, selective speculation, full restores, no prefix cache, and a draft that is always wrong."""
     flags = {
         "spec_mode": "nebula",
         "model_path": models.llama,

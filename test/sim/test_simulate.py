@@ -1,4 +1,4 @@
-"""The simulator, against the paper and against cases that can be worked out by hand."""
+"""The simulator, against NebulaSD's figures and against cases that can be worked out by hand."""
 
 import json
 from dataclasses import replace
@@ -57,7 +57,7 @@ def test_full_restore_exposes_more_waiting_as_the_context_grows():
     layout = replace(PAPER, restore_full=True)
     short, long = (simulate(WithoutHosts(PROFILE, layout, Workload(new_tokens=size)))[0] for size in (32, 256))
     assert short.target.exposed_kv_wait_ms < 0.1 < 1 < long.target.exposed_kv_wait_ms
-    # Eq. 8 turns most of the wait into smaller batches.
+    # The bound on a request's delay turns most of the wait into smaller batches.
     assert long.target.mean_batch < 0.75 * short.target.mean_batch
     assert long.rounds_per_s < 0.75 * short.rounds_per_s
 

@@ -1,4 +1,4 @@
-"""Overlap and shared drafters in the simulator, against docs/drafting.md."""
+"""Overlap and shared drafters in the simulator, against the rates in `policy/worker/plans.py`."""
 
 from dataclasses import replace
 from statistics import fmean

@@ -75,7 +75,7 @@ class AdapterConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-adapt
 
 class PredictorConfig(_Config, frozen=True, kw_only=True, tag="sglang-nebula-length-predictor"):
     shape: PredictorShape
-    # At its cut-offs, by horizon: the E of Algorithm 1.
+    # At its cut-offs, by horizon. The forecast of KV use weighs its predictions by them.
     precisions: Annotated[tuple[Share, ...], Meta(min_length=5, max_length=5)]
 
 

@@ -1,4 +1,4 @@
-"""The length predictor (Spexis, section 5.2): whether at most 4, 8, 16, 32 or 64 tokens remain."""
+"""The length predictor (after Spexis): whether at most 4, 8, 16, 32 or 64 tokens remain."""
 
 import torch
 from torch import nn

@@ -47,7 +47,7 @@ class Curve(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True, gc=False):
-    """What decides a batch's duration: the paper's workload descriptor z."""
+    """What decides a batch's duration."""
 
     rounds: int
     context_tokens: int = 0
@@ -115,7 +115,7 @@ class CostModel:
         self._write_back_s_per_byte = 1 / profile.write_back_bytes_per_s
 
     def compute_s(self, load: Load) -> float:
-        """The duration in Eq. 4."""
+        """Corrected by the measured batches of about this size."""
         return self.profile.compute_s(load) * self._corrections.get(_bucket(load), 1.0)
 
     def typical_s(self, load: Load) -> float:
@@ -123,11 +123,9 @@ class CostModel:
         return self.profile.compute_s(load) * self._overall_correction
 
     def restore_s(self, tokens: float) -> float:
-        """Eq. 9, host to device."""
         return tokens * self.profile.token_bytes * self._restore_s_per_byte
 
     def write_back_s(self, tokens: int) -> float:
-        """Eq. 9, device to host."""
         return tokens * self.profile.token_bytes * self._write_back_s_per_byte
 
     def observe_compute(self, load: Load, seconds: float) -> None:

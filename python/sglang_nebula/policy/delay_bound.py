@@ -1,4 +1,4 @@
-"""How long a request may be kept waiting for batch-mates (NebulaSD, Eq. 7). The router and workers share the rule."""
+"""How long a request may be kept waiting for batch-mates (after NebulaSD). The router and workers share the rule."""
 
 from sglang_nebula.policy.costs import Profile
 from sglang_nebula.policy.settings import Policy, round_load

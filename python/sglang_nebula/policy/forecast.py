@@ -1,4 +1,4 @@
-"""How much KV the running requests will hold over the next iterations: Algorithm 1 of Spexis."""
+"""How much KV the running requests will hold over the next iterations, after Spexis."""
 
 import math
 from bisect import bisect_left, bisect_right, insort
@@ -29,7 +29,7 @@ class Outlook(NamedTuple):
 def generated(stages: int, accuracy: float) -> list[list[tuple[int, float]]]:
     """For each iteration from 1 on, the numbers of tokens that a request may have added, with their chances.
 
-    The paper's chances are of a token landing on exactly that iteration. They are scaled here to sum to 1.
+    Spexis's chances are of a token landing on exactly that iteration. They are scaled here to sum to 1.
     """
     table = []
     for iteration in range(1, WINDOW + 1):
@@ -68,7 +68,7 @@ class Forecast:
     ) -> list[float]:
         """Tokens of KV at iterations 1 to WINDOW. `held` is what they have now, if not the sum of their lengths.
 
-        The paper takes the mean, which half of all futures exceed. This adds `caution` standard deviations of what
+        Spexis takes the mean, which half of all futures exceed. This adds `caution` standard deviations of what
         the requests that end will release.
         """
         ending, freeing, varying = ([0.0] * (WINDOW + 1) for _ in range(3))

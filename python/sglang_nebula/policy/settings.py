@@ -36,8 +36,8 @@ class Policy:
     lease_rounds: int | None = None  # None: a lease lasts until a move pays
     restore_full: bool = False  # a device reuses no KV from an earlier lease
     plain_batch_limit: int | None = None  # of a target's batch without proposals
-    # The g and delta of Eq. 7, in units of the worker's time for a round of one request. Waiting any longer
-    # for batch-mates would cost a request more than being served alone costs the others.
+    # A request may wait for batch-mates for the sum of these, in units of the worker's time for a round of one
+    # request. Any longer would cost a request more than being served alone costs the others.
     service_interval: float = 1.0
     slack: float = 0.1
     # In the same units: how early a batch that cannot be filled is prepared, to allow for a wrong prediction.

@@ -1,1 +1,1 @@
-"""`--spec-mode spexis`: speculation inside a pipeline, after Spexis. Equation numbers here are that paper's."""
+"""`--spec-mode spexis`: speculation inside a pipeline, after Spexis (arXiv 2609.34370)."""

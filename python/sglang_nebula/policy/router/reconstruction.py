@@ -1,4 +1,4 @@
-"""NebulaSD's Algorithm 1: the requests that one worker takes from its stage's pool, with residency in the ranking.
+"""The requests that one worker takes from its stage's pool: NebulaSD's rule, with residency added to the ranking.
 
 Predictions choose what to prepare, and facts later decide when it runs.
 """
@@ -20,10 +20,10 @@ class Group:
     """What is predicted of the requests that a worker will run next. More may join until they start."""
 
     prefill_budget: int
-    inputs_at: float = 0.0  # Eq. 5
-    restored_at: float = 0.0  # Eq. 6. Restores share one link, so the last of them ends after their sum.
+    inputs_at: float = 0.0  # when the last of their inputs is ready
+    restored_at: float = 0.0  # Restores share one link, so the last of them ends after their sum.
     restore_s: float = 0.0
-    deadline: float = math.inf  # the earliest of its members' (Eq. 7), if it has any
+    deadline: float = math.inf  # the earliest of its members', if it has any
 
 
 def select(
@@ -52,7 +52,7 @@ def select(
             # A group is not worth splitting over a restore that is small beside the prefill that follows it.
             copy_s = max(copy_s - policy.slack * profile.prefill(num_uncached_tokens), 0.0)
         bound = min(latest_start(ready_at, max(free_at, link_at + copy_s)), deadline)
-        # It joins if that delays no member past its deadline (Eq. 8).
+        # It joins if that delays no member past its deadline.
         if deadline < math.inf and max(inputs_at, ready_at, restored_at + copy_s) > bound:
             continue
         chosen.append(candidate)
@@ -60,7 +60,7 @@ def select(
         group.restore_s += copy_s
         group.prefill_budget -= num_uncached_tokens
     if chosen:
-        # The paper freezes a batch here. Those who join it later may delay it by no more than the slack.
+        # NebulaSD freezes a batch here. Those who join it later may delay it by no more than the slack.
         deadline = min(deadline, max(inputs_at, restored_at) + member.bound.slack_s)
         group.inputs_at, group.restored_at, group.deadline = inputs_at, restored_at, deadline
     return chosen

@@ -86,7 +86,7 @@ class Member:
     leases: dict[int, LeaseRecord] = field(default_factory=dict)
     num_unstarted: int = 0
     prefill_backlog: int = 0  # the uncached tokens of those
-    free_at: float = 0.0  # predicted end of its latest batch (NebulaSD, Eq. 4)
+    free_at: float = 0.0  # predicted end of its latest batch
     granted_at: float = 0.0
     has_next_group: bool = False
     adapters: dict[str, None] = field(default_factory=dict)  # on its device, the one used last at the end

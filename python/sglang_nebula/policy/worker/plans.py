@@ -1,6 +1,19 @@
 """How a target speculates under a load: the mode, the depth and the fan-out with the most tokens a second.
 
-docs/drafting.md derives the rates.
+Let a verification take T, a draft of k proposals D, and the host's work on both H, all at the present batch sizes. At
+acceptance a, a round commits L = 1 + a + ... + a^k tokens. It takes T + D + H if the target waits, T + D if it is
+queued, and T in turns.
+
+A lookahead has k + 1 passes. If it takes A with its messages, a step takes C = max(T, A). A drafter that feeds several
+targets runs two batches in each step, so A is then the time of both. Let h be the chance that it has drafted for the
+outcome of k proposals, and g for that of a plain step. The tokens a second depend on what follows a miss:
+
+- A plain step. A share p = g / (g + 1 - h) of all steps then has proposals, which gives (1 + p (L - 1)) / C.
+- A wait W, which is D for a request alone and C among batch-mates. That gives L / (C + (1 - h) W).
+
+To queue a draft, the host lays it out as if no proposal had passed, and the device moves its positions on by the
+verdict. The drafter promises its proposals: the target knows how many there will be, and the next verification takes
+them from the device. So selection can cut nothing, and a batch with a grammar waits for its draft.
 """
 
 from collections.abc import Iterator

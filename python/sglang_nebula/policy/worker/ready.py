@@ -38,7 +38,7 @@ class ReadyQueue(Generic[T]):
         return next(iter(self.expected.values()), None)
 
     def wait_until(self, now: float, free_at: float) -> float | None:
-        """A batch with places left waits for an input, if that delays no member past its deadline (NebulaSD, Eq. 8)."""
+        """A batch with places left waits for an input, if that delays no member past its deadline."""
         if (expected_at := self._first_expected_at(now)) is None:
             return None
         deadline = self._bound.latest_start(next(iter(self.ready.values())), free_at)

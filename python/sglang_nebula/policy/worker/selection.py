@@ -1,4 +1,4 @@
-"""Selective speculation (Spexis, section 5.1): a batch's least confident proposals are not verified.
+"""Selective speculation (after Spexis): a batch's least confident proposals are not verified.
 
 Only the end of a chain is ever cut, and the target's tokens do not depend on what is proposed, so no choice
 made here can bias sampling.

@@ -1,4 +1,4 @@
-"""Spexis's cost model (its Table 1): the steady decoding rate of one target on all devices, in each way to split it."""
+"""Spexis's cost model: the steady decoding rate of one target on all devices, in each way to split it."""
 
 from collections.abc import Iterator, Sequence
 from random import Random
@@ -13,7 +13,7 @@ from sglang_nebula.spexis.selector import Choice, choices, tokens_per_s
 from sglang_nebula.tools.sim.workload import Workload, draw_chance
 
 Method = Literal["TP", "PP", "SP", "selective SP"]
-# What is left of the accuracy when the exit comes twice as early: 0.63 of 0.79, in the paper's Table 3.
+# What is left of the accuracy when the exit comes twice as early: 0.63 of 0.79, as Spexis measured.
 _PER_DOUBLING = 0.8
 _BINS, _DRAWS_PER_BIN = 32, 128
 _PLAIN = Choice(1.0, 0.0)
@@ -23,7 +23,7 @@ class Estimate(Struct, frozen=True):
     method: Method
     stages: int
     tp_size: int
-    running: int  # the paper's B
+    running: int  # requests
     drop_share: float
     tokens_per_s: float
     time_per_token_ms: float

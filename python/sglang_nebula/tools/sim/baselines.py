@@ -6,7 +6,7 @@ A replica admits a request if it has room for the whole reply, and runs one thin
 - colocated: a draft beside each target, as in SGLang's own speculation. With a head and a draft placement it
   stands for our targets around SGLang's drafter, which add the host's time for a verification;
 - paired: a drafter and a target on devices of their own, where the target verifies each draft batch in pieces
-  while the drafter waits. This is the paper's Native Distributed.
+  while the drafter waits. NebulaSD calls this baseline Native Distributed.
 
 SGLang's overlap loop hides the host's time behind the device, also when it speculates. Only a pair waits for its hosts.
 

@@ -1,4 +1,4 @@
-"""What a batch costs its worker's host, besides the model's passes. docs/planning.md says how it is charged."""
+"""What a batch costs its worker's host, besides the model's passes. benchmark/simulator.md says how it counts."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class HostCosts(NamedTuple):
         return (self.verification if load.proposals else self.plain_step).seconds(load)
 
 
-# By benchmark/step_costs.py, on the machines that docs/planning.md names.
+# By benchmark/step_costs.py, on the machines that benchmark/simulator.md names.
 MEASURED = HostCosts(
     stock_step=HostCost(495e-6, 7.4e-6),
     plain_step=HostCost(316e-6, 5.2e-6),
