@@ -44,6 +44,7 @@ COSTLY = {
     "5,000 stop strings": body([5], 4, stop=list(map(str, range(5000)))),
     "`n` of 10 million": body([5], 4, n=10**7),
     "`n` of 1,024": body([5], 4, n=1024),
+    "A batch of 1,024 prompts": body([prompt(8, each) for each in range(1024)], 4),
     "An ambiguous `ebnf`, for 40 tokens": body([5], 40, ebnf="root ::= root root | [a-z ]"),
     # It comes last, because the call that it abandons goes on for minutes.
     "`regex` `([a-z ]{0,60}){0,60}X`": body([5], 30, regex="([a-z ]{0,60}){0,60}X"),

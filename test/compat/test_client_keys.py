@@ -29,6 +29,7 @@ class Scheduler(scheduler_module.TargetScheduler):
     def open(self, request, lease, on_made):
         reply = Reply.__new__(Reply)
         reply.request, reply.row, reply.rid, reply.http_worker_ipc = request, 0, "same", f"process-{lease.request}"
+        reply.grammar = None
         self.replies.append(reply)
         on_made(reply)
 

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from sglang_nebula.policy.router.admission import QueueLimits
+from sglang_nebula.policy.router.answering import CALL_SHARE_S
 from sglang_nebula.policy.router.records import Request, State
 from sglang_nebula.policy.router.router import Router
 from sglang_nebula.policy.settings import Policy
@@ -70,6 +71,28 @@ def test_a_full_queue_refuses_the_newcomer_or_one_that_it_outranks():
     _, waiting, refused, urgent = (driver.submit(rank=rank) for rank in (2, 2, 2, 1))
     assert (list(driver.router.take_aborted()), urgent.state) == ([refused, waiting], State.QUEUED)
     assert {refused.abort.status, waiting.abort.status} == {HTTPStatus.SERVICE_UNAVAILABLE}
+
+
+def test_beside_a_stream_one_call_runs_only_its_share_and_others_go_past_it():
+    driver = Driver(running=1000, queued=2)
+    share = driver.router.models[TARGET].pool.served_in(CALL_SHARE_S)
+    stream, choices = driver.submit(is_streamed=True), [driver.submit(call="n") for _ in range(share + 5)]
+    later = driver.submit(call="another")
+    assert sorted(driver.granted()) == [each.id for each in (stream, *choices[:share], later)]
+    assert not list(driver.router.take_aborted()), "those that wait for their call take no place in the queue"
+    driver.finish(choices[0])
+    driver.router.abort(choices[share], Abort(), 0.0)
+    assert driver.granted() == [choices[share + 1].id]
+    driver.finish(stream)
+    assert driver.granted() == []
+    driver.router.plan(61.0)
+    assert {each.state for each in choices[share + 1 :]} == {State.LEASED}
+
+
+def test_with_no_stream_all_of_a_call_runs_at_once():
+    driver = Driver()
+    choices = [driver.submit(call="n") for _ in range(driver.router.models[TARGET].pool.served_in(CALL_SHARE_S) + 5)]
+    assert len(driver.granted()) == len(choices)
 
 
 def test_a_request_is_preempted_only_past_the_threshold_and_goes_on_later():

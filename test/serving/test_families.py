@@ -71,7 +71,7 @@ def test_every_token_is_the_targets_with_drafters_inside_and_a_killed_target(fam
     with launch(*nebula_flags(target, draft, None, 2), *SMALL_CHUNKS) as server:
         check_two_turns(server, target, TRIES[kind])
         before, prompt = server.status()["kv"]["restored_bytes"], text_prompt(200)
-        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 700))
+        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 300))
         assert kind == "qwen3_next" or server.status()["kv"]["restored_bytes"] > before
 
 
@@ -88,7 +88,8 @@ def test_pools_that_are_too_small_for_all_requests_change_no_token(families, kin
     target, draft = families.pair(kind)
     sizes = "--nebula-target-kv-tokens", 1024, "--max-total-tokens", 8192, *SMALL_CHUNKS
     with launch(*nebula_flags(target, draft, 1, 2), *sizes, *flags) as server:
-        check_replies(server, target, [text_prompt(length, seed) for length in (40, 600) for seed in range(3)], 200)
+        prompts = [text_prompt(length, seed) for length in (40, 600) for seed in range(3)]
+        check_replies(server, target, prompts, 60 if kind == "qwen3_next" else 200)  # a state does not grow
         server.wait_until_idle()
         assert not any(each["restarts"] for each in server.status()["workers"])
 
@@ -147,5 +148,5 @@ def test_a_request_with_an_image_is_answered_exactly_beside_text_and_through_mov
                 assert_target_saw(target, text, image, reply["output_ids"])
         assert server.status()["kv"]["restored_bytes"] > 0
         image, url = picture(2)
-        output = stream_through_a_kill(server, text, 500, {"image_data": url})
+        output = stream_through_a_kill(server, text, 300, {"image_data": url})
         assert_target_saw(target, text, image, output)

@@ -113,6 +113,26 @@ def test_a_long_text_is_tokenized_as_a_short_one_is(server):
     assert server.post("/v1/tokenize", {"model": "m", "prompt": "ab cd " * 40_000}).json()["count"] == 80_001
 
 
+def test_ollamas_routes_answer_and_name_what_is_wrong(server):
+    chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 3}}
+    for route, body in ("/api/chat", chat), ("/api/generate", chat | {"prompt": "Hi"}):
+        for stream in (False, True):
+            assert json.loads(server.post(route, body | {"stream": stream}).text.splitlines()[-1])["done"]
+            reply = server.post(route, body | {"stream": stream, "options": {"top_p": 7}})
+            assert (reply.status_code, "top_p" in reply.json()["error"]) == (400, True)
+    long = chat | {"messages": [{"role": "user", "content": "ab cd " * 40_000}], "stream": False}
+    assert "context length" in server.post("/api/chat", long).json()["error"]
+    assert server.post("/v1/messages/count_tokens", long).json()["input_tokens"] > 80_000
+
+
+def test_very_many_choices_take_turns_beside_a_stream(server, bystander):
+    with bystander.streaming(), ThreadPoolExecutor(1) as thread:
+        replies = thread.submit(server.generate, [5], 3, n=600)
+        assert wait_for(lambda: (now := server.status()["requests"])["queued"] > 200 and now)["active"] < 300
+        texts = [each["output_ids"] for each in replies.result()]
+    assert texts == [server.generate([5], 3)["output_ids"]] * 600
+
+
 def test_an_id_can_be_used_again_at_once_and_an_abort_takes_only_the_id_that_it_names(server):
     list(server.stream([5], 2, {"rid": "r1"}))
     again, longer, doomed = (server.stream([5], 400, {"rid": rid}, ignore_eos=True) for rid in ("r1", "r10", "r"))

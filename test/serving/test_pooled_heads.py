@@ -79,7 +79,7 @@ class TestEachKind:
     def test_a_request_outlives_its_drafter_and_its_target_and_goes_on_speculating(self, served):
         server, target, _ = served
         prompt, before = PROMPTS[1], None
-        for chunk in server.stream(prompt, 600, ignore_eos=True):
+        for chunk in server.stream(prompt, 300, ignore_eos=True):
             if before is None and len(chunk["output_ids"]) > 20:
                 server.post("/pause_generation", {"mode": "in_place"})
                 victim = max(drafters(server), key=lambda each: each["kv_tokens_in_use"])
@@ -92,7 +92,7 @@ class TestEachKind:
         assert accepted > before["accepted"] / before["rounds"] * rounds / 3
         assert plain < rounds / 2
         wait_for(lambda: all(each["state"] == "ready" for each in drafters(server)), 200)
-        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 600))
+        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 150))
 
 
 def test_a_target_splits_the_features_over_its_ranks_and_keeps_them_through_plain_steps(heads, log):

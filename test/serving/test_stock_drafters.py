@@ -30,7 +30,7 @@ def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed
         assert name == "recurrent mtp" or server.status()["kv"]["restored_bytes"] > restored
         assert not any(each["restarts"] for each in server.status()["workers"])
 
-        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 200))
+        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 110))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,11 @@ def moved(models, plain):
         assert concurrently(lambda _: server.post("/generate", request([10**6])).status_code, range(16)) == [400] * 16
         assert concurrently(lambda _: len(server.status()["workers"]), range(16)) == [4] * 16
         server.wait_until_idle()
+        # And each must end its streams with an error when the router dies.
+        streams = [server.stream(PROMPT, 4000, ignore_eos=True) for _ in range(6)]
+        concurrently(next, streams)
+        os.kill(server.status()["router"]["pid"], signal.SIGKILL)
+        assert [list(each)[-1]["meta_info"]["finish_reason"]["status_code"] for each in streams] == [503] * 6
         return replies
 
 

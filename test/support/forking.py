@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 
 _MODULES = (
     *("sglang.srt.entrypoints.http_server", "sglang.srt.managers.scheduler"),
@@ -86,6 +87,9 @@ def _serve(callers):
     """Returns only in a new server's process, or once the tests have ended."""
     for module in _MODULES:
         importlib.import_module(module)
+    # Its warm-up sleeps for a second before it tries the server.
+    clock = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(min(seconds, 0.25))})
+    sys.modules["sglang.srt.entrypoints.http_server"].time = clock
     gc.freeze()  # or each server would copy all these pages as it collects
     while (received := socket.recv_fds(callers, 1 << 20, 1))[0]:
         message, (log,), _, _ = received

@@ -2,8 +2,8 @@
 
 import asyncio
 import copy
+import os
 import sys
-from collections.abc import Callable
 from functools import wraps
 from itertools import count
 from typing import Any
@@ -15,11 +15,11 @@ from sglang.srt.runtime_context import get_exec
 from sgl_kernel_nebula.sampling import noise_key
 from sglang_nebula.cluster.sockets import MAX_FRAME_BYTES
 from sglang_nebula.compat import logprob_limits, stopping
-from sglang_nebula.compat.fields import check_request, name_culprit
+from sglang_nebula.compat.fields import check_request
+from sglang_nebula.compat.hooks import Hook
+from sglang_nebula.compat.requests import CALL_PARAM
 from sglang_nebula.compat.secrets import hide_in_command, secrets_of
 from sglang_nebula.errors import UnsupportedError
-
-Hook = Callable[..., Any]
 
 _LONG_TEXT = 10_000  # characters, which take some milliseconds to tokenize
 _ABORT_AFTER_S = 2.0  # as in SGLang
@@ -81,27 +81,17 @@ def _refuse(name: str) -> Hook:
 
 
 def _generate(original: Hook, manager: Any, request: Any, http_request: Any = None) -> Any:
-    _admit(manager, request, is_http=http_request is not None)
+    admit(manager, request, is_http=http_request is not None)
     return original(manager, request, http_request)
 
 
-def _admit(manager: Any, request: Any, *, is_http: bool) -> None:
+def admit(manager: Any, request: Any, *, is_http: bool) -> None:
     """Once for each request."""
     if not hasattr(request, "_serial"):
         stopping.refuse_if_stopping(manager)
         if isinstance(request, GenerateReqInput):
             check_request(manager, request, is_http=is_http)
         request._serial = next(_serials)
-
-
-async def _serve_generate(original: Hook, request: Any, http_request: Any) -> Any:
-    """A stream's status is sent before SGLang looks at its request."""
-    http_server = sys.modules[original.__module__]
-    try:
-        _admit(http_server.get_global_state().tokenizer_manager, request, is_http=True)
-    except ValueError as error:
-        return http_server._create_error_response(error)
-    return await original(request, http_request)
 
 
 async def _tokenize(original: Hook, manager: Any, request: Any) -> Any:
@@ -118,10 +108,6 @@ async def _tokenize_texts(original: Hook, manager: Any, texts: Any, *args: Any, 
     if length < _LONG_TEXT or (is_single and manager.async_dynamic_batch_tokenizer):
         return await work
     return await asyncio.to_thread(asyncio.run, work)
-
-
-async def _on_a_thread(original: Hook, *args: Any) -> Any:
-    return await asyncio.to_thread(asyncio.run, original(*args))
 
 
 def _validate(original: Hook, manager: Any, request: Any, input_ids: list[int]) -> None:
@@ -176,6 +162,9 @@ def _make_message(original: Hook, manager: Any, request: Any, *args: Any, **kwar
         request, len(message.input_ids or ())
     ):
         message.return_flat_raw_top_logprobs = True
+    if call := getattr(manager.rid_to_state.get(request.rid), "call", None):
+        params = message.sampling_params
+        params.custom_params = (params.custom_params or {}) | {CALL_PARAM: call}
     return message
 
 
@@ -187,8 +176,11 @@ def _stream(original: Hook, manager: Any, obj: Any, state: Any, request: Any = N
 
 def _open_states(original: Hook, manager: Any, request: Any, *args: Any) -> None:
     original(manager, request, *args)
+    serial = getattr(request, "_serial", None)
+    call = f"{os.getpid()}.{serial}" if isinstance(request.rid, list) else None
     for rid in _rids(request):
-        manager.rid_to_state[rid].serial = getattr(request, "_serial", None)
+        state = manager.rid_to_state[rid]
+        state.serial, state.call = serial, call
 
 
 def _rids(request: Any) -> list[str]:
@@ -259,10 +251,4 @@ HOOKS = {
     for method, hook in _METHOD_HOOKS.items()
 } | {
     "managers.tokenizer_manager.SignalHandler.running_phase_sigquit_handler": stopping.fail_requests_first,
-}
-# For a process that serves HTTP, and so has only this one server.
-HTTP_HOOKS: dict[str, Hook] = {
-    "entrypoints.http_server.serve_generate_request": _serve_generate,
-    "entrypoints.openai.serving_tokenize.OpenAIServingTokenize._handle_non_streaming_request": _on_a_thread,
-    "entrypoints.api_contract.generate_contract_error": name_culprit,
 }

@@ -15,7 +15,7 @@ from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.utils import validate_input_length
 from sglang.srt.runtime_context import get_device, get_memory, get_schedule, get_serving
 
-from sglang_nebula.compat.requests import SPECULATE_PARAM, logprob_query, sampling_of, speculates
+from sglang_nebula.compat.requests import CALL_PARAM, SPECULATE_PARAM, logprob_query, sampling_of, speculates
 from sglang_nebula.policy.router.admission import QueueLimits
 from sglang_nebula.policy.router.host_cache import HostCache
 from sglang_nebula.policy.router.outbox import MOST_BODY_BYTES
@@ -101,6 +101,7 @@ class Intake:
             params.sampling_seed = self._random.getrandbits(63)
         for name in ("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"):
             setattr(params, name, bool(getattr(params, name)))  # they come back in outputs, which are typed
+        call = _take_call(params)
         if _takes_plain_steps(message):
             params.custom_params = (params.custom_params or {}) | {SPECULATE_PARAM: False}
         query = None
@@ -123,6 +124,8 @@ class Intake:
             reuses_prompt=not (message.return_logprob and 0 <= message.logprob_start_len < len(tokens)),
             routing_key=None if message.routing_key is None else str(message.routing_key),
             adapter=message.lora_id,
+            call=call,
+            is_streamed=bool(message.stream),
         )
         if flags.enable_priority_scheduling:
             sign = 1 if flags.schedule_low_priority_values_first else -1
@@ -159,6 +162,14 @@ class Intake:
             case "random":
                 return self._random.random()
         return 0.0
+
+
+def _take_call(params: Any) -> str | None:
+    if CALL_PARAM not in (params.custom_params or {}):
+        return None
+    call = params.custom_params.pop(CALL_PARAM)
+    params.custom_params = params.custom_params or None
+    return str(call)
 
 
 def _takes_plain_steps(message: Any) -> bool:

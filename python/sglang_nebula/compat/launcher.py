@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from sglang_nebula.cluster.on_ray.node import private_settings
 from sglang_nebula.cluster.processes import run_until_orphaned
-from sglang_nebula.compat import api, files, graphs
+from sglang_nebula.compat import api, files, graphs, stopping
 from sglang_nebula.compat.cpu import detect
 from sglang_nebula.compat.front_end import routes_endpoint
 from sglang_nebula.compat.hooks import install_hooks
@@ -65,6 +65,7 @@ def _launch(
         files.remove_metrics_at_exit()
     if server_args.tokenizer_worker_num > 1:
         envs.SGLANG_HTTP_SERVER_APP_PATH.set("sglang_nebula.compat.http_worker:app")
+        stopping.tell_http_processes_first()
     elif http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
         add_routes(http_server, routes_endpoint(port_args), TARGET)
 

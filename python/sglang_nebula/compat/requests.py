@@ -10,6 +10,7 @@ from sglang_nebula.protocol.sampling import LogprobQuery, Sampling
 
 # A key of `custom_params`. False opts a request out of speculation.
 SPECULATE_PARAM = "nebula_speculate"
+CALL_PARAM = "nebula_call"  # from the HTTP server to the router. SGLang's message has no field for it.
 GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 # Uniform already, and finite in float32: dividing a masked logit by infinity would give NaN.
 _HOTTEST = 1e30

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sglang.srt.managers.io_struct import RpcReqInput, async_sock_recv, async_sock_send
 from sglang.srt.utils.auth import AuthLevel, auth_level
 
-from sglang_nebula.compat.api import HTTP_HOOKS
+from sglang_nebula.compat import http_hooks
 from sglang_nebula.compat.hooks import install_hooks
 from sglang_nebula.errors import UnsupportedError
 from sglang_nebula.protocol.calls import PREFIX, error_body
@@ -58,7 +58,7 @@ class _Caller:
 
 
 def add_routes(http_server: ModuleType, endpoint: str, stage: Stage) -> None:
-    install_hooks(HTTP_HOOKS)
+    install_hooks(http_hooks.HOOKS)
     router, call = APIRouter(), _Caller(endpoint)
     for_admins = auth_level(AuthLevel.ADMIN_OPTIONAL)
 

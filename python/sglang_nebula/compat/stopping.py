@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
+import psutil
 from fastapi import HTTPException
 from sglang.srt.managers.io_struct import AbortReq
 
@@ -41,3 +43,17 @@ def fail_requests_first(original: Callable[..., Any], handler: Any, *args: Any) 
         if process.name in ports:  # it has clients of its own
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGQUIT)
+
+
+def tell_http_processes_first() -> None:
+    """For a launcher whose children have the requests. SGLang's handler of SIGQUIT would kill them at once."""
+
+    def handle(*args: Any) -> None:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.name().startswith("sglang::tokeniz"):
+                    child.send_signal(signal.SIGQUIT)
+        time.sleep(_LAST_EVENTS_S)
+        original(*args)
+
+    original: Any = signal.signal(signal.SIGQUIT, handle)

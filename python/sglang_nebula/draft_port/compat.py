@@ -19,7 +19,7 @@ from sglang_nebula.cluster.processes import run_until_orphaned
 from sglang_nebula.compat import api
 from sglang_nebula.compat.flags import NebulaServerArgs
 from sglang_nebula.compat.front_end import routes_endpoint
-from sglang_nebula.compat.hooks import install_hooks
+from sglang_nebula.compat.hooks import Hook, install_hooks
 from sglang_nebula.compat.routes import add_routes
 from sglang_nebula.errors import UnsupportedError
 from sglang_nebula.launch.deployment import Deployment
@@ -45,7 +45,7 @@ def run_front(deployment: Deployment, port_args: Any, scheduler_infos: Connectio
     load_plugins()
     http_server = importlib.import_module("sglang.srt.entrypoints.http_server")
     engine = "entrypoints.engine.Engine"
-    hooks: dict[str, api.Hook] = {
+    hooks: dict[str, Hook] = {
         f"{engine}._launch_subprocesses": launch,
         f"{engine}._launch_scheduler_processes": await_router,
         # The launcher has checked the quantisation. Without a GPU in sight, SGLang would reject GPTQ and Marlin here.

@@ -69,43 +69,43 @@ def _flag_faults(server_args: Any, given: dict[str, Any], stock: str | None, hea
                 f"it is for --spec-mode {'spexis' if mode == 'nebula' else 'nebula'}. Use that mode, or leave it out"
             )
         if reason:
-            yield (f"{flag_name(name)} is not supported with --spec-mode {mode}; {reason}")
+            yield f"{flag_name(name)} is not supported with --spec-mode {mode}; {reason}"
             continue
         if name in NEBULA_FIELDS:
             yield from _value_faults(name, value)
         if server_args.nebula_drafter == "ngram" and name.startswith(_NEED_A_DRAFT_MODEL):
-            yield (f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none: use model+ngram")
+            yield f"{flag_name(name)} is for a draft model, and --nebula-drafter ngram has none: use model+ngram"
         if name in _NEED_THE_DRAFT_PORT and "nebula_draft_port" not in given:
-            yield (f"{flag_name(name)} needs --nebula-draft-port")
+            yield f"{flag_name(name)} needs --nebula-draft-port"
         if name in _NEED_RAY and "use_ray" not in given:
-            yield (f"{flag_name(name)} needs --use-ray")
+            yield f"{flag_name(name)} needs --use-ray"
         if name in _CHOOSE_GPUS and "use_ray" in given:
-            yield (f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out")
+            yield f"with --use-ray, Ray chooses the GPUs: leave {flag_name(name)} out"
 
 
 def _combination_faults(server_args: Any, given: dict[str, Any], stock: str | None, head: str | None) -> Iterator[str]:
     mode = server_args.spec_mode
     yield from _parallelism_faults(server_args)
     if server_args.tokenizer_worker_num > 1 and (server_args.api_key or server_args.admin_api_key):
-        yield ("SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out")
+        yield "SGLang checks no API key with a --tokenizer-worker-num above 1: leave one of them out"
     if server_args.nebula_lease_rounds == 1 and server_args.nebula_overlap == "on":
-        yield ("--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds")
+        yield "--nebula-overlap on needs leases of more than one round: raise --nebula-lease-rounds"
     if server_args.nebula_drafter == "model+ngram" and lease_rounds(given) == 1:
-        yield ("--nebula-drafter model+ngram needs leases of more than one round: raise --nebula-lease-rounds")
+        yield "--nebula-drafter model+ngram needs leases of more than one round: raise --nebula-lease-rounds"
     yield from _timeout_faults("watchdog_timeout", server_args.watchdog_timeout)
     if server_args.nebula_length_aware == "off" and "nebula_length_predictor" in given:
-        yield ("--nebula-length-predictor has no use with --nebula-length-aware off: leave one of them out")
+        yield "--nebula-length-predictor has no use with --nebula-length-aware off: leave one of them out"
     needs_model = (
         mode == "nebula" and server_args.nebula_drafter != "ngram" and not stock and head not in ("EAGLE", "NEXTN")
     )
     if needs_model and not server_args.speculative_draft_model_path:
-        yield ("--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram")
+        yield "--spec-mode nebula needs a draft model: add --speculative-draft-model-path, or --nebula-drafter ngram"
     for name in ("model_path", "speculative_draft_model_path"):
         path = str(given.get(name))
         if path.startswith(("/", ".")) and not os.path.exists(path):
-            yield (f"{flag_name(name)} {path} does not exist: give a folder, or a name on the hub")
+            yield f"{flag_name(name)} {path} does not exist: give a folder, or a name on the hub"
     if server_args.grammar_backend == "outlines":
-        yield ("--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance")
+        yield "--grammar-backend outlines cannot roll back proposals; use xgrammar or llguidance"
 
 
 def chain_depth(server_args: Any, head: str | None) -> int:
@@ -156,12 +156,12 @@ def stated_targets(server_args: Any) -> int | None:
 def _node_faults(args: Any) -> Iterator[str]:
     ranks = args.pp_size * args.tp_size
     if not (isinstance(args.nnodes, int) and args.nnodes > 0 and ranks % args.nnodes == 0):
-        yield (f"--nnodes must divide the {ranks} ranks of --pp-size and --tp-size, and is {args.nnodes!r}")
+        yield f"--nnodes must divide the {ranks} ranks of --pp-size and --tp-size, and is {args.nnodes!r}"
         return
     if args.node_rank not in range(args.nnodes):
-        yield (f"--node-rank must be from 0 to {args.nnodes - 1}, not {args.node_rank!r}")
+        yield f"--node-rank must be from 0 to {args.nnodes - 1}, not {args.node_rank!r}"
     if (args.nnodes > 1) != bool(args.dist_init_addr):
-        yield ("--dist-init-addr and an --nnodes above 1 need each other")
+        yield "--dist-init-addr and an --nnodes above 1 need each other"
 
 
 def _parallelism_faults(args: Any) -> Iterator[str]:
@@ -170,30 +170,28 @@ def _parallelism_faults(args: Any) -> Iterator[str]:
         yield from (f"{flag_name(name)} must be a positive integer, not {sizes[name]!r}" for name in wrong)
         return
     if args.nebula_target_workers not in (None, stated_targets(args)):
-        yield ("--dp-size and --nebula-target-workers both set the number of targets: leave one out")
+        yield "--dp-size and --nebula-target-workers both set the number of targets: leave one out"
     replicas = args.dp_size if args.enable_dp_attention else args.attn_dp_size or 1
     if args.tp_size % replicas:
-        yield (f"data-parallel attention cannot divide --tp-size {args.tp_size} into {replicas} groups; use a multiple")
+        yield f"data-parallel attention cannot divide --tp-size {args.tp_size} into {replicas} groups; use a multiple"
 
 
 def _value_faults(name: str, value: Any) -> Iterator[str]:
     """`sgl.Engine` takes its arguments without argparse's checks."""
-    if name == "nebula_lease_rounds" and not (isinstance(value, int) and value > 0):
-        yield (f"{flag_name(name)} must be auto or a positive integer, not {value!r}")
     hint = get_type_hints(NebulaServerArgs)[name]
     kind = hint if get_origin(hint) in (Literal, None) else get_args(hint)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
-        yield (f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}")
-    least = int(name != "nebula_draft_priority")
-    if kind is int and not (isinstance(value, int) and value >= least):
-        yield (f"{flag_name(name)} must be {'' if least else '0 or '}a positive integer, not {value!r}")
+        yield f"{flag_name(name)} must be one of {', '.join(get_args(kind))}, not {value!r}"
+    also = {"nebula_draft_priority": "0 or ", "nebula_lease_rounds": "auto or "}.get(name, "")
+    if kind is int and not (isinstance(value, int) and value >= (name != "nebula_draft_priority")):
+        yield f"{flag_name(name)} must be {also}a positive integer, not {value!r}"
     if name in ("spexis_drop_share", "nebula_draft_share"):
         if not (isinstance(value, int | float) and 0 <= value <= 1):
-            yield (f"{flag_name(name)} must be from 0 to 1, not {value!r}")
+            yield f"{flag_name(name)} must be from 0 to 1, not {value!r}"
     elif kind is float:
         yield from _timeout_faults(name, value)
 
 
 def _timeout_faults(name: str, value: Any) -> Iterator[str]:
     if not (isinstance(value, int | float) and value >= _SHORTEST_TIMEOUT_S):
-        yield (f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}")
+        yield f"{flag_name(name)} must be at least {_SHORTEST_TIMEOUT_S} s, not {value!r}"

@@ -111,6 +111,8 @@ class Scenario:
             speculate=stage is TARGET and rng.random() < 0.85,
             reuses_prompt=rng.random() < 0.9,
             rank=rng.randrange(3) * self._has_ranks,
+            call=rng.choice([None, "a batch", "a batch"]),
+            is_streamed=rng.random() < 0.2,
         )
         is_poison = self._has_poison and rng.random() < 0.15
         poison = (rng.choice(list(Stage)), rng.choice([rng.randrange(length), length - 2])) if is_poison else None

@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from http import HTTPStatus
+from itertools import chain
+from typing import Any
 
 from sglang_nebula.policy.router.records import Request
 from sglang_nebula.policy.settings import MAX_RUNNING_REQUESTS
@@ -29,6 +31,9 @@ class Admission:
         self.limits = limits
         self._heap: list[tuple[int, float, int, Request]] = []  # it keeps removed requests until they surface
         self._ranks: Counter[int] = Counter()  # of those that run
+        self._calls: Counter[str] = Counter()  # of those that run
+        self._most_of_a_call = math.inf
+        self._held: dict[str, dict[Request, None]] = {}  # queued, but off the heap while their call has its most
 
     @property
     def is_full(self) -> bool:
@@ -37,26 +42,46 @@ class Admission:
     def push(self, request: Request) -> None:
         self.queued[request] = len(request.tokens)
         self.num_queued_tokens += len(request.tokens)
-        heapq.heappush(self._heap, (request.rank, request.order, request.id, request))
+        self._offer(request)
+
+    def limit_calls(self, most: float) -> None:
+        """No more requests of one call are admitted while `most` of them run. Others go past them."""
+        if most > self._most_of_a_call:
+            for request in chain.from_iterable(self._held.values()):
+                self._offer(request)
+            self._held.clear()
+        self._most_of_a_call = most
 
     def first(self) -> Request | None:
-        while self._heap and self._heap[0][3] not in self.queued:
+        while self._heap:
+            if (request := self._heap[0][3]) in self.queued:
+                if request.call is None or self._calls[request.call] < self._most_of_a_call:
+                    return request
+                self._held.setdefault(request.call, {})[request] = None
             heapq.heappop(self._heap)
-        return self._heap[0][3] if self._heap else None
+        return None
 
     def admit(self, request: Request) -> None:
         self.num_queued_tokens -= self.queued.pop(request)
-        self.first()
         self.running[request] = None
         self._ranks[request.rank] += 1
+        if request.call is not None:
+            self._calls[request.call] += 1
+        self.first()
 
     def remove(self, request: Request) -> None:
         self.num_queued_tokens -= self.queued.pop(request, 0)
         if request in self.running:
             del self.running[request]
-            self._ranks[request.rank] -= 1
-            if not self._ranks[request.rank]:
-                del self._ranks[request.rank]
+            _count_down(self._ranks, request.rank)
+            if request.call is not None:
+                _count_down(self._calls, request.call)
+        if request.call is not None and (held := self._held.get(request.call)):
+            successor = request if request in held else next(iter(held))
+            del held[successor]
+            self._offer(successor)
+            if not held:
+                del self._held[request.call]
 
     def outranks_any(self, request: Request) -> bool:
         return request.rank < max(self._ranks, default=request.rank)
@@ -70,10 +95,21 @@ class Admission:
 
     def overflow(self, newcomer: Request) -> tuple[Request, Abort] | None:
         """Who is refused, if the newcomer has made the queue too long."""
-        if len(self.queued) <= self.limits.queued or newcomer not in self.queued:
+        if (excess := len(self.queued) - self.limits.queued) <= 0 or newcomer not in self.queued:
             return None
+        if excess <= min(sum(map(len, self._held.values())), self.limits.running - len(self.running)):
+            return None  # so many would be running, but for the limit on calls
         if newcomer.rank:  # without priorities all ranks are 0, and a full queue is not searched
             last = max(self.queued, key=lambda each: (each.rank, each.id))
             if last.rank > newcomer.rank:
                 return last, _DISPLACED
         return newcomer, _FULL
+
+    def _offer(self, request: Request) -> None:
+        heapq.heappush(self._heap, (request.rank, request.order, request.id, request))
+
+
+def _count_down(counts: Counter[Any], key: object) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -1,5 +1,6 @@
 """The life of one model's requests in the router: from the queue, through leases, to their end."""
 
+import math
 from http import HTTPStatus
 
 from sglang_nebula.policy.router.admission import Admission, QueueLimits
@@ -13,6 +14,11 @@ from sglang_nebula.policy.router.suspects import Suspects, trial_rounds
 from sglang_nebula.policy.settings import Policy
 from sglang_nebula.protocol.leases import BLOCK_TOKENS, Abort, End, Lease, Update
 from sglang_nebula.protocol.streams import Sent
+
+# All running requests take turns, so a call for very many replies would make every stream stall. While there are
+# streams, it gets only as many places as take this long for a round each. Without any, throughput comes first.
+CALL_SHARE_S = 0.1
+_STREAMS_RETURN_S = 60.0  # for which a server expects another stream after its last
 
 
 class Answering:
@@ -36,9 +42,13 @@ class Answering:
         self._outbox = outbox
         self._followers = Followers()
         self._suspects = Suspects(pool, leases)
+        self._streams: set[Request] = set()
+        self._stream_ended_at = -math.inf
 
     def submit(self, request: Request, now: float, *, admits: bool) -> None:
         self.requests[request.id] = request
+        if request.is_streamed:
+            self._streams.add(request)
         self._enqueue(request, now)
         if admits and self.admission.overflow(request):
             self.admit(now)
@@ -49,6 +59,8 @@ class Answering:
         admission = self.admission
         if not admission.queued or not self.pool.members:
             return
+        has_streams = self._streams or now < self._stream_ended_at + _STREAMS_RETURN_S
+        admission.limit_calls(self.pool.served_in(CALL_SHARE_S) if has_streams else math.inf)
         room = self.pool.prefill_room()
         while (request := admission.first()) and (room > 0 or admission.outranks_any(request)):
             if admission.is_full:
@@ -92,6 +104,9 @@ class Answering:
         self._leave(request, now)
         request.state = State.FINISHED
         del self.requests[request.id]
+        if request.is_streamed:
+            self._streams.remove(request)
+            self._stream_ended_at = now
 
     def updated(self, lease: LeaseRecord, update: Update, now: float) -> None:
         request = lease.request

@@ -84,6 +84,10 @@ class Pool:
         room = sum(max(most - member.prefill_backlog, 0) for member in self.members.values())
         return room - sum(request.num_uncached_tokens for request in self._ready)
 
+    def served_in(self, seconds: float) -> int:
+        """The requests that can each have a round in that time. It is at least a batch for each worker."""
+        return sum(max(int(each.speed * seconds), each.spec.batch_limit) for each in self.members.values())
+
     def shares(self, members: list[Member], num_waiting: int = 0) -> dict[Member, float]:
         """The leases that each would have, if all had them in proportion to their speeds."""
         level = (num_waiting + sum(len(each.leases) for each in members)) / sum(each.speed for each in members)

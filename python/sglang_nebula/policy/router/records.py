@@ -55,6 +55,8 @@ class Request:
     order: float = 0.0  # in the queue, within a rank. Arrival breaks ties.
     routing_key: str | None = None  # for SGLang's gauges
     adapter: str | None = None  # LoRA
+    call: str | None = None  # the same for all replies to one call of a client, if it asked for several
+    is_streamed: bool = False
 
     state: State = State.QUEUED
     since: float = 0.0  # when it was last queued or admitted
