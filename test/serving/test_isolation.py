@@ -111,18 +111,26 @@ def test_very_many_logprobs_of_a_prompt_are_the_targets(models, server, bystande
 def test_a_long_text_is_tokenized_as_a_short_one_is(server):
     assert_refused(server, request("ab cd " * 40_000), "80001 tokens")
     assert server.post("/v1/tokenize", {"model": "m", "prompt": "ab cd " * 40_000}).json()["count"] == 80_001
+    chat = {"model": "m", "messages": [{"role": "user", "content": "ab cd " * 40_000}]}
+    assert server.post("/v1/messages/count_tokens", chat).json()["input_tokens"] > 80_001
 
 
-def test_ollamas_routes_answer_and_name_what_is_wrong(server):
-    chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 3}}
-    for route, body in ("/api/chat", chat), ("/api/generate", chat | {"prompt": "Hi"}):
-        for stream in (False, True):
-            assert json.loads(server.post(route, body | {"stream": stream}).text.splitlines()[-1])["done"]
-            reply = server.post(route, body | {"stream": stream, "options": {"top_p": 7}})
-            assert (reply.status_code, "top_p" in reply.json()["error"]) == (400, True)
-    long = chat | {"messages": [{"role": "user", "content": "ab cd " * 40_000}], "stream": False}
-    assert "context length" in server.post("/api/chat", long).json()["error"]
-    assert server.post("/v1/messages/count_tokens", long).json()["input_tokens"] > 80_000
+@pytest.mark.parametrize("route", ["/api/chat", "/api/generate"])
+def test_ollamas_routes_stream_the_whole_text_and_name_what_is_wrong(server, route):
+    def ask(stream, prompt="Hi", **options):
+        body = {"model": "m", "prompt": prompt, "messages": [{"role": "user", "content": prompt}], "stream": stream}
+        reply = server.post(route, body | {"options": {"num_predict": 9, "seed": 1} | options})
+        return reply.status_code, [json.loads(line) for line in reply.content.splitlines()]
+
+    def text(stream):
+        return "".join(each.get("response") or each.get("message", {}).get("content", "") for each in ask(stream)[1])
+
+    assert text(True) == text(False) != ""
+    for stream in (False, True):
+        status, (line,) = ask(stream, top_p=7)
+        assert (status, "top_p" in line["error"]) == (400, True)
+        assert "context length" in ask(stream, "ab cd " * 40_000)[1][-1]["error"]
+        assert "maximum allowed length" in ask(stream, "ab cd " * 1000)[1][-1]["error"]  # of the KV pool
 
 
 def test_very_many_choices_take_turns_beside_a_stream(server, bystander):

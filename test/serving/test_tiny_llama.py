@@ -81,6 +81,7 @@ def moved(models, plain):
         concurrently(next, streams)
         os.kill(server.status()["router"]["pid"], signal.SIGKILL)
         assert [list(each)[-1]["meta_info"]["finish_reason"]["status_code"] for each in streams] == [503] * 6
+        assert server.process.wait(30) != 0
         return replies
 
 

@@ -65,7 +65,6 @@ def _launch(
         files.remove_metrics_at_exit()
     if server_args.tokenizer_worker_num > 1:
         envs.SGLANG_HTTP_SERVER_APP_PATH.set("sglang_nebula.compat.http_worker:app")
-        stopping.tell_http_processes_first()
     elif http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
         add_routes(http_server, routes_endpoint(port_args), TARGET)
 
@@ -91,6 +90,8 @@ def _launch(
             each.start()
     for end in (writer, keeper, greetings):
         end.close()
+    if server_args.tokenizer_worker_num > 1:
+        stopping.tell_http_processes_first(processes[1:])
     infos: list[dict[str, Any]] = []
 
     def wait_for_ready() -> None:

@@ -3,17 +3,19 @@
 import contextlib
 import os
 import signal
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any
 
 import psutil
 from fastapi import HTTPException
 from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.utils import kill_process_tree
+from uvicorn.supervisors import Multiprocess
 
 _FAILED = "The server is stopping, because one of its processes has failed."
 _LAST_EVENTS_S = 1.0  # for which it stays up, so that they reach the clients
+_CHILDREN_S = 15.0  # for other HTTP processes to do that, after the 5 s that SGLang waits for diagnostics
 
 
 def refuse_if_stopping(manager: Any) -> None:
@@ -45,15 +47,19 @@ def fail_requests_first(original: Callable[..., Any], handler: Any, *args: Any) 
                 os.kill(process.pid, signal.SIGQUIT)
 
 
-def tell_http_processes_first() -> None:
-    """For a launcher whose children have the requests. SGLang's handler of SIGQUIT would kill them at once."""
+def tell_http_processes_first(ports: Sequence[Any]) -> None:
+    """For a launcher whose children have the requests. `ports` are its processes that serve further ports."""
 
-    def handle(*args: Any) -> None:
+    def stop(*_: Any) -> None:
+        told, pids = [], {each.pid for each in ports}
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if child.name().startswith("sglang::tokeniz"):
+                if child.pid in pids or child.name().startswith("sglang::tokeniz"):
                     child.send_signal(signal.SIGQUIT)
-        time.sleep(_LAST_EVENTS_S)
-        original(*args)
+                    told.append(child)
+        psutil.wait_procs(told, _CHILDREN_S)
+        kill_process_tree(os.getpid())
 
-    original: Any = signal.signal(signal.SIGQUIT, handle)
+    signal.signal(signal.SIGQUIT, stop)
+    # uvicorn takes the signals over, and would ignore this one.
+    Multiprocess.handle_quit = stop  # type: ignore[attr-defined]
