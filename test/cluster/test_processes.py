@@ -12,7 +12,7 @@ from sglang_nebula.cluster.janitor import remove_at_end_of
 from support.server import wait_for
 
 # A template must be taken before any thread has started, so not in pytest's process.
-PARENT = """
+PARENT = r"""
 import os, sys, time
 from sglang_nebula.cluster.processes import spawn
 from sglang_nebula.cluster.template import Template
@@ -24,13 +24,13 @@ template, (reader, writer) = Template([]), os.pipe()
 assert template.spawn("__main__:write", b"hello", [writer]).wait() == 0
 assert os.read(reader, 9) == b"hello"
 assert template.spawn("math:sqrt", -1).wait() == 1
-children = [template.spawn("time:sleep", 600), spawn("time:sleep", 600, os.environ)]
+waiting = r"import os, time; os.write(1, b'%d\n' % os.getpid()); time.sleep(600)"
+children = [template.spawn("builtins:exec", waiting), spawn("builtins:exec", waiting, os.environ)]
 assert [each.poll() for each in children] == [None, None]
 if sys.argv[1] == "dead":
     template._process.kill()
     assert [template.spawn("time:sleep", 600) for _ in range(2)] == [None, None]
-time.sleep(1)
-print(*(each.pid for each in children), flush=True)
+os.write(1, b"%d\n" % os.getpid())
 time.sleep(600)
 """
 
@@ -39,7 +39,8 @@ time.sleep(600)
 def test_children_forked_or_fresh_are_our_own_and_die_with_us_even_when_frozen(template):
     with subprocess.Popen([sys.executable, "-c", PARENT, template], stdout=subprocess.PIPE, text=True) as parent:
         try:
-            children = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+            started = {int(parent.stdout.readline()) for _ in range(3)}
+            children = [psutil.Process(pid) for pid in started - {parent.pid}]
             assert [each.ppid() for each in children] == [parent.pid] * 2
             for each in children:
                 each.send_signal(signal.SIGSTOP)

@@ -1,16 +1,20 @@
 """Plans a launch without starting it, for this machine or for GPUs that it does not have."""
 
+import functools
 from types import SimpleNamespace
 
 import torch
 from sglang.srt import platforms
 from sglang.srt.plugins import load_plugins
 
-from sglang_nebula.compat import machine
+from sglang_nebula.compat import configs, machine
 from sglang_nebula.compat.flags import NebulaServerArgs
 from sglang_nebula.launch import planning
 
 NGRAM = {"nebula_drafter": "ngram", "speculative_draft_model_path": None}
+
+# Each plan compares two tokenizers, and loading them is most of its time.
+configs.get_tokenizer = functools.cache(configs.get_tokenizer)
 
 
 def resolver(models):

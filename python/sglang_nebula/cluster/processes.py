@@ -100,7 +100,7 @@ def run_child(parent: int, call: int, *descriptors: int) -> NoReturn:
             # With that key, it can open the tensors that an `sgl.Engine` shares with its workers.
             name, argument, multiprocessing.current_process().authkey = pickle.load(file)
             function = pkgutil.resolve_name(name)
-        function(argument, *descriptors)
+        _call_with_room_for_frames(function, argument, *descriptors)
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -110,6 +110,18 @@ def run_child(parent: int, call: int, *descriptors: int) -> NoReturn:
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(code)
+
+
+def _call_with_room_for_frames(function: Callable[..., object], *args: object) -> None:
+    """CPython keeps frames in chunks of 16 kB, and unmaps a chunk as soon as it is empty.
+
+    A hot call that happens to cross a chunk's end therefore costs two system calls and a page fault each time.
+    This function's frame is so large that it gets a chunk of 1 MB, of which half is left for the frames above it.
+    """
+    function(*args)
+
+
+_call_with_room_for_frames.__code__ = _call_with_room_for_frames.__code__.replace(co_stacksize=1 << 16)
 
 
 @contextlib.contextmanager
