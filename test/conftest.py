@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,10 @@ pytest.register_assert_rewrite("support")
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:300", help="FIRST:END, of the fault simulation")
     parser.addoption("--long", action="store_true", help="also run the tests that take minutes each")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit all of SGLang and torch
 
 
 def pytest_runtest_setup(item):

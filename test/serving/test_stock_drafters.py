@@ -24,10 +24,13 @@ def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed
         assert_target_chose(target, prompt, cold["output_ids"])
         server.wait_until_idle()
         restored = server.status()["kv"]["restored_bytes"]
-        warm = concurrently(lambda _: server.generate(prompt, 40, ignore_eos=True), range(3))
-        # The other target has the head's KV only from the arena. With any other, it would propose other tokens.
-        assert [rounds_of(each) for each in warm] == [rounds_of(cold)] * 3
-        assert name == "recurrent mtp" or server.status()["kv"]["restored_bytes"] > restored
+        for count in (3, 16):  # a target that has timed itself as much the faster takes all of a few
+            warm = concurrently(lambda _: server.generate(prompt, 40, ignore_eos=True), range(count))
+            # The other target has the head's KV only from the arena. With any other, it would propose other tokens.
+            assert [rounds_of(each) for each in warm] == [rounds_of(cold)] * count
+            if is_done := name == "recurrent mtp" or server.status()["kv"]["restored_bytes"] > restored:
+                break
+        assert is_done
         assert not any(each["restarts"] for each in server.status()["workers"])
 
         assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 110))

@@ -24,6 +24,8 @@ _MODULES = (
         "sglang.srt.models.registry",
         "sglang.srt.model_executor.model_runner",
     ),
+    *("sglang.srt.entrypoints.openai.serving_responses", "sglang.srt.dllm.algorithm", "anyio._backends._asyncio"),
+    *("sglang_nebula.launch.startup", "sglang_nebula.compat.cpu.decoder", "sglang_nebula.compat.cpu.linear"),
 )
 _SET_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -85,6 +87,7 @@ def _prctl(option, value):
 
 def _serve(callers):
     """Returns only in a new server's process, or once the tests have ended."""
+    importlib.import_module("sglang.srt.plugins").load_plugins()
     for module in _MODULES:
         importlib.import_module(module)
     # Its warm-up sleeps for a second before it tries the server.

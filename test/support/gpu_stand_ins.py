@@ -14,6 +14,8 @@ import torch
 from sglang.srt.layers.attention import flashinfer_backend
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
 
+from sglang_nebula.compat.cpu.interpreter import interpret_kernels
+
 BACKENDS = {
     "fa3": "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend",
     "flashinfer": "sglang.srt.layers.attention.flashinfer_backend:FlashInferAttnBackend",
@@ -91,6 +93,7 @@ class ReplayByCalling:
 
 
 def install(monkeypatch):
+    interpret_kernels()
     kernels = SimpleNamespace(
         flash_attn_with_kvcache=flash_attn_with_kvcache, flash_attn_varlen_func=None, get_scheduler_metadata=None
     )
@@ -106,6 +109,7 @@ def install(monkeypatch):
 
     capture = contextlib.nullcontext(SimpleNamespace(stream=None))
     monkeypatch.setattr(decode_cuda_graph_runner, "resolve_decode_backend", ReplayByCalling)
+    monkeypatch.setattr(decode_cuda_graph_runner, "freeze_gc", contextlib.nullcontext)  # seconds for each capture
     monkeypatch.setattr(decode_cuda_graph_runner, "graph_capture", lambda stream: capture)
     monkeypatch.setattr(decode_cuda_graph_runner, "get_or_create_global_graph_capture_stream", lambda: None)
     monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: False, raising=False)

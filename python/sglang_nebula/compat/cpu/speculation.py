@@ -1,18 +1,15 @@
 """What SGLang's own drafters need on our CPU platform. It is there so that they can be tested, and is not fast."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator
-from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
 
 from sglang_nebula.compat.cpu.attention import CpuAttentionBackend, Group, Reach
+from sglang_nebula.compat.cpu.interpreter import interpret_kernels
 from sglang_nebula.compat.cpu.platform import ATTENTION_BACKEND
 from sglang_nebula.compat.hooks import install_hooks
 
@@ -22,7 +19,7 @@ def prepare() -> None:
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt.lora.backend.uno_cublas_backend import UnoCublasLoRABackend
 
-    _interpret_kernels()
+    interpret_kernels()
     spec_tree._is_xpu = cache_locs._is_xpu = True  # for which it has Triton's kernels in place of CUDA's
     torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign, assignment]
     with patch("sglang.srt.utils.is_xpu", lambda: True):  # or it would import a CUDA library
@@ -30,18 +27,6 @@ def prepare() -> None:
     GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
     UnoCublasLoRABackend.supports_lora_a_overlap = False  # it would open a CUDA stream
     install_hooks(_HOOKS)
-
-
-def _interpret_kernels() -> None:
-    interpreted = cache(interpreter.InterpretedFunction)
-    JITFunction.run = lambda self, *args, **options: interpreted(self.fn).run(*args, **options)
-    JITFunction.__call__ = lambda self, *args, **options: interpreted(self.fn)(*args, **options)
-    # It would patch Triton's language for each call, and undo that after it. This process compiles no kernel.
-    interpreter._patch_lang = cache(interpreter._patch_lang)
-    interpreter._LangPatchScope.restore = lambda self: None
-    # Outside Triton's debug mode, the outcome of these checks is ignored.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 class _DraftStep(CpuAttentionBackend):
