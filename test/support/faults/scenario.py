@@ -66,7 +66,7 @@ class Scenario:
         self._prompts = prompts + [each[: rng.randint(1, len(each))] for each in prompts[:2]]
         self._has_ranks, self._has_poison = rng.random() < 0.5, rng.random() < 0.25
         self._draft_slots = choice([self.policy.draft_context, self.policy.draft_context + 40, 4096])
-        if rng.random() < 0.3:
+        if rng.random() < 0.3 and not self.policy.regroups_every_round:  # for which a launch always makes a pool
             placement = choice(["target", "auto", "auto"])
             self.policy = replace(
                 self.policy,
@@ -80,6 +80,7 @@ class Scenario:
             self.num_faults, self.fatal_size, self._has_poison = 0, math.inf, False
             self.latency_s, self.copy_s, self._spec["round_s"] = 0.002, 0.01, 0.01
             self._draft_slots, self._spec["num_rows"] = 4096, 64  # a drafter that has to recompute is rightly late
+            self.staging_tokens = 1000  # or a device may rightly wait for many short write-backs in a row
 
     def spec(self, name, generation):
         stage, number = name.split("-")

@@ -150,7 +150,11 @@ class DrafterPolicy:
                 return None
         size = min(len(ready), limit)
         self._spare_rows, self._spare_places = self._spec.num_rows - USUAL_LAG * size, limit // size - 1
-        return self._batch_of(dict.fromkeys(ready), now)
+        batch = self._batch_of(dict.fromkeys(ready), now)
+        if batch is None and ready:
+            # They lack room until a batch or a copy ends. Those that they have evicted would only be evicted again.
+            self._waits_until = math.inf
+        return batch
 
     def queued_batch(self, asks: list[QueuedAsk], now: float) -> DraftBatch | None:
         """For asks that it has just received. It promises the proposals of those that it can draft for at once."""

@@ -32,8 +32,8 @@ class ReadyQueue(Generic[T]):
 
     def _first_expected_at(self, now: float) -> float | None:
         """An input that is overdue is no longer counted on."""
-        counted_from = now - self._bound.slack_s
-        for request in list(takewhile(lambda each: self.expected[each] <= counted_from, self.expected)):
+        slack_s = self._bound.slack_s  # added as in `wait_until`, so that both round alike
+        for request in list(takewhile(lambda each: self.expected[each] + slack_s <= now, self.expected)):
             del self.expected[request]
         return next(iter(self.expected.values()), None)
 
