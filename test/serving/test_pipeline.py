@@ -35,7 +35,7 @@ def server(models, trained):
         *("--model-path", models.deep, "--spec-mode", "spexis", "--pp-size", 4, "--spexis-drop-share", 0.1),
         *("--spexis-adapter", folder / "adapter", "--nebula-length-predictor", folder / "length"),
         *("--max-total-tokens", KV_TOKENS, "--chunked-prefill-size", 32),
-        *("--forward-hooks", json.dumps(sabotage.HOOKS), "--enable-metrics", "--max-running-requests", 12),
+        *("--forward-hooks", json.dumps(sabotage.PIPELINE_HOOKS), "--enable-metrics", "--max-running-requests", 12),
     ]
     with launch(*flags) as server:
         yield server

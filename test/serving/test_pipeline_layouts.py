@@ -107,7 +107,7 @@ def test_a_bare_exit_is_exact_with_tensor_parallelism_four_stages_or_qwen3(model
 
 @pytest.mark.long
 def test_stages_that_hang_in_a_step_are_restarted_and_the_request_is_answered(models):
-    flags = "--forward-hooks", json.dumps(sabotage.HOOKS), "--watchdog-timeout", 8
+    flags = "--forward-hooks", json.dumps(sabotage.PIPELINE_HOOKS), "--watchdog-timeout", 8
     with launch("--model-path", models.deep, *SPEXIS, *flags) as server:
         assert_target_chose(models.deep, sabotage.HANG_ONCE, server.generate(sabotage.HANG_ONCE, 8)["output_ids"])
         (worker,) = server.status()["workers"]

@@ -11,6 +11,8 @@ import torch
 
 CRASH_TARGETS, CRASH_DRAFTERS, HANG_ONCE, RUN_OUT_OF_MEMORY_ONCE = ([token] * 7 for token in (3, 4, 5, 6))
 HOOKS = [{"target_modules": ["model.embed_tokens"], "hook_factory": f"{__name__}:make_hook"}]
+# A pipeline has only targets, so it can do without the titles of its processes, which a forked server cannot set.
+PIPELINE_HOOKS = [HOOKS[0] | {"config": {"is_target": True}}]
 
 
 def _is_first(name):
@@ -23,7 +25,7 @@ def _is_first(name):
 
 
 def make_hook(config):
-    is_target = "target" in setproctitle.getproctitle()
+    is_target = config.get("is_target") or "target" in setproctitle.getproctitle()
 
     def hook(module, inputs, output):
         found = [[token] * len(list(run)) for token, run in groupby(inputs[0].tolist())]
