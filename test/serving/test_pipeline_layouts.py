@@ -119,7 +119,7 @@ def test_stages_that_hang_in_a_step_are_restarted_and_the_request_is_answered(mo
 def test_pools_delay_requests_by_a_predictor(models, tmp_path):
     train("length", models.deep, write_questions(tmp_path / "data"), tmp_path / "length")
     flags = *nebula_flags(models.deep, models.deep_tuned, 1, 1), "--nebula-length-predictor", tmp_path / "length"
-    with tight(*flags) as server:
+    with tight(*flags, "--nebula-target-kv-tokens", 256) as server:
         assert_exact(server, models.deep, [small_prompt(5, index) for index in range(8)], 60)
         assert server.status()["scheduler"]["delayed_requests"] > 0
         server.wait_until_idle()
