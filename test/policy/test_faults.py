@@ -65,6 +65,18 @@ def test_the_invariants_hold_under_faults_and_all_finishes_after_them(seeds):
         assert EVENTS - set(seen) == set(), "the faults do not bite"
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(684, id="a drafter's wait ends within a rounding error"),
+        pytest.param(4478, id="a drafter that lacks room evicts a request that it has just placed"),
+        pytest.param(24493, id="an evicted request is asked again while it waits for a batch"),
+    ],
+)
+def test_the_invariants_hold_in_rare_cases(seed):
+    assert run_seed(seed)
+
+
 # Where the bug goes, the code that it replaces, the bug, and how it shows.
 BUGS = {
     "a fenced worker is still heard": (Streams.hears, "generation > ", "generation >= ", "output"),

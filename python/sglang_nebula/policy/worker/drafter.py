@@ -278,6 +278,7 @@ class DrafterPolicy:
         elif request.ask and request.copy and request not in self._cold:
             self.queue.add(request, now)
         elif request.ask:
+            self.queue.ready.pop(request, None)  # it may have been evicted there, and no batch may meet its restore
             self._cold[request] = None
 
     def _keep_kv_of_features(self, job: Job) -> None:
