@@ -19,7 +19,7 @@ from sglang_nebula.protocol.stage import TARGET
 _WIDTH_PER_LAYER = 100
 _GUESS_LAYERS = 1.5  # a head and an adapter cost as much as this many
 # A stage idles while its next step is scheduled, which SGLang hides only without a pipeline. Measured on ours.
-_STEP_S, _ROW_S = 1.6e-3, 5e-6
+_STEP_S, _ROW_S = 1.1e-3, 32e-6
 
 
 def with_ranks(pair: PairProfile, ranks: int, link: Interconnect) -> PairProfile:
