@@ -12,6 +12,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from support.server import output_of
+
 BENCHMARK = Path(__file__).parents[2] / "benchmark"
 ACCEPTANCE = 0.8
 DEPTH = 4
@@ -77,10 +79,8 @@ def test_the_eagle3_head_fills_sglangs_class_and_drafts_at_the_stated_rate(check
     torch.save((text, features, target.get_input_embeddings().weight), tmp_path / "inputs.pt")
 
     # SGLang's layers need process-wide state.
-    command, environment = [sys.executable, __file__, tmp_path], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == pytest.approx([ACCEPTANCE] * DEPTH, abs=2 / len(text))
+    output_of(__file__, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert json.loads((tmp_path / "rates").read_text()) == pytest.approx([ACCEPTANCE] * DEPTH, abs=2 / len(text))
 
 
 def test_the_gpu_benchmark_says_when_there_is_no_gpu():
@@ -146,4 +146,4 @@ def head_acceptance(folder):
 
 
 if __name__ == "__main__":
-    print(json.dumps(head_acceptance(Path(sys.argv[1]))))
+    Path(sys.argv[1], "rates").write_text(json.dumps(head_acceptance(Path(sys.argv[1]))))

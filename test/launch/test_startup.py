@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -229,8 +230,9 @@ def test_a_hook_that_does_not_apply_stops_the_launch(resolve, monkeypatch):
         resolve()
 
 
-def test_the_command_line_ends_in_that_line_and_a_failure_code(models):
-    command = [*LAUNCH_SERVER, "--spec-mode", "nebula", "--model-path", models.llama]
+@pytest.mark.parametrize("program", [LAUNCH_SERVER, (Path(sys.executable).with_name("sglang"), "serve")])
+def test_the_command_line_ends_in_that_line_and_a_failure_code(models, program):
+    command = [*program, "--spec-mode", "nebula", "--model-path", models.llama]
     result = subprocess.run(command, capture_output=True, text=True, env=user_environment(), check=False)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr

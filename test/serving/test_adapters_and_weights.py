@@ -5,8 +5,6 @@ import json
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,16 +15,16 @@ from sglang_nebula.tools.sweep.servers import free_port
 from support import adapter_log
 from support.families import with_adapter
 from support.models import assert_target_chose, load_reference, small_prompt
-from support.server import concurrently, launch, request, user_environment, wait_for
+from support.server import concurrently, launch, request, started, wait_for
 
 PROMPT = small_prompt(80)
 TRAINER = """
-import sys, torch
+import sys, time, torch
 from safetensors.torch import load_file
 from sglang.srt.utils import init_custom_process_group
 group = init_custom_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", world_size=3, rank=0, group_name="trainer")
 torch.distributed.broadcast(load_file(sys.argv[1] + "/model.safetensors")["lm_head.weight"], 0, group)
-input()
+time.sleep(600)  # until the targets have read it
 """
 
 
@@ -169,19 +167,18 @@ class TestWeights:
         wait_for(lambda: targets(server)["target-1"]["state"] == "ready")
         check_every_target(server, models.small)
 
-    def test_a_trainer_broadcasts_to_the_ranks_of_all_targets(self, server, models):
+    def test_a_trainer_broadcasts_to_the_ranks_of_all_targets(self, server, models, tmp_path):
         succeed(server, "/update_weights_from_disk", model_path=models.small)
         group = {"master_address": "127.0.0.1", "master_port": free_port(), "rank_offset": 1, "backend": "gloo"}
         reply = server.post("/init_weights_update_group", group | {"world_size": 2})
         assert "1 ranks for each of the 2 targets" in reply.text
-        command = [sys.executable, "-c", TRAINER, models.small_draft, str(group["master_port"])]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=user_environment(GLOO_SOCKET_IFNAME="lo")) as trainer:
+        (trainer := tmp_path / "trainer.py").write_text(TRAINER)
+        with started(trainer, models.small_draft, group["master_port"], GLOO_SOCKET_IFNAME="lo"):
             succeed(server, "/init_weights_update_group", **group, world_size=3, group_name="trainer")
             succeed(server, "/begin_weight_update")
             head = {"names": ["lm_head.weight"], "dtypes": ["float32"], "shapes": [[320, 64]]}
             succeed(server, "/update_weights_from_distributed", **head, group_name="trainer")
             succeed(server, "/end_weight_update")
-            trainer.communicate(b"\n")
         check_every_target(server, models.small_draft)
 
     def test_requests_wait_while_memory_is_released_and_go_on_with_the_new_weights(self, server, models, other):

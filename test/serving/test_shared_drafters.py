@@ -15,7 +15,7 @@ from sglang_nebula.tools.sweep.servers import free_port
 from support import late_results
 from support.leftovers import Holdings
 from support.models import assert_target_chose, small_prompt
-from support.server import LAUNCH_SERVER, Server, concurrently, launch, nebula_flags, request, wait_for
+from support.server import Server, concurrently, launch, nebula_flags, request, wait_for
 
 KEPT, DRAFT_CONTEXT, OUTAGE_S, RUNNING = 32, 128, 3, 6
 OVERLAPS = len(os.sched_getaffinity(0)) > 1
@@ -37,8 +37,7 @@ def ports(models):
         ),
         *("--forward-hooks", late_results.HOOKS),
     ]
-    # Forked, the draft port would inherit the hooks and routes of the main one.
-    with launch(*flags, command=LAUNCH_SERVER, api_key="key") as server:
+    with launch(*flags, api_key="key") as server:
         wait_for(lambda: server.log().count("fired up") == 2)
         yield server, Server(server.process, port, server.directory, "key")
 

@@ -105,7 +105,7 @@ def test_the_ranks_of_a_target_hold_the_draft_model_too(models, is_split):
         return [reply["meta_info"]["spec_num_correct_drafts"] for reply in replies]
 
     flags = *nebula_flags(models.small, draft, None, 2), "--tp-size", 2, "--forward-hooks", json.dumps([colocated.HOOK])
-    with launch(*flags, module=colocated.__name__) as server:
+    with launch(*flags, program=colocated.__name__) as server:
         accepted = serve()
         assert sum(accepted) > 0
         with colocated.one_set_aside(server):

@@ -89,7 +89,7 @@ def moved(models, plain):
 def server(models, plain, pipelined, moved):
     hooks = json.dumps([colocated.HOOK, *json.loads(late_results.HOOKS)])
     flags = *nebula_flags(models.llama, models.llama_draft, None, 3), "--forward-hooks", hooks
-    with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", module=colocated.__name__) as server:
+    with launch(*flags, *SIZES, *SMALL_BATCHES, *POOLS, "--enable-metrics", program=colocated.__name__) as server:
         yield server
 
 

@@ -51,7 +51,7 @@ def server(models, tmp_path_factory):
     }
     config.write_text(yaml.safe_dump(settings))
     sglang = Path(sys.executable).with_name("sglang")
-    with launch("--model-path", models.qwen3, "--config", config, command=(sglang, "serve"), api_key="key") as server:
+    with launch("serve", "--model-path", models.qwen3, "--config", config, program=sglang, api_key="key") as server:
         yield server
 
 

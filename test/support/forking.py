@@ -1,4 +1,4 @@
-"""Starts a server in seconds: its processes are forked from one that has imported SGLang, which runs this file."""
+"""Starts a program in seconds: its processes are forked from one that has imported SGLang, which runs this file."""
 
 import atexit
 import ctypes
@@ -6,7 +6,7 @@ import functools
 import gc
 import importlib
 import json
-import multiprocessing
+import multiprocessing.context
 import os
 import runpy
 import signal
@@ -57,13 +57,22 @@ class Forked:
         os.kill(self.pid, signal.SIGTERM)
 
 
-def fork_server(module, flags, log, directory, environment):
-    """As `python -m MODULE FLAGS...` in a session of its own. The server is a child of this process."""
+class _ForkingContext(multiprocessing.context.ForkContext):
+    """A forked draft port would inherit the hooks and routes of the main one, so that alone starts afresh."""
+
+    @staticmethod
+    def Process(name=None, **call):
+        kinds = multiprocessing.context
+        return (kinds.SpawnProcess if name == "draft-port" else kinds.ForkProcess)(name=name, **call)
+
+
+def fork(program, flags, output, directory, environment):
+    """Runs a module, or a script's path, as a child of this process in a session of its own."""
     template = _template()
-    message = json.dumps([module, flags, directory, environment, os.getpid()]).encode()
+    message = json.dumps([program, flags, directory, environment, os.getpid()]).encode()
     _prctl(_SET_CHILD_SUBREAPER, 1)  # it is orphaned at birth, and so adopted
     try:
-        socket.send_fds(template, [message], [log.fileno()])
+        socket.send_fds(template, [message], [output.fileno()])
         return Forked(int(template.recv(32)))
     finally:
         _prctl(_SET_CHILD_SUBREAPER, 0)
@@ -86,7 +95,7 @@ def _prctl(option, value):
 
 
 def _serve(callers):
-    """Returns only in a new server's process, or once the tests have ended."""
+    """Returns only in a new program's process, or once the tests have ended."""
     importlib.import_module("sglang.srt.plugins").load_plugins()
     for module in _MODULES:
         importlib.import_module(module)
@@ -111,7 +120,7 @@ def _serve(callers):
             os.close(descriptor)
 
 
-def _launch(log, module, flags, directory, environment, parent):
+def _launch(log, program, flags, directory, environment, parent):
     os.setsid()
     while os.getppid() != parent:
         time.sleep(0.001)
@@ -124,10 +133,10 @@ def _launch(log, module, flags, directory, environment, parent):
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     if threads := environment.get("OMP_NUM_THREADS"):
         sys.modules["torch"].set_num_threads(int(threads))
-    forking, set_start_method = multiprocessing.get_context("fork"), multiprocessing.set_start_method
+    forking, set_start_method = _ForkingContext(), multiprocessing.set_start_method
     multiprocessing.get_context = lambda method=None: forking
     multiprocessing.set_start_method = lambda method, force=False: set_start_method("fork", True)
-    runpy.run_module(module, run_name="__main__")
+    (runpy.run_path if os.sep in program else runpy.run_module)(program, run_name="__main__")
 
 
 if __name__ == "__main__":

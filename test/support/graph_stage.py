@@ -1,5 +1,6 @@
 """`python -m support.graph_stage MODEL RANK MEETING_PLACE`: one of two stages, on each GPU backend's graphs."""
 
+import os
 import pkgutil
 import sys
 
@@ -42,7 +43,7 @@ def decode(runner, path, is_last, backend, patch):
 
 
 if __name__ == "__main__":
-    path, rank, place = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    path, rank, place = sys.argv[1], int(sys.argv[2]), os.open(sys.argv[3], os.O_RDWR)
     sizes = {"max_total_tokens": 512, "max_running_requests": 4, "context_length": 64, "cuda_graph_bs_decode": [4]}
     flags = {"model_path": path, "device": "cpu", "mem_fraction_static": 0.99, "pp_size": 2, **sizes}
     flags["disable_overlap_schedule"] = True

@@ -16,7 +16,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_nebula.tools.sweep.servers import free_port
-from support.forking import fork_server
+from support.forking import fork
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 TIMEOUT_S = 400
@@ -46,31 +46,47 @@ def wait_for(condition, timeout_s=60):
 
 
 @contextlib.contextmanager
-def launch(*flags, command=None, module="sglang.launch_server", api_key=None, port=0, until="fired up", **variables):
-    """It is forked, which takes seconds, unless it has a `command` that starts it as a user would."""
-    port = port or free_port()
-    arguments = [*map(str, flags), "--port", str(port), *(["--api-key", api_key] if api_key else [])]
+def started(program, *words, command=None, **variables):
+    """Yields the process of a module or a script, and its directory, where `log` has its output.
+
+    It is forked, which takes seconds, unless it has a `command` that starts it as a user would.
+    """
+    program, arguments = str(program), list(map(str, words))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory, open(Path(directory, "log"), "w") as log:
         # A short TMPDIR of its own collects its socket files. The path lets it find hooks in `support`.
         path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
         environment = user_environment(**{"TMPDIR": directory, "PYTHONPATH": path} | variables)
         if command or torch.cuda.is_available():  # CUDA does not survive a fork
-            words = [*(command or (sys.executable, "-m", module)), *arguments]
+            command = command or (sys.executable, *(() if os.sep in program else ("-m",)), program)
             process = subprocess.Popen(
-                words, stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
+                [*command, *arguments], stdout=log, stderr=log, env=environment, cwd=directory, start_new_session=True
             )
         else:
-            process = fork_server(module, arguments, log, directory, environment)
-        server = Server(process, port, Path(directory), api_key)
+            process = fork(program, arguments, log, directory, environment)
         try:
-            wait_for(lambda: until in server.log() or process.poll() is not None, TIMEOUT_S)
-            assert process.poll() is None, server.log()
-            yield server
+            yield process, Path(directory)
         finally:
-            print(server.log()[-6000:])
+            print(Path(log.name).read_text()[-6000:])
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def output_of(program, *words, **variables):
+    with started(program, *words, **variables) as (process, directory):
+        assert process.wait(TIMEOUT_S) == 0
+        return (directory / "log").read_text()
+
+
+@contextlib.contextmanager
+def launch(*flags, program="sglang.launch_server", api_key=None, port=0, until="fired up", **options):
+    port = port or free_port()
+    key = ["--api-key", api_key] if api_key else []
+    with started(program, *flags, "--port", port, *key, **options) as (process, directory):
+        server = Server(process, port, directory, api_key)
+        wait_for(lambda: until in server.log() or process.poll() is not None, TIMEOUT_S)
+        assert process.poll() is None, server.log()
+        yield server
 
 
 class Server:
