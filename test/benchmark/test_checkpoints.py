@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from support.server import output_of
+from support.server import run_to_end
 
 BENCHMARK = Path(__file__).parents[2] / "benchmark"
 ACCEPTANCE = 0.8
@@ -79,7 +79,7 @@ def test_the_eagle3_head_fills_sglangs_class_and_drafts_at_the_stated_rate(check
     torch.save((text, features, target.get_input_embeddings().weight), tmp_path / "inputs.pt")
 
     # SGLang's layers need process-wide state.
-    output_of(__file__, tmp_path, CUDA_VISIBLE_DEVICES="")
+    run_to_end(__file__, tmp_path, CUDA_VISIBLE_DEVICES="")
     assert json.loads((tmp_path / "rates").read_text()) == pytest.approx([ACCEPTANCE] * DEPTH, abs=2 / len(text))
 
 

@@ -10,7 +10,7 @@ import sglang as sgl
 from sglang.test.kits import json_constrained_kit
 
 from support.models import assert_target_chose, chat, smol
-from support.server import concurrently, launch, nebula_flags, output_of
+from support.server import concurrently, launch, nebula_flags, run_to_end
 
 POOLS = ("--nebula-draft-kv-tokens", 2048, "--nebula-target-kv-tokens", 2048)
 QUESTIONS = [
@@ -45,7 +45,7 @@ def test_concurrent_load_gets_the_targets_tokens_at_whatever_depths_are_chosen(s
 
 def test_bench_serving_completes(server, tmp_path):
     options = "--dataset-name random-ids --num-prompts 4 --random-input-len 32 --random-output-len 8"
-    output_of("sglang.bench_serving", "--base-url", server.url, *options.split(), "--output-file", tmp_path / "result")
+    run_to_end("sglang.bench_serving", "--base-url", server.url, *options.split(), "--output-file", tmp_path / "result")
     assert json.loads((tmp_path / "result").read_text())["completed"] == 4
 
 

@@ -72,10 +72,9 @@ def started(program, *words, command=None, **variables):
             process.wait()
 
 
-def output_of(program, *words, **variables):
+def run_to_end(program, *words, **variables):
     with started(program, *words, **variables) as (process, directory):
-        assert process.wait(TIMEOUT_S) == 0
-        return (directory / "log").read_text()
+        assert process.wait(TIMEOUT_S) == 0, (directory / "log").read_text()
 
 
 @contextlib.contextmanager
