@@ -193,9 +193,10 @@ def test_odd_requests_get_an_answer_or_a_400(server, bystander):
     server.wait_until_idle()
 
 
-def test_sglangs_own_gauges_describe_this_server(server):
+def test_sglangs_own_gauges_describe_this_server(models, server):
     assert [server.metric(f"sglang:spec_num_{name}") for name in ("steps", "draft_tokens")] == [4, 5]
-    assert server.metric("sglang:weight_memory_usage_gb") > 0
+    stored = os.path.getsize(f"{models.llama}/model.safetensors") / 2**30
+    assert server.metric("sglang:weight_memory_usage_gb") == pytest.approx(stored, rel=0.1)
 
 
 def test_no_route_or_log_line_shows_a_key(server):

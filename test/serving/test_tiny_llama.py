@@ -319,7 +319,9 @@ def undisturbed(models, server):
 def test_each_worker_holds_both_models_and_says_so(server):
     info, status = server.get("/server_info").json(), server.status()
     assert info["nebula_draft_placement"] == "auto"
-    assert info["internal_states"][0]["memory_usage"]["draft_kvcache"] > 0
+    memory = info["internal_states"][0]["memory_usage"]
+    assert memory["draft_kvcache"] > 0
+    assert memory["draft_weight"] == pytest.approx(memory["weight"], rel=0.1)  # the two models have one shape
     for each in status["workers"]:
         assert (each["role"], each["drafter"]["kv_tokens"]) == ("target", CONTEXT + 64)
         assert len(list(server.directory.glob(f"hooked-{each['pid']}-*"))) == 2

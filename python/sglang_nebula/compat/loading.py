@@ -36,7 +36,7 @@ from sglang.srt.runtime_context import (
 from sglang.srt.utils.numa_utils import get_numa_node_if_available, numa_bind_to_node
 
 from sglang_nebula.cluster.budget import GIB
-from sglang_nebula.compat import graphs, process, rendezvous
+from sglang_nebula.compat import graphs, process, rendezvous, weight_memory
 from sglang_nebula.compat.cpu import slots
 from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
@@ -60,6 +60,7 @@ def _skip_kv_mover(original: Any, pool: Any) -> None:
 
 HOOKS: dict[str, Callable[..., Any]] = {
     **graphs.HOOKS,
+    **weight_memory.HOOKS,
     "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover,
 }
 
