@@ -36,6 +36,13 @@ def bystander(server):
     return Bystander(server)
 
 
+def test_sglangs_own_gauges_describe_this_server(models, server):
+    """This comes first, as they must be right from the start."""
+    assert [server.metric(f"sglang:spec_num_{name}") for name in ("steps", "draft_tokens")] == [4, 5]
+    stored = os.path.getsize(f"{models.llama}/model.safetensors") / 2**30
+    assert server.metric("sglang:weight_memory_usage_gb") == pytest.approx(stored, rel=0.1)
+
+
 def assert_refused(server, body, named):
     reply = server.post("/generate", body)
     assert (reply.status_code, named in reply.text) == (400, True), reply.text[:500]
@@ -172,13 +179,7 @@ def test_a_high_priority_takes_the_memory_of_low_ones_which_keep_their_text(mode
 
 def test_odd_requests_get_an_answer_or_a_400(server, bystander):
     @given(odd_requests.batches())
-    @settings(
-        max_examples=60,
-        derandomize=True,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(max_examples=60, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     def send(batch):
         for (route, body), reply in zip(batch, threads.map(lambda each: server.post(*each), batch), strict=True):
             assert reply.status_code in (200, 400), (route, body, reply.text[:300])
@@ -191,12 +192,6 @@ def test_odd_requests_get_an_answer_or_a_400(server, bystander):
     assert min(statuses.count(200), statuses.count(400)) > 40
     assert [each["restarts"] for each in server.status()["workers"]] == [0, 0]
     server.wait_until_idle()
-
-
-def test_sglangs_own_gauges_describe_this_server(models, server):
-    assert [server.metric(f"sglang:spec_num_{name}") for name in ("steps", "draft_tokens")] == [4, 5]
-    stored = os.path.getsize(f"{models.llama}/model.safetensors") / 2**30
-    assert server.metric("sglang:weight_memory_usage_gb") == pytest.approx(stored, rel=0.1)
 
 
 def test_no_route_or_log_line_shows_a_key(server):
@@ -219,10 +214,11 @@ def test_a_regex_whose_mask_takes_minutes_is_refused(server, bystander):
 def test_open_streams_end_with_an_error_when_the_router_dies(server):
     """This ends the server, so it comes last."""
     chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 600, "ignore_eos": True}
+    router = server.status()["router"]["pid"]
     lines = server.post("/v1/chat/completions", chat | {"stream": True}, stream=True).iter_lines()
     stream = server.stream([5], 600, ignore_eos=True)
     next(lines), next(stream)
-    os.kill(server.status()["router"]["pid"], signal.SIGKILL)
+    os.kill(router, signal.SIGKILL)
     assert list(stream)[-1]["meta_info"]["finish_reason"]["status_code"] == 503
     events = [json.loads(each.removeprefix(b"data: ")) for each in lines if each.startswith(b"data: {")]
     assert events[-1]["error"]["code"] == 503

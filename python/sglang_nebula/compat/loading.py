@@ -36,7 +36,7 @@ from sglang.srt.runtime_context import (
 from sglang.srt.utils.numa_utils import get_numa_node_if_available, numa_bind_to_node
 
 from sglang_nebula.cluster.budget import GIB
-from sglang_nebula.compat import graphs, process, rendezvous, weight_memory
+from sglang_nebula.compat import graphs, memory, process, rendezvous
 from sglang_nebula.compat.cpu import slots
 from sglang_nebula.compat.flags import settle
 from sglang_nebula.compat.hooks import install_hooks
@@ -60,7 +60,7 @@ def _skip_kv_mover(original: Any, pool: Any) -> None:
 
 HOOKS: dict[str, Callable[..., Any]] = {
     **graphs.HOOKS,
-    **weight_memory.HOOKS,
+    **memory.HOOKS,
     "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_mover,
 }
 
@@ -194,10 +194,10 @@ def load_second_model(plan: StagePlan, name: str, size_flag: str) -> tuple[Any, 
 def with_draft_memory(details: bytes, draft_runner: Any) -> bytes:
     """Add to a Scheduler's description what the draft model beside it takes, in GiB, for `/server_info`."""
     described = msgspec.json.decode(details, type=Details)
-    memory = described.memory_usage
-    memory["draft_weight"] = round(draft_runner.weight_load_mem_usage, 3)
-    memory["draft_kvcache"] = round(float(draft_runner.token_to_kv_pool.mem_usage), 3)
-    memory["graph"]["draft_decode"] = round(sum(draft_runner.graph_memory_usage.values()), 3)
+    usage = described.memory_usage
+    usage["draft_weight"] = round(draft_runner.weight_load_mem_usage, 3)
+    usage["draft_kvcache"] = round(float(draft_runner.token_to_kv_pool.mem_usage), 3)
+    usage["graph"]["draft_decode"] = round(sum(draft_runner.graph_memory_usage.values()), 3)
     return msgspec.json.encode(described)
 
 

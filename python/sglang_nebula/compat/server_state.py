@@ -3,6 +3,7 @@
 The router tells it for the whole server. Counters and histograms come from the targets, and Prometheus adds them up.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -79,7 +80,7 @@ class ServerState:
             spec_num_steps=get_spec().speculative_num_steps,
             spec_num_draft_tokens=get_spec().speculative_num_draft_tokens,
         )
-        self._counted, self._counted_at = Counters(), time.monotonic()
+        self._counted, self._counted_at = Counters(), -math.inf  # so the gauges are set from the start
         memory = target.memory_usage
         self._memory = MemoryMetrics(memory["weight"], memory["kvcache"], sum(memory["graph"].values()), num_tokens)
         if self._collector:
