@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from sglang_nebula.cluster.on_ray.node import private_settings
 
@@ -13,6 +14,10 @@ if not torch.cuda.is_available():
 os.environ.update(private_settings(), RAY_ADDRESS="local")
 
 pytest.register_assert_rewrite("support")
+
+# Every run tries the same examples, and none fails for being slow on a busy machine.
+settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):

@@ -122,7 +122,7 @@ def damaged(draw):
     return frame[:start] + draw(st.binary(max_size=6)) + frame[start + draw(st.integers(0, 6)) :]
 
 
-@settings(max_examples=2000, deadline=None)
+@settings(max_examples=2000)
 @given(st.binary() | damaged())
 @example(b"\x93\xa8Finished\x90" + b"\x91" * 100_000)  # nested past the stack
 @example(b"\x92\xa8Finished\xdd\xff\xff\xff\xff")  # four billion requests, it says

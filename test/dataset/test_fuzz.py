@@ -68,7 +68,7 @@ def folder(tmp_path_factory):
 
 
 @given(TEXTS.map(str.encode) | st.binary(), st.sampled_from(["a.json", "a.jsonl", "a.csv", "a.txt", "a.jsonl.gz"]))
-@settings(max_examples=600, derandomize=True, deadline=None)
+@settings(max_examples=600)
 def test_any_file_is_read_or_refused_by_name(folder, content, name):
     (folder / name).write_bytes(content)
     try:

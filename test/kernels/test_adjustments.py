@@ -14,7 +14,7 @@ def tensor(values):
     return torch.tensor(values, device=DEVICE)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.sampled_from([1, 7, 2 * penalties.BLOCK + 3]), st.integers(1, 4), st.integers(0, 3))
 def test_the_penalty_kernel_equals_its_twin_to_the_bit(vocab, width, num_before):
     ours = torch.randn(3, width, vocab + 5, device=DEVICE)
@@ -28,7 +28,7 @@ def test_the_penalty_kernel_equals_its_twin_to_the_bit(vocab, width, num_before)
     assert torch.equal(ours[1], before[1])
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.sampled_from([1, 13, 2 * masks.BLOCK + 3]), st.integers(1, 4), st.integers(0, 3))
 def test_the_mask_kernel_equals_its_twin(vocab, width, first_offset):
     ours = torch.randn(4, width, vocab + 5, device=DEVICE)

@@ -43,7 +43,7 @@ def kept_by_sorting(logits, temperature, top_k, top_p, min_p, slack=0.0):
 
 
 @both
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(
     st.sampled_from([1, 50, BLOCK, 2 * BLOCK + 3]),
     st.sampled_from(list(SHAPES)),

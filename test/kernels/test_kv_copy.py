@@ -33,7 +33,7 @@ def pools_and_plans(draw):
     return buffers, torch.tensor(slots, dtype=torch.int64, device=DEVICE)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(pools_and_plans())
 def test_gather_equals_its_twin_and_plain_indexing(case):
     buffers, slots = case
@@ -47,7 +47,7 @@ def test_gather_equals_its_twin_and_plain_indexing(case):
         assert torch.equal(staging[-1], guard)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(pools_and_plans())
 def test_scatter_equals_its_twin_and_touches_no_other_slot(case):
     buffers, slots = case

@@ -92,7 +92,7 @@ class TestEachKind:
         assert accepted > before["accepted"] / before["rounds"] * rounds / 3
         assert plain < rounds / 2
         wait_for(lambda: all(each["state"] == "ready" for each in drafters(server)), 200)
-        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 150))
+        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 300))
 
 
 def test_a_target_splits_the_features_over_its_ranks_and_keeps_them_through_plain_steps(heads, log):

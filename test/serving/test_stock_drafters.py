@@ -33,7 +33,7 @@ def test_every_token_is_the_targets_through_a_prefix_from_the_arena_and_a_killed
         assert is_done
         assert not any(each["restarts"] for each in server.status()["workers"])
 
-        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 110))
+        assert_target_chose(target, prompt, stream_through_a_kill(server, prompt, 200))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What the first node of a pipeline tells the others."""
 
+import math
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -38,7 +39,8 @@ def refusal_for(deployment):
     first.close()
 
 
-def test_a_node_with_other_settings_is_told_all_of_them(refusal_for):
+def test_a_node_with_other_settings_is_told_all_of_them(refusal_for, monkeypatch):
+    monkeypatch.setattr(nodes, "_VACANT_AFTER_S", math.inf)
     assert refusal_for("a", {"--schedule-policy": "lpm"}) == (
         "--page-size is unset on node 1 but 16 on node 0; --schedule-policy is lpm on node 1 but unset on node 0"
     )
