@@ -45,7 +45,8 @@ def test_a_launcher_that_is_killed_while_its_children_import_leaves_nothing(flag
 
 
 @pytest.mark.parametrize(
-    ("number", "message"), [(signal.SIGKILL, "was ended"), (signal.SIGSTOP, "did not load within")]
+    ("number", "message"),
+    [(signal.SIGKILL, "was ended"), (signal.SIGSTOP, "did not load, and made no progress for 30 s")],
 )
 def test_a_worker_that_is_killed_or_frozen_during_the_launch_ends_it(flags, number, message):
     def loading():

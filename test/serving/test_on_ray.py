@@ -1,5 +1,6 @@
 """Real servers with `--use-ray`. Each of their workers imports SGLang for itself, which takes minutes."""
 
+import functools
 import os
 import signal
 
@@ -11,10 +12,12 @@ from support.head_servers import check_batch, head_flags
 from support.leftovers import Holdings
 from support.loads import migrating, serve_across_a_handover, serve_load
 from support.models import assert_target_chose, small_prompt
-from support.server import concurrently, launch, nebula_flags, wait_for
+from support.server import LAUNCH_SERVER, concurrently, launch, nebula_flags, wait_for
 
 pytestmark = pytest.mark.long
 PROMPTS = [small_prompt(10 + 6 * index, index) for index in range(8)]
+# Ray reads its settings as it is imported, which a forked server would have behind it.
+launch_afresh = functools.partial(launch, command=LAUNCH_SERVER)
 
 
 def assert_exact_under_load(models, server):
@@ -50,7 +53,7 @@ def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
     with (
         ray_nodes.head(drafts=1, verifies=1) as address,
         ray_nodes.far_node(address, drafts=1, verifies=1) as far_node,
-        launch(*flags, RAY_ADDRESS=address, **ray_nodes.credentials()) as server,
+        launch_afresh(*flags, RAY_ADDRESS=address, **ray_nodes.credentials()) as server,
     ):
         far = [each for each in server.status()["workers"] if each["kv_through_nixl"]]
         assert [(each["role"], len(each["rank_pids"])) for each in far] == [("draft", 1), ("target", 2)]
@@ -69,7 +72,7 @@ def test_two_nodes_give_the_targets_tokens_and_survive_the_loss_of_one(models):
 
 def test_a_ray_that_the_server_starts_is_private_and_ends_with_it(models):
     flags = "--use-ray", "--nebula-target-batch", 2, "--enable-metrics"
-    with launch(*nebula_flags(models.small, models.small_draft, 1, 1), *flags) as server:
+    with launch_afresh(*nebula_flags(models.small, models.small_draft, 1, 1), *flags) as server:
         assert_exact_under_load(models, server)
         assert_sglangs_metrics_count_each_token_once(server)
         target = server.status()["workers"][1]
@@ -98,7 +101,7 @@ def test_a_head_reads_the_hidden_states_of_a_target_on_another_node(heads):
     with (
         ray_nodes.head(drafts=1) as address,
         ray_nodes.far_node(address, verifies=1),
-        launch(*flags, RAY_ADDRESS=address, **ray_nodes.credentials()) as server,
+        launch_afresh(*flags, RAY_ADDRESS=address, **ray_nodes.credentials()) as server,
     ):
         check_batch(server, target, 60)
         status = server.status()

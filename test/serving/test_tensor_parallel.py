@@ -97,19 +97,28 @@ def test_the_ranks_of_a_target_hold_the_draft_model_too(models, is_split):
     draft = models.small_draft if is_split else models.unsplittable_draft
     prompts = [small_prompt(10 + 6 * index, index) for index in range(4)]
 
-    def serve():
-        replies = server.generate(prompts, 40, ignore_eos=True)
-        for prompt, reply in zip(prompts, replies, strict=True):
+    def serve(batch):
+        replies = server.generate(batch, 40, ignore_eos=True)
+        for prompt, reply in zip(batch, replies, strict=True):
             assert_target_chose(models.small, prompt, reply["output_ids"])
         server.wait_until_idle()
         return [reply["meta_info"]["spec_num_correct_drafts"] for reply in replies]
 
+    def accepted_alone():
+        """A request that joins a queued batch takes a plain step, so among others its count depends on timing."""
+        return [count for prompt in prompts for count in serve([prompt])]
+
     flags = *nebula_flags(models.small, draft, None, 2), "--tp-size", 2, "--forward-hooks", json.dumps([colocated.HOOK])
     with launch(*flags, program=colocated.__name__) as server:
-        accepted = serve()
+        accepted = accepted_alone()
         assert sum(accepted) > 0
+        assert server.post("/flush_cache").ok
+        serve(prompts)  # which leaves their KV on both targets
+        restored = server.status()["kv"]["restored_bytes"]
         with colocated.one_set_aside(server):
-            assert serve() == accepted
+            assert accepted_alone() == accepted
+            serve(prompts)
+        assert server.status()["kv"]["restored_bytes"] > restored
         stream = server.stream(prompts[0], 120, temperature=1, sampling_seed=5, ignore_eos=True)
         next(stream)
         os.kill(
@@ -122,4 +131,4 @@ def test_the_ranks_of_a_target_hold_the_draft_model_too(models, is_split):
                 == {("ready", 0), ("ready", 1)}
             )
         )
-        assert serve() == accepted
+        assert accepted_alone() == accepted
