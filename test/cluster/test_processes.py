@@ -16,14 +16,12 @@ from support.server import wait_for
 PARENT = r"""
 import os, sys, time
 from sglang_nebula.cluster.processes import spawn
-import sglang_nebula.cluster.template as templates
-
-templates._REPLY_TIMEOUT_S = 120  # the machine may be busy
+from sglang_nebula.cluster.template import Template
 
 def write(text, descriptor):
     os.write(descriptor, text)
 
-template, (reader, writer) = templates.Template([]), os.pipe()
+template, (reader, writer) = Template([]), os.pipe()
 assert template.spawn("__main__:write", b"hello", [writer]).wait() == 0
 assert os.read(reader, 9) == b"hello"
 assert template.spawn("math:sqrt", -1).wait() == 1
@@ -50,7 +48,7 @@ def test_children_forked_or_fresh_are_our_own_and_die_with_us_even_when_frozen(t
             family = psutil.Process(parent.pid).children()
         finally:
             parent.kill()
-    _, alive = psutil.wait_procs(family, timeout=60)
+    _, alive = psutil.wait_procs(family, timeout=5)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
@@ -65,5 +63,5 @@ def test_a_janitor_removes_its_paths_only_after_the_last_holder_has_gone(tmp_pat
         os.close(writer)
         time.sleep(0.5)
         assert doomed.exists()
-    wait_for(lambda: not doomed.exists())
+    wait_for(lambda: not doomed.exists(), 5)
     assert kept.exists()
